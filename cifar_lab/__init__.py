@@ -1,0 +1,1 @@
+"""Fast, exact and honest CIFAR-10 training."""

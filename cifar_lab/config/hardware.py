@@ -1,0 +1,179 @@
+"""What the hardware settings come to on this machine."""
+
+import math
+import os
+import platform
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+import psutil
+import torch
+
+from cifar_lab.config.schema import TrainerConfig
+from cifar_lab.console import plural
+from cifar_lab.errors import CifarLabError
+
+_FULL_SPELLING = {"32": "32-true", "64": "64-true", "16": "16-mixed", "bf16": "bf16-mixed"}
+MAX_CPU_PROCESSES = 256
+
+
+@dataclass(frozen=True)
+class Hardware:
+    gpus: tuple[int, ...]
+    """Indices of this node's GPUs in use; empty on a CPU."""
+    devices: int
+    nodes: int
+    strategy: Literal["single", "ddp", "dp", "cpu-multiprocess"]
+    precision: str
+    threads: int
+    device_name: str
+    notices: tuple[str, ...] = ()
+
+    @property
+    def accelerator(self) -> str:
+        return "cuda" if self.gpus else "cpu"
+
+    @property
+    def processes(self) -> int:
+        return self.devices * self.nodes if self.strategy in ("ddp", "cpu-multiprocess") else 1
+
+    @property
+    def workers(self) -> int:
+        """How many optimizer steps are under way at once."""
+        return self.devices if self.strategy == "cpu-multiprocess" else 1
+
+    @property
+    def devices_per_step(self) -> int:
+        return self.devices * self.nodes // self.workers
+
+
+def resolve_hardware(trainer: TrainerConfig) -> Hardware:
+    hogwild = trainer.strategy == "cpu-multiprocess"
+    wants_gpu = trainer.accelerator in ("gpu", "cuda")
+    if hogwild and wants_gpu:
+        raise CifarLabError("trainer.strategy=cpu-multiprocess runs on CPUs. For GPUs, use ddp.")
+    on_gpu = wants_gpu or (trainer.accelerator == "auto" and not hogwild and gpu_count() > 0)
+    gpus = choose_gpus(trainer, gpu_count()) if on_gpu else ()
+    devices = len(gpus) or _cpu_processes(trainer)
+    strategy = trainer.strategy
+    if strategy in ("dp", "cpu-multiprocess") and trainer.num_nodes > 1:
+        raise CifarLabError(f"trainer.num_nodes={trainer.num_nodes} needs trainer.strategy=ddp.")
+    if not on_gpu and trainer.sync_batchnorm:
+        raise CifarLabError("trainer.sync_batchnorm needs GPUs. Set it to false on a CPU.")
+    if trainer.sync_batchnorm and strategy == "dp":
+        raise CifarLabError("trainer.sync_batchnorm needs trainer.strategy=ddp.")
+    if not on_gpu and trainer.ddp.backend == "nccl":
+        raise CifarLabError("trainer.ddp.backend=nccl needs GPUs. Use gloo or auto on a CPU.")
+
+    has_bf16 = _gpu_has_bf16(gpus[0]) if gpus else cpu_has_bf16()
+    precision, notices = choose_precision(trainer, on_gpu, has_bf16)
+    several = devices * trainer.num_nodes > 1
+    return Hardware(
+        gpus=gpus,
+        devices=devices,
+        nodes=trainer.num_nodes,
+        strategy=("ddp" if several else "single") if strategy == "auto" else strategy,
+        precision=precision,
+        threads=trainer.threads or _threads_each(1 if strategy == "dp" else devices),
+        device_name=torch.cuda.get_device_name(gpus[0]) if gpus else _cpu_name(),
+        notices=notices,
+    )
+
+
+def gpu_count() -> int:
+    return torch.cuda.device_count() if torch.cuda.is_available() else 0
+
+
+def choose_gpus(trainer: TrainerConfig, present: int) -> tuple[int, ...]:
+    asked = trainer.devices
+    if isinstance(asked, list):
+        if len(set(asked)) < len(asked):
+            raise CifarLabError(f"trainer.devices={asked} names a GPU twice. List each once.")
+        count, highest = len(asked), max(asked)
+    else:
+        count = asked if isinstance(asked, int) and asked > 0 else max(present, 1)
+        highest = count - 1
+    if highest < present:
+        return tuple(asked) if isinstance(asked, list) else tuple(range(count))
+    # The same micro-batches on fewer devices give the same result, BatchNorm included.
+    chunks = count * trainer.accumulate_grad_batches
+    usable = max(n for n in range(1, max(min(present, count), 1) + 1) if chunks % n == 0)
+    raise CifarLabError(
+        f"trainer.devices={asked} asks for GPU {highest} (counting from 0), but this machine has "
+        f"{plural(present, 'GPU')}. For the same result here, use "
+        f"{'' if present else 'trainer.accelerator=cpu '}trainer.devices={usable} "
+        f"trainer.accumulate_grad_batches={chunks // usable}"
+    )
+
+
+def choose_precision(
+    trainer: TrainerConfig, on_gpu: bool, has_bf16: bool
+) -> tuple[str, tuple[str, ...]]:
+    """Return Lightning's name of the precision to use, and a notice if it is not the one asked."""
+    fastest = "bf16-mixed" if has_bf16 else "16-mixed" if on_gpu else "32-true"
+    if trainer.precision == "auto":
+        return fastest, ()
+    asked = _FULL_SPELLING.get(trainer.precision, trainer.precision)
+    lacking = (asked.startswith("16") and not on_gpu) or (asked.startswith("bf16") and not has_bf16)
+    if not lacking or trainer.emulate_precision:
+        return asked, ()
+    device = "GPU" if on_gpu else "CPU"
+    return fastest, (f"{trainer.precision} is not native to this {device}, so {fastest} is used.",)
+
+
+def cpu_has_bf16() -> bool:
+    if platform.machine().lower() in ("x86_64", "amd64"):
+        return torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
+    return torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+
+
+def usable_cores(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
+    """Physical cores, within this process's affinity and its container's quota."""
+    limits = [psutil.cpu_count(logical=False) or os.cpu_count() or 1]
+    if hasattr(os, "sched_getaffinity"):
+        limits.append(len(os.sched_getaffinity(0)))
+    for names in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
+        with suppress(OSError, ValueError):
+            quota, period = map(int, " ".join((cgroup / n).read_text() for n in names).split())
+            if quota > 0:
+                limits.append(math.ceil(quota / period))
+    return min(limits)
+
+
+def _cpu_processes(trainer: TrainerConfig) -> int:
+    if isinstance(trainer.devices, list):
+        raise CifarLabError(
+            f"trainer.devices={trainer.devices} lists GPUs, but this run is on a CPU. "
+            f"Use trainer.devices={len(trainer.devices)}"
+        )
+    if trainer.devices == "auto" or trainer.devices == -1:
+        return usable_cores() if trainer.strategy == "cpu-multiprocess" else 1
+    if trainer.devices > MAX_CPU_PROCESSES:
+        raise CifarLabError(
+            f"trainer.devices={trainer.devices} would start that many processes on "
+            f"{plural(usable_cores(), 'core')}. Use trainer.accumulate_grad_batches instead."
+        )
+    return trainer.devices
+
+
+def _threads_each(processes: int) -> int:
+    for variable in ("OMP_NUM_THREADS", "SLURM_CPUS_PER_TASK"):
+        value = os.environ.get(variable, "")
+        one_task_for_all = variable != "OMP_NUM_THREADS" and os.environ.get("SLURM_NTASKS") == "1"
+        if value.isdecimal() and int(value) > 0 and not one_task_for_all:
+            return int(value)
+    return max(1, usable_cores() // processes)
+
+
+def _gpu_has_bf16(index: int) -> bool:
+    return torch.cuda.get_device_capability(index)[0] >= 8
+
+
+def _cpu_name() -> str:
+    name = platform.processor() or platform.machine()
+    with suppress(OSError, StopIteration):
+        lines = Path("/proc/cpuinfo").read_text().splitlines()
+        name = next(line for line in lines if line.startswith("model name")).split(":", 1)[1]
+    return f"{name.strip()} ({torch.backends.cpu.get_cpu_capability()})"

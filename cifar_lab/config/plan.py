@@ -1,0 +1,130 @@
+"""The Plan: the one place where steps are counted and a batch is split."""
+
+import math
+from dataclasses import dataclass
+
+from cifar_lab.config.hardware import Hardware
+from cifar_lab.config.schema import Config
+from cifar_lab.errors import CifarLabError
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Steps count from 0; "after `done` steps" is the moment between steps done - 1 and done."""
+
+    config: Config
+    hardware: Hardware
+    train_images: int
+    val_images: int
+    """Held out of training."""
+    test_images: int
+    steps_per_epoch: int
+    steps: int
+
+    @property
+    def epochs(self) -> int:
+        return math.ceil(self.steps / self.steps_per_epoch)
+
+    @property
+    def micro_batch(self) -> int:
+        """The images that one device holds at a time, which is what BatchNorm sees."""
+        return self.config.data.batch_size // _chunks(self.config, self.hardware)
+
+    @property
+    def lr_scale(self) -> float:
+        optimizer = self.config.optimizer
+        ratio = self.config.data.batch_size / optimizer.reference_batch_size
+        return ratio if optimizer.scale_lr else 1.0
+
+    @property
+    def peak_lr(self) -> float:
+        return self.config.optimizer.lr * self.lr_scale
+
+    @property
+    def scored_val_images(self) -> int:
+        return self._within(self.config.trainer.limit_val_batches, self.val_images)
+
+    @property
+    def scored_test_images(self) -> int:
+        return self._within(self.config.trainer.limit_test_batches, self.test_images)
+
+    @property
+    def validation_interval(self) -> int | None:
+        """Steps between validations; None when there is nothing to validate on."""
+        trainer = self.config.trainer
+        has_curve = self.config.evaluation.test_curve and self.scored_test_images
+        if not (self.scored_val_images or has_curve):
+            return None
+        return trainer.val_check_interval or trainer.check_val_every_n_epoch * self.steps_per_epoch
+
+    def ends_epoch(self, done: int) -> bool:
+        return done % self.steps_per_epoch == 0 or done == self.steps
+
+    def validates_after(self, done: int) -> bool:
+        interval = self.validation_interval
+        return interval is not None and (done % interval == 0 or done == self.steps)
+
+    def next_pause(self, done: int) -> int:
+        """The number of steps done when the next epoch ends or the next validation is due."""
+        periods = (self.steps_per_epoch, self.validation_interval or self.steps_per_epoch)
+        return min(self.steps, *((done // period + 1) * period for period in periods))
+
+    def resolution(self, step: int) -> int:
+        sizes = self.config.data.augment.resolutions
+        return sizes[step * len(sizes) // self.steps]
+
+    def _within(self, limit: int | float, images: int) -> int:
+        size = self.config.evaluation.batch_size
+        return min(images, _limited(limit, math.ceil(images / size)) * size)
+
+
+def make_plan(config: Config, hardware: Hardware, train_images: int, test_images: int) -> Plan:
+    check_settings(config, hardware)
+    batch, trainer = config.data.batch_size, config.trainer
+    val_images = config.data.val_size
+    if val_images is None:
+        val_images = min(5000, train_images // 10)
+    if val_images >= train_images:
+        raise CifarLabError(
+            f"data.val_size={val_images} leaves none of the {train_images:,} training images to "
+            "train on. Make it smaller."
+        )
+    train_images -= val_images
+    if batch > train_images:
+        raise CifarLabError(
+            f"data.batch_size={batch} is more than the {train_images:,} training images. "
+            "Make it smaller."
+        )
+    per_epoch = _limited(trainer.limit_train_batches, train_images // batch)
+    budgets = [(trainer.max_epochs or -1) * per_epoch, trainer.max_steps or -1]
+    steps = min(budget for budget in budgets if budget > 0)
+    return Plan(config, hardware, train_images, val_images, test_images, per_epoch, steps)
+
+
+def check_settings(config: Config, hardware: Hardware) -> None:
+    """Refuse the combinations that are wrong whatever the data."""
+    trainer, optimizer, batch = config.trainer, config.optimizer, config.data.batch_size
+    if trainer.max_epochs in (None, -1) and trainer.max_steps in (None, -1):
+        raise CifarLabError("A schedule needs an end. Set trainer.max_epochs or trainer.max_steps.")
+    chunks = _chunks(config, hardware)
+    if batch % chunks:
+        below = batch - batch % chunks
+        nearest = " or ".join(str(size) for size in (below, below + chunks) if size)
+        raise CifarLabError(
+            f"data.batch_size={batch} does not divide over {hardware.devices_per_step} devices x "
+            f"{trainer.accumulate_grad_batches} micro-batches. Use {nearest}."
+        )
+    uses_momentum = optimizer.name in ("sgd", "muon")
+    if uses_momentum and optimizer.nesterov and optimizer.momentum == 0:
+        raise CifarLabError("optimizer.nesterov=true needs optimizer.momentum above 0.")
+
+
+def _chunks(config: Config, hardware: Hardware) -> int:
+    return hardware.devices_per_step * config.trainer.accumulate_grad_batches
+
+
+def _limited(limit: int | float, batches: int) -> int:
+    """Apply a count or a fraction. A fraction above 0 keeps at least one batch."""
+    if isinstance(limit, int):
+        return min(limit, batches)
+    return min(batches, max(int(limit * batches), 1 if limit else 0))

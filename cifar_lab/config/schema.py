@@ -1,0 +1,318 @@
+"""Every setting, with its type, range, default and meaning. docs/settings.md is made from this."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StringConstraints
+
+Count = Annotated[int, Field(ge=1, lt=2**31)]
+CountOrZero = Annotated[int, Field(ge=0, lt=2**31)]
+Positive = Annotated[float, Field(gt=0, le=1e9)]
+NonNegative = Annotated[float, Field(ge=0, le=1e9)]
+Fraction = Annotated[float, Field(ge=0, le=1)]
+BelowOne = Annotated[float, Field(ge=0, lt=1)]
+Text = Annotated[str, StringConstraints(min_length=1)]
+Spelled = BeforeValidator(lambda value: str(value) if type(value) is int else value)
+Portion = Annotated[float, Field(gt=0, le=1)]
+Precision = Literal[
+    "auto", "32", "32-true", "bf16", "bf16-mixed", "bf16-true", "16", "16-mixed", "16-true",
+    "64", "64-true",
+]  # fmt: skip
+Views = Literal["none", "mirror", "six", "adaptive"]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(
+        extra="forbid", strict=True, frozen=True, allow_inf_nan=False, use_attribute_docstrings=True
+    )
+
+
+class ModelConfig(Section):
+    """Further keys, such as `depth`, are the arguments of the network's constructor."""
+
+    model_config = ConfigDict(extra="allow", serialize_by_alias=True)
+
+    name: str = "custom"
+    """The name shown in plans and reports."""
+    target: str = Field("", alias="_target_")
+    """Import path of the class or function that builds the network."""
+    gradient_checkpointing: bool = False
+    """Recompute each block in the backward pass instead of storing its activations."""
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        return dict(self.model_extra or {})
+
+
+class AugmentConfig(Section):
+    crop_padding: Annotated[int, Field(ge=0, le=16)] = 4
+    """Pixels of padding before a random 32 px crop; 0 for no crop."""
+    crop_fill: Literal["zeros", "reflect"] = "zeros"
+    """What the padding holds."""
+    flip: Literal["none", "random", "alternating"] = "random"
+    """Horizontal flips; `alternating` mirrors each image in every other epoch."""
+    cutout: Annotated[int, Field(ge=0, le=32)] = 0
+    """Side in pixels of a square that is set to the mean colour; 0 for none."""
+    brightness: BelowOne = 0.0
+    """Scale the brightness by a factor within 1 +/- this."""
+    contrast: BelowOne = 0.0
+    """Scale the contrast by a factor within 1 +/- this."""
+    policy: Literal["none", "trivial", "rand"] = "none"
+    """torchvision's TrivialAugmentWide or RandAugment."""
+    mixup: NonNegative = 0.0
+    """Alpha of mixup's Beta distribution; 0 for none."""
+    cutmix: NonNegative = 0.0
+    """Alpha of CutMix's Beta distribution; 0 for none. With both, each image gets one of them."""
+    resolutions: Annotated[list[Annotated[int, Field(ge=8, le=32)]], Field(min_length=1)] = [32]
+    """Training image sizes in pixels, each for an equal share of the steps. Evaluation is at 32."""
+
+
+class DownloadConfig(Section):
+    enabled: bool = True
+    """Fetch the data when `data.root` holds no copy."""
+    mirrors: list[Annotated[str, StringConstraints(pattern=r"^https?://\S+$")]] = []
+    """http(s) addresses of the archive, tried in order."""
+    md5: Annotated[str, StringConstraints(pattern=r"^[0-9a-f]{32}$")] | None = None
+    """The archive's checksum, 32 hexadecimal digits."""
+    timeout_seconds: Positive = 8.0
+    """How long a host may stay silent."""
+
+
+class DataConfig(Section):
+    name: Literal["cifar10", "cifar100", "folder", "shapes"] = "cifar10"
+    """The data set; choose it with `data=`."""
+    root: Text | None = None
+    """A folder or archive; null for `$CIFAR_LAB_DATA`, else the user's cache folder."""
+    batch_size: Count = 128
+    """Images per optimizer step. Devices and accumulation split it."""
+    val_size: CountOrZero | None = None
+    """Training images held out for validation; 0 for none, null for a tenth, up to 5,000."""
+    normalize: bool = True
+    """Subtract each channel's mean and divide by its deviation; otherwise pixels are 0 to 1."""
+    mean: Annotated[list[Fraction], Field(min_length=3, max_length=3)] | None = None
+    """Three channel means, from 0 to 1; null measures them on the training images."""
+    std: Annotated[list[Positive], Field(min_length=3, max_length=3)] | None = None
+    """Three channel deviations; null measures them on the training images."""
+    train_size: Annotated[int, Field(ge=10, le=900_000)] = 4000
+    """Training images that `data=shapes` generates."""
+    test_size: Annotated[int, Field(ge=1, le=100_000)] = 1000
+    """Test images that `data=shapes` generates."""
+    augment: AugmentConfig = AugmentConfig()
+    download: DownloadConfig = DownloadConfig()
+
+
+class GroupConfig(Section):
+    lr: Positive | None = None
+    """This group's peak rate; null for `optimizer.lr`."""
+    weight_decay: NonNegative | None = None
+    """This group's decay; null for `optimizer.weight_decay`."""
+
+
+class OptimizerConfig(Section):
+    name: Literal["sgd", "adam", "adamw", "muon"] = "adam"
+    """The optimizer; choose it with `optimizer=`."""
+    lr: Positive = 0.003
+    """The peak learning rate."""
+    scale_lr: bool = False
+    """Multiply all rates by `data.batch_size / optimizer.reference_batch_size`."""
+    reference_batch_size: Count = 128
+    """The batch size at which `scale_lr` changes nothing."""
+    weight_decay: NonNegative = 0.0
+    """L2 penalty; decoupled for adamw and for muon's filters."""
+    momentum: BelowOne = 0.9
+    """Momentum of sgd, and of muon's SGD on the parameters that are not filters."""
+    nesterov: bool = False
+    """Nesterov momentum, for the same."""
+    betas: Annotated[list[BelowOne], Field(min_length=2, max_length=2)] = [0.9, 0.999]
+    """The two decay rates of adam and adamw."""
+    eps: Positive = 1e-8
+    """The denominator's floor in adam and adamw."""
+    muon_momentum: BelowOne = 0.6
+    """Nesterov momentum of muon's filters."""
+    muon_iterations: Annotated[int, Field(ge=1, le=20)] = 3
+    """Newton-Schulz iterations that orthogonalise each of muon's updates."""
+    filters: GroupConfig = GroupConfig()
+    matrices: GroupConfig = GroupConfig()
+    biases: GroupConfig = GroupConfig()
+
+
+class SchedulerConfig(Section):
+    name: Literal["onecycle", "multistep", "cosine", "linear", "constant"] = "onecycle"
+    """The schedule; choose it with `scheduler=`."""
+    warmup_epochs: NonNegative = 0.0
+    """Epochs, whole or not, over which the rate rises in a line."""
+    warmup_steps: CountOrZero | None = None
+    """The warm-up in optimizer steps, in place of `warmup_epochs`."""
+    milestones: list[Count | Annotated[float, Field(gt=0, lt=1)]] = [0.5, 0.8]
+    """When multistep cuts the rate: whole numbers are epochs, fractions are shares of the run."""
+    gamma: Portion = 0.1
+    """The factor of each of multistep's cuts."""
+    final_factor: Fraction = 0.0
+    """The share of the peak rate at which cosine and linear end."""
+    pct_start: Fraction = 0.3
+    """The share of the run over which onecycle rises."""
+    div_factor: Positive = 25.0
+    """onecycle starts at the peak rate divided by this."""
+    final_div_factor: Positive = 1e4
+    """onecycle ends at its starting rate divided by this."""
+    anneal_strategy: Literal["cos", "linear"] = "cos"
+    """The shape of onecycle's two phases."""
+    cycle_momentum: bool = False
+    """Let onecycle move the momentum (Adam's first beta) from 0.95 to 0.85 and back."""
+
+
+class LossConfig(Section):
+    label_smoothing: BelowOne = 0.0
+    """The share of each training target that is spread over all classes."""
+
+
+class AverageConfig(Section):
+    decay: BelowOne = 0.0
+    """Per-step decay of a moving average of the weights, which is then scored; 0 for none."""
+
+
+class EvaluationConfig(Section):
+    batch_size: Count = 128
+    """Images per evaluation batch, over all devices."""
+    tta: Views = "none"
+    """Test-time augmentation, reported beside the plain score."""
+    tta_margin: Fraction = 0.5
+    """`adaptive` gives six views to images whose two best probabilities are closer than this."""
+    test_curve: bool = False
+    """Also score the test set whenever validation is due, as `test_curve/*`. It selects nothing."""
+
+
+class DdpConfig(Section):
+    backend: Literal["auto", "nccl", "gloo"] = "auto"
+    """`auto` is NCCL on GPUs and gloo on CPUs."""
+    timeout_seconds: Annotated[float, Field(ge=1, le=1e6)] = 1800.0
+    """How long a rank waits for the others."""
+    find_unused_parameters: bool = False
+    """Allow parameters that take no part in the loss."""
+    log_rank_losses: bool = False
+    """Write each rank's own loss to train.log."""
+    env: dict[
+        Annotated[str, StringConstraints(pattern=r"^(NCCL|TORCH_NCCL|GLOO)_[A-Z0-9_]+$")],
+        Annotated[str, Spelled],
+    ] = {}
+    """NCCL_, TORCH_NCCL_ and GLOO_ variables for the ranks: `trainer.ddp.env.NCCL_DEBUG=INFO`."""
+
+
+class TrainerConfig(Section):
+    max_epochs: Count | Literal[-1] | None = 5
+    """Epochs to train; -1 or null for no limit. The run ends at the earlier of the two limits."""
+    max_steps: Count | Literal[-1] | None = -1
+    """Optimizer steps to train; -1 or null for no limit."""
+    limit_train_batches: Count | Portion = 1.0
+    """Optimizer steps per epoch: a count, or a fraction of all."""
+    limit_val_batches: CountOrZero | Fraction = 1.0
+    """Validation batches: a count, or a fraction of all."""
+    limit_test_batches: CountOrZero | Fraction = 1.0
+    """Test batches: a count, or a fraction of all."""
+    gradient_clip_val: NonNegative | None = None
+    """Clip the gradients of each step to this; null or 0 for no clipping."""
+    gradient_clip_algorithm: Literal["norm", "value"] = "norm"
+    """Clip the total norm, or each element."""
+    accelerator: Literal["auto", "cpu", "gpu", "cuda"] = "auto"
+    """`auto` is CUDA where there is a GPU."""
+    devices: Count | Literal["auto", -1] | Annotated[list[CountOrZero], Field(min_length=1)] = 1
+    """Per node: a count, `auto`, or a list of GPU indices. On a CPU a device is a process."""
+    num_nodes: Count = 1
+    """Machines, under torchrun or srun."""
+    strategy: Literal["auto", "ddp", "dp", "cpu-multiprocess"] = "auto"
+    """`auto` is ddp for more than one device."""
+    launcher: Literal["auto", "local"] = "auto"
+    """`local` starts the ranks here even inside torchrun or srun."""
+    precision: Annotated[Precision, Spelled] = "auto"
+    """`auto` is the fastest that the hardware does natively."""
+    emulate_precision: bool = False
+    """Keep the chosen precision even where the hardware lacks it. This can be very slow."""
+    accumulate_grad_batches: Count = 1
+    """Micro-batches per device per step."""
+    sync_batchnorm: bool = False
+    """Take BatchNorm's statistics over all ranks (ddp on GPUs)."""
+    share_optimizer_state: bool = True
+    """Let cpu-multiprocess workers share the optimizer's state as well as the weights."""
+    threads: Annotated[int, Field(ge=1, le=1024)] | None = None
+    """CPU threads per process; null for `$OMP_NUM_THREADS`, else a share of the usable cores."""
+    channels_last: bool = True
+    """Store images and filters in the layout that convolution kernels prefer."""
+    fused_optimizer: bool = True
+    """Update all parameters in one kernel."""
+    keep_memory: bool = True
+    """Stop glibc from returning freed memory to the system during CPU training."""
+    tf32: bool = True
+    """Allow TensorFloat-32 on GPUs."""
+    benchmark: bool = True
+    """Let cuDNN time its kernels and take the fastest."""
+    deterministic: bool = False
+    """Use only repeatable GPU kernels, which turns `benchmark` off. CPU runs repeat anyway."""
+    compile: bool = False
+    """Compile the network with `torch.compile`."""
+    val_check_interval: Count | None = None
+    """Validate every so many optimizer steps, in place of by epoch."""
+    check_val_every_n_epoch: Count = 1
+    """Validate every so many epochs. The last step is always validated."""
+    log_every_n_steps: Count = 10
+    """Steps between rows of metrics.csv."""
+    checkpoint_every_seconds: NonNegative = 180.0
+    """The time after which last.ckpt is also written within an epoch."""
+    enable_progress_bar: bool = True
+    """Show progress within epochs."""
+    profiler: Literal["simple", "advanced", "pytorch"] | None = None
+    """One of Lightning's profilers; its report lands in the run directory."""
+    detect_anomaly: bool = False
+    """Make autograd name the operation that produced a NaN."""
+    callbacks: dict[str, dict[str, Any]] = {}
+    """Lightning callbacks by a name of your choice, each with a `_target_` and its arguments."""
+    ddp: DdpConfig = DdpConfig()
+
+
+class LoggerConfig(Section):
+    name: Literal["csv", "tensorboard", "mlflow", "wandb"] = "csv"
+    """A logger beside metrics.csv; choose it with `logger=`."""
+    project: Text = "cifar_lab"
+    """The MLflow experiment or the Weights & Biases project."""
+    tracking_uri: Text | None = None
+    """MLflow's store; null for `$MLFLOW_TRACKING_URI`, else mlflow.db in the run directory."""
+    offline: bool = False
+    """Keep Weights & Biases' records on this machine."""
+
+
+class SweepConfig(Section):
+    jobs: Count = 1
+    """Jobs of a sweep that run side by side, each on its own GPUs or share of the cores."""
+
+
+class SearchConfig(Section):
+    space: dict[str, str] = {}
+    """Ranges by setting: `interval(a, b)`, `tag(log, interval(a, b))`, `range(a, b)`, `a,b,c`."""
+    trials: Count = 20
+    """Trials in all, counting those of a study that is being continued."""
+    metric: Literal["val_accuracy", "best_val_accuracy", "val_loss"] = "val_accuracy"
+    """The validation figure to optimise."""
+    seed: CountOrZero = 0
+    """The seed of Optuna's sampler."""
+
+
+class Config(Section):
+    seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
+    """Decides the initial weights, the order of the images, their augmentation and dropout."""
+    resume: Text | None = None
+    """A run directory to continue; or `auto`: continue `hydra.run.dir` if it holds a run."""
+    init_from: Text | None = None
+    """A run directory or checkpoint whose weights start this new run."""
+    trust_code: bool = False
+    """Let a resumed run's config import the classes that it names from outside cifar_lab."""
+    dry_run: bool = False
+    """Print the plan and train nothing."""
+    model: ModelConfig = ModelConfig()
+    data: DataConfig = DataConfig()
+    optimizer: OptimizerConfig = OptimizerConfig()
+    scheduler: SchedulerConfig = SchedulerConfig()
+    loss: LossConfig = LossConfig()
+    average: AverageConfig = AverageConfig()
+    evaluation: EvaluationConfig = EvaluationConfig()
+    trainer: TrainerConfig = TrainerConfig()
+    logger: LoggerConfig = LoggerConfig()
+    sweep: SweepConfig = SweepConfig()
+    search: SearchConfig = SearchConfig()

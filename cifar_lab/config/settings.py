@@ -1,0 +1,127 @@
+"""Settings as plain data: dotted keys, checking against the schema, and what makes a recipe."""
+
+import json
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from pydantic import BaseModel, ValidationError
+from pydantic.fields import FieldInfo
+
+from cifar_lab.config.schema import Config
+from cifar_lab.errors import CifarLabError, did_you_mean
+
+# These say what to do with a run, not what the run is, so they are not saved with it.
+COMMAND_KEYS = ("resume", "trust_code", "dry_run", "sweep", "search")
+BUDGET_KEYS = ("trainer.max_epochs", "trainer.max_steps")
+_TRAINER_RECIPE_KEYS = (
+    *BUDGET_KEYS,
+    "trainer.limit_train_batches",
+    "trainer.limit_val_batches",
+    "trainer.limit_test_batches",
+    "trainer.gradient_clip_val",
+    "trainer.gradient_clip_algorithm",
+)
+_OUTSIDE_RECIPE = (
+    *COMMAND_KEYS,
+    "trainer",
+    "logger",
+    "data.root",  # the fingerprint identifies the data, wherever it lies
+    "data.download",
+    "model.gradient_checkpointing",
+    "evaluation.batch_size",
+)
+
+
+def is_under(key: str, *prefixes: str) -> bool:
+    return any(key == prefix or key.startswith(f"{prefix}.") for prefix in prefixes)
+
+
+def is_recipe(key: str) -> bool:
+    """Whether a setting bears on what is learned or scored, and so is fixed for a run's life."""
+    return key in _TRAINER_RECIPE_KEYS or not is_under(key, *_OUTSIDE_RECIPE)
+
+
+def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    for key, value in tree.items():
+        if isinstance(value, Mapping):
+            flat |= flatten(value, f"{prefix}{key}.")
+        else:
+            flat[f"{prefix}{key}"] = value
+    return flat
+
+
+def assign(tree: dict[str, Any], key: str, value: Any) -> None:
+    *parents, leaf = key.split(".")
+    for parent in parents:
+        tree = tree.setdefault(parent, {})
+    tree[leaf] = value
+
+
+def differing_keys(first: Mapping[str, Any], second: Mapping[str, Any]) -> list[str]:
+    """Compare two flat configs as text, since a limit of 1 and a limit of 1.0 differ."""
+    keys = sorted(first.keys() | second.keys())
+    return [key for key in keys if spell(first.get(key)) != spell(second.get(key))]
+
+
+def spell(value: Any) -> str:
+    """Write a value as one would type it."""
+    return value if isinstance(value, str) else json.dumps(value, separators=(",", ":"))
+
+
+def saved_settings(config: Config) -> dict[str, Any]:
+    return config.model_dump(exclude=set(COMMAND_KEYS))
+
+
+def schema_fields(
+    section: type[BaseModel] = Config, prefix: str = ""
+) -> Iterator[tuple[str, FieldInfo]]:
+    for name, field in section.model_fields.items():
+        if isinstance(field.default, BaseModel):
+            yield from schema_fields(type(field.default), f"{prefix}{name}.")
+        else:
+            yield f"{prefix}{field.alias or name}", field
+
+
+def parse_config(settings: Any) -> Config:
+    """Check plain data against the schema, naming each setting that is wrong."""
+    try:
+        return Config.model_validate(settings)
+    except ValidationError as error:
+        raise CifarLabError(_explain(error, settings)) from None
+
+
+def _explain(error: ValidationError, settings: Any) -> str:
+    fields = dict(schema_fields())
+    lines: list[str] = []
+    wants: dict[str, list[str]] = {}
+    for problem in error.errors():
+        place = ".".join(map(str, problem["loc"]))
+        key = next((key for key in fields if is_under(place, key)), None)
+        if key is not None:
+            want = problem["msg"].replace("Input should be ", "").replace("a valid ", "a ")
+            wants.setdefault(key, []).append(want.replace("a integer", "an integer"))
+        elif problem["type"] == "extra_forbidden":
+            typed = next(iter(flatten({place: problem["input"]})), place)
+            lines.append(f"There is no setting {typed}.{_nearest_setting(typed, fields)}")
+        else:
+            lines.append(f"{place or 'The config'} is a group of settings; set its keys instead.")
+    for key, expected in wants.items():
+        value = settings
+        for part in key.split("."):
+            value = value[part]
+        wanted = ", or ".join(dict.fromkeys(expected))
+        hint = did_you_mean(value, wanted.split("'")[1::2]) if isinstance(value, str) else ""
+        lines.append(
+            f"{key}={spell(value)} is not allowed. Expected: {wanted}.{hint}\n"
+            f"  {key}: {fields[key].description}"
+        )
+    return "\n".join(lines)
+
+
+def _nearest_setting(typed: str, fields: Mapping[str, FieldInfo]) -> str:
+    same_leaf = [key for key in fields if key.split(".")[-1] == typed.split(".")[-1]]
+    if same_leaf:
+        return f" Did you mean {min(same_leaf, key=len)}?"
+    groups = ["experiment", *Config.model_fields]
+    return did_you_mean(typed, [*fields, *groups]) or " `--cfg job` lists the settings."

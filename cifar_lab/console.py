@@ -1,0 +1,107 @@
+"""What a person reads: the terminal, and the run's log beside it."""
+
+import os
+import signal
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from datetime import datetime
+from pathlib import Path
+
+from rich.console import Console
+from rich.progress import Progress, ProgressColumn
+
+from cifar_lab.errors import CifarLabError, Interrupted
+from cifar_lab.files import writing
+
+# Markup is off so that users' names and paths are printed as they are.
+terminal = Console(markup=False, highlight=False, emoji=False, soft_wrap=True, force_jupyter=False)
+_log_files: list[Path] = []
+
+
+def say(text: str, style: str | None = None) -> None:
+    terminal.print(text, style=style)
+    log(text)
+
+
+def notice(text: str) -> None:
+    say(f"Note: {text}", style="yellow")
+
+
+def complain(text: str) -> None:
+    print(f"Error: {text}", file=sys.stderr, flush=True)
+
+
+def log(text: str) -> None:
+    """Write to the log alone."""
+    stamp = datetime.now().isoformat(sep=" ", timespec="seconds")
+    for path in _log_files[-1:]:
+        with writing(path), path.open("a", encoding="utf-8", errors="backslashreplace") as file:
+            file.writelines(f"{stamp} {line}\n" for line in text.splitlines())
+
+
+@contextmanager
+def logging_to(path: Path) -> Iterator[None]:
+    _log_files.append(path)
+    try:
+        yield
+    finally:
+        _log_files.pop()
+
+
+@contextmanager
+def muted(mute: bool = True) -> Iterator[None]:
+    before, terminal.quiet = terminal.quiet, terminal.quiet or mute
+    try:
+        yield
+    finally:
+        terminal.quiet = before
+
+
+def progress_bar(*columns: str | ProgressColumn, enabled: bool = True) -> Progress:
+    """A bar that leaves no trace, and draws nothing unless the output is a terminal."""
+    return Progress(
+        *columns,
+        console=terminal,
+        transient=True,
+        refresh_per_second=2,
+        disable=not (enabled and terminal.is_terminal),
+    )
+
+
+@contextmanager
+def short_errors() -> Iterator[None]:
+    """Give a command its exit status, and a message in place of an expected traceback."""
+    try:
+        yield
+    except CifarLabError as error:
+        complain(str(error))
+        sys.exit(1)
+    except Interrupted as stop:
+        sys.exit(128 + stop.signal_number)
+    except KeyboardInterrupt:
+        sys.exit(128 + signal.SIGINT)
+    except BrokenPipeError:  # the reader, such as `head`, has seen enough
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(1)
+
+
+def format_table(rows: Sequence[Sequence[str]]) -> str:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+
+
+def format_bytes(count: float) -> str:
+    return f"{count / 1e9:.2f} GB" if count >= 1e9 else f"{count / 1e6:.1f} MB"
+
+
+def format_seconds(seconds: float) -> str:
+    if seconds < 100:
+        return f"{seconds:.1f} s"
+    minutes, rest = divmod(round(seconds), 60)
+    return f"{minutes} min {rest} s" if minutes < 60 else f"{minutes // 60} h {minutes % 60} min"
+
+
+def plural(count: int, noun: str) -> str:
+    ending = "" if count == 1 else "es" if noun.endswith(("s", "batch")) else "s"
+    return f"{count:,} {noun}{ending}"

@@ -1,0 +1,54 @@
+"""File and class names, seen without the untidiness that copies pick up."""
+
+import unicodedata
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from cifar_lab.errors import CifarLabError
+
+_LITTER = {"__macosx", "__pycache__", "@eadir", "thumbs.db", "desktop.ini", "$recycle.bin"}
+
+
+def plain_name(name: str) -> str:
+    return unicodedata.normalize("NFC", name.strip()).casefold()
+
+
+def is_litter(name: str) -> bool:
+    """Whether an operating system or an editor left this."""
+    name = plain_name(name)
+    endings = ("~", ".bak", ".tmp", ".swp", ":zone.identifier")
+    return name in _LITTER or name.startswith((".", "~$")) or name.endswith(endings)
+
+
+def entries(folder: Path) -> list[Path]:
+    with reading(folder):
+        found = [path for path in folder.iterdir() if not is_litter(path.name)]
+    return sorted(found, key=lambda path: (plain_name(path.name), path.name))
+
+
+def by_plain_name(paths: list[Path]) -> dict[str, Path]:
+    named: dict[str, Path] = {}
+    for path in paths:
+        other = named.setdefault(plain_name(path.name), path)
+        if other != path:
+            raise CifarLabError(f"{other} and {path} differ only in case. Merge or rename them.")
+    return named
+
+
+def files_below(folder: Path, above: frozenset[Path] = frozenset()) -> Iterator[Path]:
+    """Every file at any depth, in a fixed order, following links but not their loops."""
+    real = folder.resolve()
+    if real not in above:
+        for path in entries(folder):
+            yield from files_below(path, above | {real}) if path.is_dir() else [path]
+
+
+@contextmanager
+def reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise CifarLabError(
+            f"Cannot read {path}: {error.strerror or error}. Check the path and its permissions."
+        ) from error

@@ -1,0 +1,64 @@
+"""What is derived once from the training images: the validation split and the normalisation."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from cifar_lab.config.schema import DataConfig
+
+
+@dataclass(frozen=True)
+class Normalization:
+    """Channel statistics of pixels that run from 0 to 1."""
+
+    mean: list[float]
+    std: list[float]
+
+
+def measure_normalization(config: DataConfig, images: NDArray[np.uint8]) -> Normalization:
+    if not config.normalize:
+        return Normalization([0.0] * 3, [1.0] * 3)
+    # Counting the 256 levels is exact, so the result does not depend on the threads.
+    pixels = torch.from_numpy(images).view(-1, 3)
+    counts = np.stack([torch.bincount(pixels[:, c], minlength=256).numpy() for c in range(3)])
+    shares, levels = counts / len(pixels), np.arange(256) / 255
+    mean = (shares * levels).sum(1)
+    std = np.sqrt((shares * (levels - mean[:, None]) ** 2).sum(1))
+    std[std < 1e-6] = 1.0  # a constant channel
+    return Normalization(config.mean or mean.round(6).tolist(), config.std or std.round(6).tolist())
+
+
+class Normalize(torch.nn.Module):
+    """From (count, 3, height, width) pixels between 0 and 255 to a network's input."""
+
+    scale: Tensor
+    shift: Tensor
+
+    def __init__(self, normalization: Normalization) -> None:
+        super().__init__()
+        mean, std = torch.tensor([normalization.mean, normalization.std]).view(2, 3, 1, 1)
+        self.register_buffer("scale", 1 / (255 * std), persistent=False)
+        self.register_buffer("shift", -mean / std, persistent=False)
+
+    def forward(self, pixels: Tensor) -> Tensor:
+        return pixels.float() * self.scale + self.shift
+
+
+def split_validation(
+    labels: NDArray[np.int64], val_size: int
+) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    """Return the indices to train on and to hold out, with each class held out in proportion.
+
+    A Dataset is already in a fixed random order, so no seed is involved.
+    """
+    counts = np.bincount(labels)
+    quotas, remainders = np.divmod(counts * val_size, len(labels))
+    quotas[np.argsort(-remainders, kind="stable")[: val_size - quotas.sum()]] += 1
+    by_class = np.argsort(labels, kind="stable")
+    rank_in_class = np.empty_like(labels)
+    rank_in_class[by_class] = np.arange(len(labels)) - np.repeat(counts.cumsum() - counts, counts)
+    held_out = rank_in_class < quotas[labels]
+    return np.flatnonzero(~held_out), np.flatnonzero(held_out)

@@ -1,0 +1,68 @@
+"""Which positions of an epoch each process takes, and the random numbers of each position."""
+
+import zlib
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+from torch.utils.data import DistributedSampler
+
+from cifar_lab.config.plan import Plan
+
+
+def random_stream(seed: int, epoch: int, purpose: str) -> np.random.RandomState:
+    """Each purpose has its own stream, so turning one augmentation on changes no other.
+
+    NumPy promises never to change RandomState's numbers, which old runs need to resume exactly.
+    """
+    return np.random.RandomState([seed, epoch, zlib.crc32(purpose.encode())])
+
+
+class Share(NamedTuple):
+    """One micro-batch: the positions `start` to `stop` of an epoch's order."""
+
+    step: int
+    start: int
+    stop: int
+    done_after: int | None
+    """On a step's last micro-batch: the steps that all processes have then done together."""
+
+    @property
+    def is_idle(self) -> bool:
+        return self.start == self.stop
+
+
+class StepSampler(DistributedSampler[Share]):
+    """One rank's micro-batches, from `first_step` to the end of that step's epoch.
+
+    Ranks divide each step's batch. Hogwild's workers take whole steps in turn instead, and get
+    an idle share when too few steps remain before a pause, so that all reach it together.
+    """
+
+    def __init__(self, plan: Plan, rank: int, first_step: int) -> None:
+        images = range(plan.train_images)
+        super().__init__(images, plan.hardware.processes, rank, seed=plan.config.seed)  # type: ignore[arg-type]
+        self.plan = plan
+        self.first_step = first_step
+        self.set_epoch(first_step // plan.steps_per_epoch)
+
+    def order(self) -> np.ndarray:
+        """The index of the image at each position of the epoch."""
+        return random_stream(self.seed, self.epoch, "order").permutation(self.plan.train_images)
+
+    def __iter__(self) -> Iterator[Share]:
+        plan, workers = self.plan, self.plan.hardware.workers
+        batch = plan.config.data.batch_size
+        micro_batches = plan.config.trainer.accumulate_grad_batches
+        size = batch * workers // (self.num_replicas * micro_batches)
+        worker, part = (self.rank, 0) if workers > 1 else (0, self.rank)
+        done, end = self.first_step, min(plan.steps, (self.epoch + 1) * plan.steps_per_epoch)
+        while done < end:
+            step, done = done + worker, min(done + workers, plan.next_pause(done))
+            for micro in range(micro_batches):
+                start = step % plan.steps_per_epoch * batch + (part * micro_batches + micro) * size
+                stop = start + size if step < done else start
+                yield Share(step, start, stop, done if micro == micro_batches - 1 else None)
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)

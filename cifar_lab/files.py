@@ -1,0 +1,72 @@
+"""Writes that either happen whole or fail loudly."""
+
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from cifar_lab.errors import CifarLabError
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Turn a full disk or a forbidden folder into a message."""
+    try:
+        yield
+    except OSError as error:
+        raise CifarLabError(
+            f"Cannot write {path}: {error.strerror or error}. "
+            "Free some space, or choose a folder that you may write to."
+        ) from error
+
+
+def write_atomically(path: Path, content: bytes | memoryview, backup: Path | None = None) -> None:
+    """Replace `path` in one step, optionally keeping what it held as `backup`."""
+    staged = _staging_name(path)
+    try:
+        with writing(path):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with staged.open("wb") as file:
+                file.write(content)
+                file.flush()
+                os.fsync(file.fileno())
+            if backup is not None and path.exists():
+                _duplicate(path, backup)
+            staged.replace(path)
+            _sync_folder(path.parent)
+    finally:
+        with suppress(OSError):
+            staged.unlink()
+
+
+def remove_staged_files(folder: Path) -> None:
+    """Delete what a killed writer left. The caller must be the folder's only writer."""
+    for staged in folder.glob(".*.staged"):
+        staged.unlink()
+
+
+def _staging_name(path: Path) -> Path:
+    # Beside the target, because a rename is atomic only within one file system.
+    return path.with_name(f".{path.name}.{os.getpid()}.staged")
+
+
+def _duplicate(source: Path, target: Path) -> None:
+    staged = _staging_name(target)
+    try:
+        try:
+            os.link(source, staged)
+        except OSError:  # some file systems have no hard links
+            shutil.copyfile(source, staged)
+        staged.replace(target)
+    finally:
+        staged.unlink(missing_ok=True)
+
+
+def _sync_folder(folder: Path) -> None:
+    with suppress(OSError):  # not every platform can sync a folder
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)

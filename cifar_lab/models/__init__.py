@@ -1,0 +1,1 @@
+"""Networks as plain `nn.Module`s, and what can be done with any of them."""

@@ -1,0 +1,73 @@
+"""The whitening-stem network of Keller Jordan's airbench (arXiv 2404.00498), after David Page."""
+
+from collections.abc import Sequence
+from typing import Literal
+
+import torch
+from torch import Tensor, nn
+
+from cifar_lab.models.layers import conv3x3, require_positive
+
+_PATCH_VALUES = 3 * 2 * 2
+_EIGENVALUE_FLOOR = 5e-4  # keeps the faintest directions, which are mostly noise, from exploding
+
+
+class SpeedNet(nn.Module):
+    def __init__(
+        self,
+        num_classes: int = 10,
+        widths: Sequence[int] = (64, 256, 256),
+        activation: Literal["silu", "gelu"] = "silu",
+    ) -> None:
+        super().__init__()
+        if len(widths) != 3:
+            raise ValueError("widths must list three numbers")
+        require_positive(widths=min(widths))
+        activate = nn.SiLU if activation == "silu" else nn.GELU
+        self.whiten = nn.Conv2d(3, 2 * _PATCH_VALUES, 2, bias=False).requires_grad_(False)
+        self.activate = activate()
+        inputs = [self.whiten.out_channels, *widths[:-1]]
+        self.blocks = nn.Sequential(
+            *(_group(*pair, activate) for pair in zip(inputs, widths, strict=True))
+        )
+        self.head = nn.Linear(widths[-1], num_classes, bias=False)
+        with torch.no_grad():
+            self.head.weight.div_(self.head.weight.std())
+
+    def forward(self, images: Tensor) -> Tensor:
+        features = self.blocks(self.activate(self.whiten(images)))
+        return self.head(features.amax((2, 3))) / self.head.in_features
+
+    @torch.no_grad()
+    def initialize_from_data(self, images: Tensor) -> None:
+        """Make the stem's filters the whitening vectors of 2x2 patches, and their negatives."""
+        tiles = images.unfold(2, 2, 2).unfold(3, 2, 2)
+        # In float64 the sum hardly depends on how many threads take it.
+        patches = tiles.permute(0, 2, 3, 1, 4, 5).reshape(-1, _PATCH_VALUES).double()
+        variances, directions = torch.linalg.eigh(patches.T @ patches / len(patches))
+        filters = (directions / (variances + _EIGENVALUE_FLOOR).sqrt()).T.reshape(-1, 3, 2, 2)
+        self.whiten.weight.copy_(torch.cat([filters, -filters]))
+
+
+def _group(inputs: int, width: int, activate: type[nn.Module]) -> nn.Sequential:
+    return nn.Sequential(
+        _identity_conv(inputs, width),
+        nn.MaxPool2d(2),
+        _shift_only_norm(width),
+        activate(),
+        _identity_conv(width, width),
+        _shift_only_norm(width),
+        activate(),
+    )
+
+
+def _identity_conv(inputs: int, outputs: int) -> nn.Conv2d:
+    conv = conv3x3(inputs, outputs)
+    nn.init.dirac_(conv.weight.data[:inputs])
+    return conv
+
+
+def _shift_only_norm(channels: int) -> nn.BatchNorm2d:
+    norm = nn.BatchNorm2d(channels, eps=1e-12, momentum=0.4)
+    norm.weight.requires_grad_(False)
+    return norm

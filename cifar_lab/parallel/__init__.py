@@ -1,0 +1,1 @@
+"""Starting processes, and the strategies by which they share the work."""

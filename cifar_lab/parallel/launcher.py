@@ -1,0 +1,125 @@
+"""Child processes that start clean, whatever the caller has done and however it was started.
+
+On Linux they come from multiprocessing's fork server: a freshly spawned interpreter that has
+imported the libraries and computed nothing. Ranks and sweep jobs so share one slow import.
+"""
+
+import multiprocessing
+import multiprocessing.forkserver
+import os
+import pickle
+import signal
+import sys
+import tempfile
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from cifar_lab.errors import CifarLabError, Interrupted
+from cifar_lab.files import writing
+from cifar_lab.parallel.child import Order, serve
+from cifar_lab.parallel.signals import StopRequest
+
+POLL_SECONDS = 0.05
+MEMORY_ADVICE = (
+    "These use less: trainer.accumulate_grad_batches (try doubling it), "
+    "model.gradient_checkpointing=true, trainer.precision=bf16, a smaller evaluation.batch_size, "
+    "and on a CPU trainer.keep_memory=false."
+)
+_CONTEXT: Any = multiprocessing.get_context("forkserver" if sys.platform == "linux" else "spawn")
+
+
+def start_importing(module: str) -> None:
+    """Have `module` imported in the background, for children that are started later."""
+    if _CONTEXT.get_start_method() == "forkserver":
+        _CONTEXT.set_forkserver_preload(["cifar_lab.parallel.forkserver", module])
+        multiprocessing.forkserver.ensure_running()
+
+
+class Child:
+    def __init__(
+        self,
+        name: str,
+        function: str,
+        arguments: Mapping[str, Any],
+        scratch: Path,
+        env: Mapping[str, str],
+    ) -> None:
+        self.name = name
+        self._asked_to_stop = False
+        with writing(scratch):
+            self._outcome = Path(tempfile.mkdtemp(dir=scratch)) / "outcome"
+        order = Order(name, function, dict(arguments), {**os.environ, **env}, self._outcome)
+        self._process = _CONTEXT.Process(target=serve, args=(order,), name=name)
+        with _without_main_module():
+            self._process.start()
+
+    @property
+    def exit_code(self) -> int | None:
+        return self._process.exitcode
+
+    def pass_on(self, stop: StopRequest) -> None:
+        if stop.signal_number and not self._asked_to_stop and self.exit_code is None:
+            self._asked_to_stop = True
+            with suppress(ProcessLookupError):
+                os.kill(self._process.pid, stop.signal_number)
+
+    def kill(self) -> None:
+        if self.exit_code is None:
+            self._process.kill()
+            self._process.join()
+
+    def ending(self) -> tuple[float, BaseException | None]:
+        """When an ended child ended, and its error if any. A silent death counts as earliest."""
+        with suppress(OSError, EOFError, pickle.UnpicklingError):
+            return pickle.loads(self._outcome.read_bytes())  # from our child, in a private folder
+        code = self.exit_code or 0
+        if -code in (signal.SIGINT, signal.SIGTERM):  # before it could install its handlers
+            return 0.0, Interrupted(-code)
+        if code >= 0:
+            return 0.0, CifarLabError(f"{self.name} exited with status {code} and no message.")
+        message = f"{self.name} was killed by {signal.Signals(-code).name}."
+        if -code == signal.SIGKILL:
+            message += f" The system does that when memory runs out. {MEMORY_ADVICE}"
+        return 0.0, CifarLabError(message)
+
+
+@contextmanager
+def family() -> Iterator[tuple[list[Child], Path]]:
+    """A list for children, none of which outlives the block, and a private folder for them."""
+    children: list[Child] = []
+    with tempfile.TemporaryDirectory(prefix="cifar_lab-") as scratch:
+        try:
+            yield children, Path(scratch)
+        finally:
+            for child in children:
+                child.kill()
+
+
+def wait_for_all(children: Sequence[Child], stop: StopRequest) -> None:
+    """Return when all have succeeded. Otherwise raise the error that came first."""
+    while True:
+        codes = [child.exit_code for child in children]
+        if any(codes) or None not in codes:
+            break
+        for child in children:
+            child.pass_on(stop)
+        time.sleep(POLL_SECONDS)
+    time.sleep(POLL_SECONDS)  # word of the first death may arrive just after that of its victim
+    endings = [child.ending() for child in children if child.exit_code is not None]
+    for _, error in sorted(endings, key=lambda ending: ending[0]):
+        if error is not None:
+            raise error
+
+
+@contextmanager
+def _without_main_module() -> Iterator[None]:
+    """multiprocessing would run the user's script again in each child, and has no switch for it."""
+    main, sys.modules["__main__"] = sys.modules["__main__"], ModuleType("__main__")
+    try:
+        yield
+    finally:
+        sys.modules["__main__"] = main

@@ -1,0 +1,119 @@
+"""How the processes of a run talk to each other, apart from gradients."""
+
+import os
+import socket
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import timedelta
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+from lightning.pytorch.plugins.environments import SLURMEnvironment
+from torch import distributed
+
+from cifar_lab.config.hardware import Hardware
+from cifar_lab.config.schema import DdpConfig
+from cifar_lab.errors import CifarLabError
+from cifar_lab.parallel.cluster import Seat
+
+Item = TypeVar("Item")
+
+
+@dataclass(frozen=True)
+class Team:
+    """All members must make the same calls in the same order. A team of one costs nothing."""
+
+    rank: int = 0
+    size: int = 1
+    group: Any = None
+    """A gloo group, so that messages pass between hosts and never make a GPU wait."""
+
+    @property
+    def leads(self) -> bool:
+        return self.rank == 0
+
+    def gather(self, item: Item) -> list[Item]:
+        items = [item] * self.size
+        if self.size > 1:
+            distributed.all_gather_object(items, item, self.group)
+        return items
+
+    def highest(self, *numbers: int) -> list[int]:
+        if self.size == 1:
+            return list(numbers)
+        values = torch.tensor(numbers)
+        distributed.all_reduce(values, distributed.ReduceOp.MAX, self.group)
+        return values.tolist()
+
+    def wait(self) -> None:
+        self.highest(0)
+
+
+@contextmanager
+def join_team(seat: Seat, hardware: Hardware, config: DdpConfig) -> Iterator[Team]:
+    size = hardware.processes
+    if hardware.strategy in ("single", "dp"):
+        yield Team()
+        return
+    backend = ("nccl" if hardware.gpus else "gloo") if config.backend == "auto" else config.backend
+    timeout = timedelta(seconds=config.timeout_seconds)
+    with _environment(_loopback(hardware) | config.env):
+        if hardware.gpus:
+            torch.cuda.set_device(hardware.gpus[seat.local_rank])
+        meeting: dict[str, Any] = (
+            {"store": distributed.HashStore()} if size == 1 else {"init_method": _address(seat)}
+        )
+        try:
+            distributed.init_process_group(
+                backend, rank=seat.rank, world_size=size, timeout=timeout, **meeting
+            )
+        except distributed.DistError as error:
+            raise CifarLabError(
+                f"The {size} ranks did not all meet: {str(error).splitlines()[0]} Check that every "
+                "node was started and reaches the first, or raise trainer.ddp.timeout_seconds."
+            ) from error
+        group = None if backend == "gloo" else distributed.new_group(None, timeout, "gloo")
+        try:
+            yield Team(seat.rank, size, group)
+        except Exception:
+            # Closing first would make the other ranks fail before this one's error is on record.
+            if size == 1:
+                distributed.destroy_process_group()
+            raise
+        except BaseException:
+            distributed.destroy_process_group()
+            raise
+        distributed.destroy_process_group()
+
+
+def _address(seat: Seat) -> str:
+    if seat.meeting_file is not None:
+        return Path(seat.meeting_file).as_uri()
+    if seat.started_by == "srun":
+        slurm = SLURMEnvironment(auto_requeue=False)
+        return f"tcp://{slurm.main_address}:{slurm.main_port}"
+    return "env://"
+
+
+def _loopback(hardware: Hardware) -> dict[str, str]:
+    """On one machine, keep gloo off the network, and working whatever the host's name is."""
+    names = [name for _, name in socket.if_nameindex() if name in ("lo", "lo0")]
+    if hardware.nodes > 1 or not names or "GLOO_SOCKET_IFNAME" in os.environ:
+        return {}
+    return {"GLOO_SOCKET_IFNAME": names[0]}
+
+
+@contextmanager
+def _environment(variables: Mapping[str, str]) -> Iterator[None]:
+    before = {name: os.environ.get(name) for name in variables}
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            if value is None:
+                del os.environ[name]
+            else:
+                os.environ[name] = value

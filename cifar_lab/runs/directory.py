@@ -1,0 +1,117 @@
+"""The files of a run directory, and who may write to them. docs/run-format.md is the contract."""
+
+import itertools
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from cifar_lab.config.saved import CONFIG_FILE
+from cifar_lab.errors import CifarLabError
+from cifar_lab.files import write_atomically, writing
+
+FORMAT_VERSION = 1
+SUMMARY_FILE = "summary.json"
+METRICS_FILE = "metrics.csv"
+PREDICTIONS_FILE = "predictions.npz"
+CURVES_FILE = "curves.png"
+LOG_FILE = "train.log"
+CHECKPOINTS = "checkpoints"
+_LOCK_FILE = ".lock"
+
+
+def checkpoint_path(directory: Path, name: str) -> Path:
+    return directory / CHECKPOINTS / f"{name}.ckpt"
+
+
+def holds_run(directory: Path) -> bool:
+    names = (CONFIG_FILE, SUMMARY_FILE, METRICS_FILE, CHECKPOINTS)
+    return any((directory / name).exists() for name in names)
+
+
+def last_change(directory: Path) -> tuple[int, int] | None:
+    """A token that differs once another process has started or advanced a run here."""
+    try:
+        stat = (directory / SUMMARY_FILE).stat()
+    except OSError:
+        return None
+    return stat.st_ino, stat.st_mtime_ns
+
+
+def create_unique(path: Path) -> Path:
+    """Create `path`, or `path`-2, -3 and so on. Only one process can create each."""
+    with writing(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        for number in itertools.count(1):
+            candidate = path if number == 1 else path.with_name(f"{path.name}-{number}")
+            try:
+                candidate.mkdir()
+            except FileExistsError:
+                continue
+            break
+    return candidate
+
+
+@contextmanager
+def locked(directory: Path) -> Iterator[None]:
+    """Be the directory's only writer. The system frees the lock when its holder dies."""
+    lock = FileLock(directory / _LOCK_FILE)
+    with writing(directory):
+        directory.mkdir(parents=True, exist_ok=True)
+        try:
+            lock.acquire(timeout=1)  # long enough for a reader that is only looking
+        except Timeout:
+            raise CifarLabError(
+                f"Another process is running in {directory}. Stop it, or choose another directory."
+            ) from None
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def is_alive(directory: Path) -> bool:
+    """Whether a process holds the directory. Where that cannot be told, assume so."""
+    if not (directory / _LOCK_FILE).exists():
+        return False
+    try:
+        with FileLock(directory / _LOCK_FILE, timeout=0):
+            return False
+    except OSError:  # Timeout is one
+        return True
+
+
+def check_version(version: object, where: Path) -> None:
+    if type(version) is not int:
+        raise CifarLabError(f"{where} was not written by cifar_lab. Check the path.")
+    if version > FORMAT_VERSION:
+        raise NewerFormatError(
+            f"{where} has format {version}, and this cifar_lab reads up to {FORMAT_VERSION}. "
+            "Upgrade cifar_lab."
+        )
+
+
+class NewerFormatError(CifarLabError):
+    """Not damage, so nothing may fall back from it or replace it."""
+
+
+def read_summary(directory: Path) -> dict[str, Any]:
+    path = directory / SUMMARY_FILE
+    try:
+        summary = json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise CifarLabError(f"Cannot read {path}: {error}") from error
+    check_version(summary.get("format_version") if isinstance(summary, dict) else None, path)
+    return summary
+
+
+def write_summary(directory: Path, summary: dict[str, Any]) -> None:
+    text = json.dumps(summary, indent=2, allow_nan=False)
+    write_atomically(directory / SUMMARY_FILE, f"{text}\n".encode())
+
+
+def update_summary(directory: Path, **changes: Any) -> None:
+    write_summary(directory, read_summary(directory) | changes)

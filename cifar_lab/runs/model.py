@@ -1,0 +1,81 @@
+"""A trained network, rebuilt from a checkpoint alone."""
+
+import os
+from typing import Any, Literal, get_args
+
+import torch
+from torch import Tensor, nn
+
+from cifar_lab.config.schema import Config
+from cifar_lab.config.settings import parse_config
+from cifar_lab.data.preparation import Normalization, Normalize
+from cifar_lab.errors import CifarLabError
+from cifar_lab.models.build import BUILT_IN_PREFIX, build_network
+from cifar_lab.runs.checkpoints import OWN_KEY, network_weights, read_checkpoint, resolve_checkpoint
+
+Weights = Literal["final", "last", "best", "averaged"]
+
+
+class TrainedModel(nn.Module):
+    """Maps RGB images of shape (count, 32, 32, 3), with values from 0 to 255, to logits."""
+
+    def __init__(self, network: nn.Module, config: Config, record: dict[str, Any]) -> None:
+        super().__init__()
+        self.normalize = Normalize(Normalization(**record["normalization"]))
+        self.network = network
+        self.config = config
+        self.classes: tuple[str, ...] = tuple(record["data"]["classes"])
+        self.fingerprint: dict[str, str] = record["data"]["fingerprint"]
+        self.precision: str = record["precision"]
+        self.steps: int = record["progress"]["steps"]
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.network(self.preprocess(images))
+
+    def preprocess(self, images: Tensor) -> Tensor:
+        prepared = self.normalize(images.permute(0, 3, 1, 2))
+        return prepared if self.config.trainer.channels_last else prepared.contiguous()
+
+
+def load_model(
+    source: str | os.PathLike[str], weights: Weights = "final", trust_code: bool = False
+) -> TrainedModel:
+    """Load from a run directory or a checkpoint.
+
+    `final` is what the run scored: the averaged weights if it kept any, else the last ones.
+    `last` is never averaged, and `best` is what scored best on validation.
+    """
+    if weights not in get_args(Weights):
+        raise CifarLabError(
+            f"weights must be one of {', '.join(get_args(Weights))}, not {weights}."
+        )
+    path = resolve_checkpoint(source, "best" if weights == "best" else "last")
+    checkpoint = read_checkpoint(path)
+    record = checkpoint[OWN_KEY]
+    config = parse_config(record["config"])
+    if not (trust_code or config.model.target.startswith(BUILT_IN_PREFIX)):
+        raise CifarLabError(
+            f"{path} names code from outside cifar_lab: {config.model.target}. "
+            "If you trust the run, add --trust-code (in Python, trust_code=True)."
+        )
+    with torch.random.fork_rng(devices=[]):
+        classes = len(record["data"]["classes"])
+        network = build_network(config.model.target, config.model.arguments, classes)
+    averaged = {"averaged": True, "last": False}.get(weights)
+    load_weights(network, network_weights(checkpoint, averaged), path)
+    if config.trainer.channels_last:
+        network.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    return TrainedModel(network, config, record).eval()
+
+
+def load_weights(network: nn.Module, weights: dict[str, Tensor], origin: object) -> None:
+    own = {key: tuple(value.shape) for key, value in network.state_dict().items()}
+    given = {key: tuple(value.shape) for key, value in weights.items()}
+    for key in (*own, *given):
+        if own.get(key) != given.get(key):
+            raise CifarLabError(
+                f"The weights in {origin} do not fit this model: {key} is "
+                f"{given.get(key, 'absent')} there, and {own.get(key, 'absent')} here. "
+                "Use the same model settings and number of classes."
+            )
+    network.load_state_dict(weights)

@@ -1,0 +1,81 @@
+"""predictions.npz: the final model's logits on the test images."""
+
+import io
+import zipfile
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from cifar_lab.errors import CifarLabError
+from cifar_lab.files import write_atomically
+from cifar_lab.runs.directory import PREDICTIONS_FILE
+
+
+@dataclass(frozen=True)
+class Predictions:
+    """Row i is the i-th image of `Dataset.test`, and was number `source_index[i]` in its files."""
+
+    logits: NDArray[np.float32]
+    labels: NDArray[np.int64]
+    source_index: NDArray[np.int64]
+    classes: tuple[str, ...]
+    logits_tta: NDArray[np.float32] | None = None
+
+    @property
+    def predicted(self) -> NDArray[np.int64]:
+        return self.logits.argmax(1)
+
+    @property
+    def correct(self) -> NDArray[np.bool_]:
+        return self.predicted == self.labels
+
+    @property
+    def confidence(self) -> NDArray[np.float64]:
+        """The probability of each image's predicted class."""
+        return 1 / np.exp(self.logits - self.logits.max(1, keepdims=True), dtype=np.float64).sum(1)
+
+    def confusion(self) -> NDArray[np.int64]:
+        """Counts, with a row for each true class and a column for each predicted one."""
+        size = len(self.classes)
+        return np.bincount(self.labels * size + self.predicted, minlength=size**2).reshape(size, -1)
+
+    def calibration(self, bins: int = 15) -> "Calibration":
+        """Accuracy against confidence, in those of `bins` equal bins that hold any image."""
+        confidence = self.confidence
+        index = np.minimum((confidence * bins).astype(int), bins - 1)
+        counts = np.bincount(index)
+        used = counts > 0
+        confidences, hits = (np.bincount(index, v)[used] for v in (confidence, self.correct))
+        return Calibration(counts[used], confidences / counts[used], hits / counts[used])
+
+
+@dataclass(frozen=True)
+class Calibration:
+    counts: NDArray[np.int64]
+    confidence: NDArray[np.float64]
+    accuracy: NDArray[np.float64]
+
+    @property
+    def expected_error(self) -> float:
+        return float(np.average(abs(self.accuracy - self.confidence), weights=self.counts))
+
+
+def write_predictions(directory: Path, predictions: Predictions) -> None:
+    packed = io.BytesIO()
+    np.savez(packed, **{name: v for name, v in vars(predictions).items() if v is not None})
+    write_atomically(directory / PREDICTIONS_FILE, packed.getbuffer())
+
+
+def read_predictions(directory: Path) -> Predictions:
+    path = directory / PREDICTIONS_FILE
+    try:
+        with path.open("rb") as stream, np.load(stream) as saved:
+            arrays = [saved[name] for name in ("logits", "labels", "source_index")]
+            classes = tuple(saved["classes"].tolist())
+            return Predictions(arrays[0], arrays[1], arrays[2], classes, saved.get("logits_tta"))
+    except FileNotFoundError:
+        raise CifarLabError(f"{directory} has no test predictions; finish the run first.") from None
+    except (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile) as error:
+        raise CifarLabError(f"{path} is damaged: {error}. Restore it from a copy.") from error

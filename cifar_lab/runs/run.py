@@ -1,0 +1,68 @@
+"""One run directory, read."""
+
+import io
+import os
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from cifar_lab.config.saved import read_settings
+from cifar_lab.errors import CifarLabError
+from cifar_lab.runs.directory import METRICS_FILE, is_alive, read_summary
+from cifar_lab.runs.predictions import Predictions, read_predictions
+
+if TYPE_CHECKING:
+    import pandas
+
+    from cifar_lab.runs.model import TrainedModel, Weights
+
+
+@dataclass(frozen=True)
+class Run:
+    """Each part is read when it is first used. Open the run again to see later changes."""
+
+    path: Path
+
+    @cached_property
+    def config(self) -> dict[str, Any]:
+        return read_settings(self.path)
+
+    @cached_property
+    def summary(self) -> dict[str, Any]:
+        return read_summary(self.path)
+
+    @property
+    def status(self) -> str:
+        """The summary's status, except that a run whose process was killed is `interrupted`."""
+        status = str(self.summary.get("status"))
+        return "interrupted" if status == "running" and not is_alive(self.path) else status
+
+    @cached_property
+    def metrics(self) -> "pandas.DataFrame":
+        import pandas
+
+        path = self.path / METRICS_FILE
+        try:
+            content = path.read_bytes()
+            whole_lines = content[: content.rfind(b"\n") + 1]  # the run may be writing a row
+            table = pandas.read_csv(io.BytesIO(whole_lines), float_precision="round_trip")
+            return table.astype(float).astype({"step": int, "epoch": int})
+        except (OSError, ValueError, KeyError) as error:
+            raise CifarLabError(f"Cannot read {path}: {error}") from error
+
+    @cached_property
+    def predictions(self) -> Predictions:
+        return read_predictions(self.path)
+
+    def load_model(self, weights: "Weights" = "final", trust_code: bool = False) -> "TrainedModel":
+        """The network with its preprocessing, in eval mode on the CPU. This imports torch."""
+        from cifar_lab.runs.model import load_model
+
+        return load_model(self.path, weights, trust_code)
+
+
+def load_run(path: str | os.PathLike[str]) -> Run:
+    run = Run(Path(path).expanduser())
+    _ = run.config, run.summary  # fail now, and not at first use
+    return run

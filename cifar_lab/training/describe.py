@@ -1,0 +1,163 @@
+"""A job in words, for the console, and as the summary with which its run starts."""
+
+import platform
+import subprocess
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from cifar_lab.config.hardware import usable_cores
+from cifar_lab.config.settings import spell
+from cifar_lab.console import format_bytes, format_seconds, format_table, plural
+from cifar_lab.optim.build import state_copies
+from cifar_lab.runs.directory import FORMAT_VERSION
+from cifar_lab.training.job import Job
+
+_RESULT_KEYS = (
+    "test_accuracy", "test_accuracy_tta", "test_loss", "test_images", "val_accuracy", "val_loss",
+    "best_val_accuracy", "best_step", "skipped_steps", "total_seconds", "train_seconds",
+    "images_per_second", "peak_memory_bytes", "activation_bytes", "error",
+)  # fmt: skip
+_BYTES_PER_VALUE = {"bf16-true": 2, "16-true": 2, "64-true": 8}
+
+
+@dataclass(frozen=True)
+class Size:
+    parameters: int
+    trainable: int
+
+    @classmethod
+    def of(cls, network: nn.Module) -> "Size":
+        sizes = [(p.numel(), p.requires_grad) for p in network.parameters()]
+        return cls(sum(size for size, _ in sizes), sum(size for size, trains in sizes if trains))
+
+
+def plan_text(job: Job, size: Size, directory: Path | None) -> str:
+    plan, config, hardware = job.plan, job.config, job.plan.hardware
+    arguments = [f"{name} {spell(value)}" for name, value in config.model.arguments.items()]
+    arguments += ["gradient checkpointing"] * config.model.gradient_checkpointing
+    width = _BYTES_PER_VALUE.get(hardware.precision, 4)
+    kept = {
+        "parameters": size.parameters * (2 if config.average.decay else 1),
+        "gradients": size.trainable,
+        "optimizer state": size.trainable * state_copies(config.optimizer),
+    }
+    kind = "GPU" if hardware.gpus else "CPU device"
+    threads = "" if hardware.gpus else f", {plural(hardware.threads, 'thread')} a process"
+    origin = f", from {job.dataset.origin}" if job.dataset.origin else ""
+    rows = [
+        ("Data", f"{job.dataset.description}{origin}"),
+        ("", _data_sizes(job)),
+        ("Model", ", ".join([config.model.name, *arguments, f"{size.parameters:,} parameters"])),
+        (
+            "Hardware",
+            f"{plural(hardware.devices * hardware.nodes, kind)} ({hardware.strategy}){threads}, "
+            f"{hardware.device_name}",
+        ),
+        ("Precision", hardware.precision),
+        ("Memory", ", ".join(f"{name} {format_bytes(n * width)}" for name, n in kept.items())),
+        (
+            "Batch",
+            f"{config.data.batch_size} = {plural(hardware.devices_per_step, 'device')} x "
+            f"{plural(config.trainer.accumulate_grad_batches, 'micro-batch')} x {plan.micro_batch}",
+        ),
+        ("Optimizer", f"{config.optimizer.name}, peak rate {plan.peak_lr:g}, {_schedule(job)}"),
+        ("Steps", f"{plan.steps:,} in {plural(plan.epochs, 'epoch')} of {plan.steps_per_epoch:,}"),
+        ("Run", str(directory or "none, as this is a dry run")),
+    ]
+    return format_table(rows)
+
+
+def result_text(summary: dict[str, Any]) -> str:
+    lines = ["The test set was not scored."]
+    if summary["test_accuracy"] is not None:
+        augmented = summary["test_accuracy_tta"]
+        lines[0] = (
+            f"Test accuracy {summary['test_accuracy']:.2%}"
+            + (f" ({augmented:.2%} with test-time augmentation)" if augmented is not None else "")
+            + f" on {summary['test_images']:,} images; data: {summary['data']['description']}"
+        )
+    lines.append(
+        f"{plural(summary['steps'], 'step')} in {format_seconds(summary['total_seconds'])}, "
+        f"{summary['images_per_second']:,.0f} images/s in training, "
+        f"peak memory {format_bytes(summary['peak_memory_bytes'])}, "
+        f"activations {format_bytes(summary['activation_bytes'])}"
+    )
+    if summary["skipped_steps"]:
+        lines.append(f"The fp16 scaler skipped {plural(summary['skipped_steps'], 'update')}.")
+    return "\n".join(lines)
+
+
+def starting_summary(job: Job, size: Size, steps_done: int) -> dict[str, Any]:
+    plan, hardware = job.plan, job.plan.hardware
+    packages = ("cifar-lab", "torch", "torchvision", "lightning", "hydra-core", "numpy")
+    return {
+        "format_version": FORMAT_VERSION,
+        "status": "running",
+        "steps": steps_done,
+        "planned_steps": plan.steps,
+        "steps_per_epoch": plan.steps_per_epoch,
+        "parameters": size.parameters,
+        "strategy": hardware.strategy,
+        "devices": hardware.devices,
+        "num_nodes": hardware.nodes,
+        "precision": hardware.precision,
+        **dict.fromkeys(_RESULT_KEYS),
+        "data": job.dataset.record()
+        | {"train_images": plan.train_images, "val_images": plan.val_images},
+        "hardware": {
+            "accelerator": hardware.accelerator,
+            "name": hardware.device_name,
+            "usable_cores": usable_cores(),
+            "threads": hardware.threads,
+            "platform": platform.platform(),
+        },
+        "versions": {"python": platform.python_version()} | {p: _version(p) for p in packages},
+        "git_commit": _git_commit(),
+        "started": datetime.now(UTC).isoformat(timespec="seconds"),
+    }
+
+
+def _data_sizes(job: Job) -> str:
+    def part(scored: int, held: int) -> str:
+        return f"{held:,}" if scored == held else f"{scored:,} of {held:,}"
+
+    plan = job.plan
+    return (
+        f"{plan.train_images:,} training, {part(plan.scored_val_images, plan.val_images)} "
+        f"validation and {part(plan.scored_test_images, plan.test_images)} test images, "
+        f"{len(job.dataset.classes)} classes"
+    )
+
+
+def _schedule(job: Job) -> str:
+    schedule = job.schedule
+    words: list[str] = [schedule.config.name]
+    if schedule.warmup_steps:
+        words.append(f"warm-up of {plural(schedule.warmup_steps, 'step')}")
+    if schedule.config.name == "multistep":
+        cuts = ", ".join(str(mark) for mark in schedule.milestones if mark < schedule.steps)
+        words.append(f"x{schedule.config.gamma:g} after steps {cuts}" if cuts else "no cut reached")
+    return ", ".join(words)
+
+
+def _version(package: str) -> str | None:
+    with suppress(metadata.PackageNotFoundError):
+        return metadata.version(package)
+    return None
+
+
+def _git_commit() -> str | None:
+    """cifar_lab's own commit, when it runs from a checkout; with -dirty for unsaved changes."""
+    checkout = Path(__file__).resolve().parents[2]
+    command = ["git", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
+    if (checkout / ".git").exists():
+        with suppress(OSError, subprocess.SubprocessError):
+            done = subprocess.run(command, cwd=checkout, capture_output=True, text=True, timeout=10)
+            return done.stdout.strip() or None
+    return None

@@ -1,0 +1,84 @@
+"""Everything that is settled before training starts, and the network that follows from it."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+
+from cifar_lab.config.hardware import Hardware
+from cifar_lab.config.plan import Plan, check_settings, make_plan
+from cifar_lab.config.schema import Config
+from cifar_lab.data.dataset import SIDE, Dataset
+from cifar_lab.data.load import load_dataset
+from cifar_lab.data.preparation import Normalization, measure_normalization
+from cifar_lab.errors import CifarLabError
+from cifar_lab.models.build import build_network
+from cifar_lab.models.checkpointing import enable_checkpointing
+from cifar_lab.optim.schedule import Schedule
+from cifar_lab.runs.checkpoints import network_weights, read_checkpoint, resolve_checkpoint
+from cifar_lab.runs.model import load_weights
+
+
+@dataclass(frozen=True)
+class Job:
+    plan: Plan
+    dataset: Dataset
+    normalization: Normalization
+
+    @property
+    def config(self) -> Config:
+        return self.plan.config
+
+    @property
+    def schedule(self) -> Schedule:
+        return Schedule(self.config.scheduler, self.plan.steps, self.plan.steps_per_epoch)
+
+    def new_network(self) -> nn.Module:
+        """The seed's initial network, the same in every process."""
+        model = self.config.model
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(self.config.seed)
+            network = build_network(model.target, model.arguments, len(self.dataset.classes))
+        if model.gradient_checkpointing and not enable_checkpointing(network):
+            raise CifarLabError(
+                f"model.gradient_checkpointing found no blocks in {model.target}. "
+                "Keep the blocks in an nn.Sequential, each a module with layers inside."
+            )
+        return network
+
+    def load_initial_weights(self, network: nn.Module, source: str) -> None:
+        path = resolve_checkpoint(source)
+        load_weights(network, network_weights(read_checkpoint(path)), path)
+
+
+def prepare_job(config: Config, hardware: Hardware) -> Job:
+    check_settings(config, hardware)  # before a download that may take minutes
+    dataset = load_dataset(config.data)
+    plan = make_plan(config, hardware, len(dataset.train), len(dataset.test))
+    return Job(plan, dataset, measure_normalization(config.data, dataset.train.images))
+
+
+def check_network(job: Job, network: nn.Module) -> None:
+    """Refuse a network that does not fit the images, the classes or the micro-batch."""
+    name, classes = job.config.model.target, len(job.dataset.classes)
+    if not any(parameter.requires_grad for parameter in network.parameters()):
+        raise CifarLabError(f"{name} has no parameters to train. Choose another model.")
+    count = min(2, job.plan.micro_batch)
+    for side in sorted({SIDE, *job.config.data.augment.resolutions}, reverse=True):
+        try:
+            with torch.no_grad(), torch.random.fork_rng(devices=[]):
+                logits = network(torch.randn(count, 3, side, side))
+        except (RuntimeError, ValueError, AssertionError) as error:
+            remedy = "Choose a model for such images"
+            if side != SIDE:
+                remedy = f"Remove {side} from data.augment.resolutions"
+            elif count == 1:
+                remedy += ", or a larger micro-batch"
+            raise CifarLabError(
+                f"{name} cannot take {count} x 3 x {side} x {side} images: {error}. {remedy}."
+            ) from error
+        if getattr(logits, "shape", None) != (count, classes):
+            raise CifarLabError(
+                f"{name} must return one tensor of {classes} logits an image, and returned "
+                f"{getattr(logits, 'shape', type(logits).__name__)}. Let it take num_classes."
+            )

@@ -1,0 +1,66 @@
+"""Measuring memory, and explaining its lack."""
+
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import psutil
+import torch
+from torch import Tensor, nn
+
+from cifar_lab.errors import CifarLabError
+from cifar_lab.models.checkpointing import scratch_buffers
+from cifar_lab.parallel.launcher import MEMORY_ADVICE
+
+
+def activation_bytes(network: nn.Module, images: Tensor) -> int:
+    """What one forward pass holds for backward, counting each storage once and no weights."""
+    held: dict[int, Tensor] = {}
+
+    def record(tensor: Tensor) -> None:
+        held[tensor.untyped_storage().data_ptr()] = tensor.detach()
+
+    hooks = torch.autograd.graph.saved_tensors_hooks(record, lambda _: torch.empty(0))
+    with scratch_buffers(network), torch.enable_grad(), hooks:
+        network(images)
+        for tensor in (*network.parameters(), *network.buffers()):
+            held.pop(tensor.untyped_storage().data_ptr(), None)
+    return sum(tensor.untyped_storage().nbytes() for tensor in held.values())
+
+
+def reset_peak_memory(gpus: Iterable[int]) -> None:
+    for gpu in gpus:
+        torch.cuda.init()
+        torch.cuda.reset_peak_memory_stats(gpu)
+    with suppress(OSError):  # Linux alone can forget an earlier run's peak
+        Path("/proc/self/clear_refs").write_text("5")
+
+
+def peak_memory_bytes(gpus: tuple[int, ...]) -> int:
+    """This process's peak: in CUDA's allocator on its fullest GPU, or else its resident size."""
+    if gpus:
+        return max(torch.cuda.max_memory_allocated(gpu) for gpu in gpus)
+    if sys.platform == "linux":
+        status = Path("/proc/self/status").read_text()
+        return int(status.split("VmHWM:")[1].split()[0]) * 1024
+    if sys.platform == "win32":
+        return psutil.Process().memory_info().peak_wset
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+
+
+@contextmanager
+def explaining_memory_errors() -> Iterator[None]:
+    try:
+        yield
+    except (MemoryError, RuntimeError) as error:
+        if is_out_of_memory(error):
+            raise CifarLabError(f"Out of memory. {MEMORY_ADVICE}") from error
+        raise
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    known_type = isinstance(error, MemoryError | torch.OutOfMemoryError)
+    return known_type or any(words in str(error) for words in ("can't allocate", "bad_alloc"))

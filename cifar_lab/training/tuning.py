@@ -1,0 +1,50 @@
+"""Process-wide settings for speed, undone afterwards for the sake of a notebook's other work."""
+
+import ctypes
+import platform
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+import torch
+
+from cifar_lab.config.hardware import Hardware
+from cifar_lab.config.schema import TrainerConfig
+
+# From glibc's malloc.h, with their defaults.
+_M_TRIM_THRESHOLD, _DEFAULT_TRIM_THRESHOLD = -1, 128 * 1024
+_M_MMAP_MAX, _DEFAULT_MMAP_MAX = -4, 65536
+
+
+@contextmanager
+def keeping_freed_memory() -> Iterator[None]:
+    """By default glibc hands each large activation back to the kernel, and faults it in again."""
+    if platform.libc_ver()[0] != "glibc":
+        yield
+        return
+    libc = ctypes.CDLL(None)
+    libc.mallopt(_M_MMAP_MAX, 0)
+    libc.mallopt(_M_TRIM_THRESHOLD, -1)
+    try:
+        yield
+    finally:
+        libc.mallopt(_M_MMAP_MAX, _DEFAULT_MMAP_MAX)
+        libc.mallopt(_M_TRIM_THRESHOLD, _DEFAULT_TRIM_THRESHOLD)
+        libc.malloc_trim(0)
+
+
+@contextmanager
+def tuned(config: TrainerConfig, hardware: Hardware) -> Iterator[None]:
+    with ExitStack() as undo:
+        undo.callback(torch.set_num_threads, torch.get_num_threads())
+        torch.set_num_threads(hardware.threads)
+        # The Trainer sets these two and leaves them set.
+        undo.callback(setattr, torch.backends.cudnn, "benchmark", torch.backends.cudnn.benchmark)
+        deterministic = torch.are_deterministic_algorithms_enabled()
+        undo.callback(torch.use_deterministic_algorithms, deterministic)
+        if hardware.gpus:
+            for backend in (torch.backends.cuda.matmul, torch.backends.cudnn):
+                undo.callback(setattr, backend, "allow_tf32", backend.allow_tf32)
+                backend.allow_tf32 = config.tf32
+        elif config.keep_memory:
+            undo.enter_context(keeping_freed_memory())
+        yield

@@ -1,0 +1,5 @@
+name: cifar100
+download:
+  md5: eb9058c3a382ffc7106e4002c42a8d85
+  mirrors:
+    - https://www.cs.toronto.edu/~kriz/cifar-100-python.tar.gz

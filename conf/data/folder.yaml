@@ -1,0 +1,2 @@
+# Your own images, at data.root. Nothing is downloaded.
+name: folder

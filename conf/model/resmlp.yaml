@@ -1,0 +1,4 @@
+name: resmlp
+_target_: cifar_lab.models.resmlp.ResMLP
+depth: 10
+width: 256

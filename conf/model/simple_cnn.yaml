@@ -1,0 +1,3 @@
+name: simple_cnn
+_target_: cifar_lab.models.plain.SimpleCNN
+dropout: 0.0

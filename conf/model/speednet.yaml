@@ -1,0 +1,4 @@
+name: speednet
+_target_: cifar_lab.models.speednet.SpeedNet
+widths: [64, 256, 256]
+activation: silu

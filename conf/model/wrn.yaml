@@ -1,0 +1,4 @@
+name: wrn
+_target_: cifar_lab.models.wrn.WideResNet
+depth: 28
+width: 10
