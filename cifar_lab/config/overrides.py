@@ -10,7 +10,6 @@ from hydra.errors import HydraException
 from cifar_lab.errors import CifarLabError, did_you_mean
 
 _PATH_KEYS = ("data.root", "resume", "init_from", "hydra.run.dir", "hydra.sweep.dir")
-_OPTIONAL_GROUPS = ("experiment", "search")
 
 
 def key_of(override: str) -> str:
@@ -50,7 +49,9 @@ def tidy(override: str, choices_of: Callable[[str], list[str]], sweeping: bool =
             f"There is no {key} called {value}.{did_you_mean(value, choices)} "
             f"The choices are: {', '.join(choices)}."
         )
-    return f"+{key}={value}" if key in _OPTIONAL_GROUPS else f"{key}={value}"
+    if key == "experiment":  # whether or not Hydra sees a `# @package` line in the file
+        return f"+experiment@_global_={value}"
+    return f"+{key}={value}" if key == "search" else f"{key}={value}"
 
 
 def _needs_quotes(override: str, sweeping: bool) -> bool:

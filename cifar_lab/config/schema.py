@@ -230,7 +230,7 @@ class TrainerConfig(Section):
     """Micro-batches per device per step."""
     sync_batchnorm: bool = False
     """Take BatchNorm's statistics over all ranks (ddp on GPUs)."""
-    share_optimizer_state: bool = True
+    share_optimizer_state: bool = False
     """Let cpu-multiprocess workers share the optimizer's state as well as the weights."""
     threads: Annotated[int, Field(ge=1, le=1024)] | None = None
     """CPU threads per process; null for `$OMP_NUM_THREADS`, else a share of the usable cores."""
