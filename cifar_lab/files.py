@@ -1,8 +1,9 @@
 """Writes that either happen whole or fail loudly."""
 
+import csv
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -38,6 +39,30 @@ def write_atomically(path: Path, content: bytes | memoryview, backup: Path | Non
     finally:
         with suppress(OSError):
             staged.unlink()
+
+
+@contextmanager
+def writing_csv(path: Path) -> Iterator[Callable[[Iterable[object]], None]]:
+    """Give a function that writes a row. The file appears, whole, at the end of the block."""
+    staged = _staging_name(path)
+    try:
+        with (
+            writing(path),
+            staged.open("w", encoding="utf-8", errors="replace", newline="") as file,
+        ):
+            writer = csv.writer(file)
+            yield lambda row: writer.writerow(map(_as_text, row))
+        with writing(path):
+            staged.replace(path)
+    finally:
+        with suppress(OSError):
+            staged.unlink()
+
+
+def _as_text(cell: object) -> object:
+    """A spreadsheet would run text that starts like a formula, unless an apostrophe leads."""
+    is_formula = isinstance(cell, str) and cell.lstrip(" ").startswith(tuple("=+-@\t\r"))
+    return f"'{cell}" if is_formula else cell
 
 
 def remove_staged_files(folder: Path) -> None:

@@ -1,7 +1,6 @@
 """The command line of cifar_lab.train, with Hydra's flags."""
 
 import argparse
-import sys
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -60,13 +59,9 @@ def parse_command() -> Command:
     return Command(composer, arguments.overrides, multirun, arguments.cfg)
 
 
-def describe_and_exit(command: Command) -> None:
-    """Answer `--cfg`, if it was given."""
-    if command.show is None:
-        return
+def print_config(command: Command) -> None:
     composed = command.composer.compose(command.overrides)
     if command.show != "job":
         print(OmegaConf.to_yaml({"hydra": composed.hydra_config.hydra}), end="")
     if command.show != "hydra":
         print(yaml.safe_dump(composed.config.model_dump(), sort_keys=False), end="")
-    sys.exit(0)

@@ -20,11 +20,12 @@ from cifar_lab.config.overrides import key_of, tidy
 from cifar_lab.config.saved import resumed_config
 from cifar_lab.config.schema import Config
 from cifar_lab.config.settings import differing_keys, flatten, is_under, parse_config
-from cifar_lab.errors import CifarLabError
+from cifar_lab.errors import CifarLabError, require_extra
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 # A wheel carries conf/ inside the package; a checkout has it alongside.
 CONF_DIR = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
+_SUBMITIT_CHOICES = ("hydra/launcher=slurm", "hydra/launcher=submitit")
 
 ConfigStore.instance().store(name="schema_defaults", node=Config().model_dump())
 
@@ -44,6 +45,11 @@ class Composed:
     sweep_dir: Destination
     hydra_config: DictConfig
 
+    @property
+    def uses_launcher(self) -> bool:
+        """Whether one of Hydra's plugins, and not this machine, runs a sweep's jobs."""
+        return not self.hydra_config.hydra.launcher._target_.endswith("BasicLauncher")
+
 
 @dataclass(frozen=True)
 class Composer:
@@ -61,8 +67,10 @@ class Composer:
         with hydra.initialize_config_dir(str(self.config_path.resolve()), "train", "1.3"):
             yield GlobalHydra.instance()
 
-    def tidy(self, overrides: Sequence[str], sweeping: bool = False) -> list[str]:
-        tidied = [tidy(override, self.choices_of, sweeping) for override in overrides]
+    def tidy(self, overrides: Sequence[str]) -> list[str]:
+        tidied = [tidy(override, self.choices_of) for override in overrides]
+        if any(override.startswith(_SUBMITIT_CHOICES) for override in overrides):
+            require_extra("slurm", "That launcher", "submitit")
         if self.config_dir is not None and "hydra.searchpath" not in map(key_of, tidied):
             folder = str(self.config_dir.resolve()).replace('"', '\\"')
             tidied.append(f'hydra.searchpath=["file://{folder}"]')
@@ -90,6 +98,13 @@ class Composer:
             return Composed(
                 config, _destination(tree.hydra.run), _destination(tree.hydra.sweep), tree
             )
+
+    def compose_run(self, overrides: Sequence[str]) -> Composed:
+        composed = self.compose(overrides)
+        has_grid = composed.hydra_config.hydra.sweeper.get("params")
+        if has_grid or composed.config.search.space or composed.uses_launcher:
+            raise CifarLabError("This config describes a sweep or a search. Add -m to run it.")
+        return composed
 
     def hydra_settings(self, overrides: Sequence[str]) -> DictConfig:
         """The unchecked config, for reading how to sweep before any job is known."""

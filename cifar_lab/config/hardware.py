@@ -64,6 +64,10 @@ def resolve_hardware(trainer: TrainerConfig) -> Hardware:
         raise CifarLabError("trainer.sync_batchnorm needs GPUs. Set it to false on a CPU.")
     if trainer.sync_batchnorm and strategy == "dp":
         raise CifarLabError("trainer.sync_batchnorm needs trainer.strategy=ddp.")
+    if trainer.compile and strategy == "dp" and len(gpus) > 1:
+        raise CifarLabError(
+            "trainer.compile cannot follow dp's replicas. Use trainer.strategy=ddp."
+        )
     if not on_gpu and trainer.ddp.backend == "nccl":
         raise CifarLabError("trainer.ddp.backend=nccl needs GPUs. Use gloo or auto on a CPU.")
 

@@ -74,8 +74,7 @@ class Plan:
         return sizes[step * len(sizes) // self.steps]
 
     def _within(self, limit: int | float, images: int) -> int:
-        size = self.config.evaluation.batch_size
-        return min(images, _limited(limit, math.ceil(images / size)) * size)
+        return within_limit(limit, images, self.config.evaluation.batch_size)
 
 
 def make_plan(config: Config, hardware: Hardware, train_images: int, test_images: int) -> Plan:
@@ -117,6 +116,11 @@ def check_settings(config: Config, hardware: Hardware) -> None:
     uses_momentum = optimizer.name in ("sgd", "muon")
     if uses_momentum and optimizer.nesterov and optimizer.momentum == 0:
         raise CifarLabError("optimizer.nesterov=true needs optimizer.momentum above 0.")
+
+
+def within_limit(limit: int | float, images: int, batch_size: int) -> int:
+    """How many images an evaluation scores under a limit on its batches."""
+    return min(images, _limited(limit, math.ceil(images / batch_size)) * batch_size)
 
 
 def _chunks(config: Config, hardware: Hardware) -> int:

@@ -10,9 +10,9 @@ from cifar_lab.config.schema import Config
 from cifar_lab.config.settings import assign, flatten, parse_config, saved_settings
 from cifar_lab.errors import CifarLabError
 from cifar_lab.files import write_atomically
+from cifar_lab.models import BUILT_IN_PREFIX
 
 CONFIG_FILE = "config.yaml"
-BUILT_IN_MODELS = "cifar_lab.models."
 
 
 def write_settings(directory: Path, config: Config) -> None:
@@ -64,6 +64,6 @@ def resumed_config(directory: Path, changes: Mapping[str, Any]) -> Config:
 
 def _names_outside_code(key: str, value: Any) -> bool:
     if key == "model._target_":
-        return not value.startswith(BUILT_IN_MODELS)
+        return not value.startswith(BUILT_IN_PREFIX)
     is_callback = key.startswith("trainer.callbacks.") and key.endswith("._target_")
     return is_callback or (key.startswith("trainer.ddp.env.") and "PLUGIN" in key)

@@ -33,7 +33,7 @@ class ModelConfig(Section):
 
     name: str = "custom"
     """The name shown in plans and reports."""
-    target: str = Field("", alias="_target_")
+    target: str = Field(default="", alias="_target_")
     """Import path of the class or function that builds the network."""
     gradient_checkpointing: bool = False
     """Recompute each block in the backward pass instead of storing its activations."""

@@ -30,6 +30,18 @@ _OUTSIDE_RECIPE = (
     "model.gradient_checkpointing",
     "evaluation.batch_size",
 )
+_ONLY_FOR = {
+    ("shapes",): ("data.train_size", "data.test_size"),
+    ("sgd", "muon"): ("optimizer.momentum", "optimizer.nesterov"),
+    ("adam", "adamw"): ("optimizer.betas", "optimizer.eps"),
+    ("muon",): ("optimizer.muon_momentum", "optimizer.muon_iterations"),
+    ("multistep",): ("scheduler.milestones", "scheduler.gamma"),
+    ("cosine", "linear"): ("scheduler.final_factor",),
+    ("onecycle",): (
+        "scheduler.pct_start", "scheduler.div_factor", "scheduler.final_div_factor",
+        "scheduler.anneal_strategy", "scheduler.cycle_momentum",
+    ),
+}  # fmt: skip
 
 
 def is_under(key: str, *prefixes: str) -> bool:
@@ -71,6 +83,17 @@ def spell(value: Any) -> str:
 
 def saved_settings(config: Config) -> dict[str, Any]:
     return config.model_dump(exclude=set(COMMAND_KEYS))
+
+
+def idle_settings(config: Config) -> Iterator[str]:
+    """A notice for each setting that was changed, but that the choice in force does not read."""
+    values = flatten(config.model_dump())
+    changed = differing_keys(values, flatten(Config().model_dump()))
+    for choices, keys in _ONLY_FOR.items():
+        for key in filter(changed.__contains__, keys):
+            group = key.split(".")[0]
+            if (choice := values[f"{group}.name"]) not in choices:
+                yield f"{key} has no effect with {group}={choice}."
 
 
 def schema_fields(

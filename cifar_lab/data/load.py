@@ -40,6 +40,22 @@ def load_dataset(config: DataConfig) -> Dataset:
     return make_dataset(contents, origin=str(source.path))
 
 
+def load_again(config: DataConfig, fingerprint: dict[str, str], root: str | None = None) -> Dataset:
+    """A run's own data: at `root`, or where the run found it, or in the usual place."""
+    if root is None and config.root is not None and Path(config.root).exists():
+        root = config.root
+    offline = config.download.model_copy(update={"enabled": False})
+    try:
+        dataset = load_dataset(config.model_copy(update={"root": root, "download": offline}))
+        if dataset.fingerprint != fingerprint:
+            raise CifarLabError(f"{dataset.origin} holds other images.")
+    except CifarLabError as error:
+        raise CifarLabError(
+            f"Cannot find the run's data; $CIFAR_LAB_DATA can point at a copy. {error}"
+        ) from error
+    return dataset
+
+
 def _find_or_download(config: DataConfig) -> Source:
     root = data_root(config)
     with reading(root):

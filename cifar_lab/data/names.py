@@ -1,7 +1,7 @@
 """File and class names, seen without the untidiness that copies pick up."""
 
 import unicodedata
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -36,12 +36,23 @@ def by_plain_name(paths: list[Path]) -> dict[str, Path]:
     return named
 
 
-def files_below(folder: Path, above: frozenset[Path] = frozenset()) -> Iterator[Path]:
+def files_below(
+    folder: Path,
+    on_error: Callable[[CifarLabError], None] | None = None,
+    above: frozenset[Path] = frozenset(),
+) -> Iterator[Path]:
     """Every file at any depth, in a fixed order, following links but not their loops."""
     real = folder.resolve()
-    if real not in above:
-        for path in entries(folder):
-            yield from files_below(path, above | {real}) if path.is_dir() else [path]
+    try:
+        with reading(folder):
+            inside = [(path, path.is_dir()) for path in entries(folder) if real not in above]
+    except CifarLabError as error:
+        if on_error is None:
+            raise
+        on_error(error)
+        return
+    for path, is_folder in inside:
+        yield from files_below(path, on_error, above | {real}) if is_folder else [path]
 
 
 @contextmanager

@@ -54,7 +54,7 @@ class _Unpickler(pickle.Unpickler):
             raise pickle.UnpicklingError(f"it asks to run {module}.{name}, which data never needs")
         stand_in = _STAND_INS[key]
         # A fresh function each time, so that a pickle cannot set attributes on what is shared.
-        return stand_in and (lambda *arguments: stand_in(*arguments))  # type: ignore[operator]
+        return stand_in and (lambda *arguments: stand_in(*arguments))
 
 
 def load_dictionary(content: bytes) -> dict[str, Any]:

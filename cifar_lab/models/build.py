@@ -9,8 +9,7 @@ from pydantic import TypeAdapter, ValidationError
 from torch import nn
 
 from cifar_lab.errors import CifarLabError, did_you_mean
-
-BUILT_IN_PREFIX = "cifar_lab.models."
+from cifar_lab.models import BUILT_IN_PREFIX
 
 
 def locate(target: str, setting: str) -> Callable[..., Any]:

@@ -1,5 +1,23 @@
-"""Run directories: their format, and their analysis. Nothing here imports Lightning."""
+"""Run directories: their format, and their analysis.
+
+Importing this brings in neither Lightning nor torch. The plots are in `cifar_lab.runs.plots`.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
 
 from cifar_lab.runs.run import Run, load_run
 
-__all__ = ["Run", "load_run"]
+if TYPE_CHECKING:
+    from cifar_lab.runs.comparison import Comparison, compare
+    from cifar_lab.runs.table import load_runs
+
+__all__ = ["Comparison", "Run", "compare", "load_run", "load_runs"]
+_NEED_PANDAS = {"Comparison": "comparison", "compare": "comparison", "load_runs": "table"}
+
+
+def __getattr__(name: str) -> Any:
+    """Every command imports this package, and most have no use for pandas."""
+    if name not in _NEED_PANDAS:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_NEED_PANDAS[name]}"), name)

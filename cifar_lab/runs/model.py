@@ -10,7 +10,8 @@ from cifar_lab.config.schema import Config
 from cifar_lab.config.settings import parse_config
 from cifar_lab.data.preparation import Normalization, Normalize
 from cifar_lab.errors import CifarLabError
-from cifar_lab.models.build import BUILT_IN_PREFIX, build_network
+from cifar_lab.models import BUILT_IN_PREFIX
+from cifar_lab.models.build import build_network
 from cifar_lab.runs.checkpoints import OWN_KEY, network_weights, read_checkpoint, resolve_checkpoint
 
 Weights = Literal["final", "last", "best", "averaged"]
@@ -64,7 +65,7 @@ def load_model(
     averaged = {"averaged": True, "last": False}.get(weights)
     load_weights(network, network_weights(checkpoint, averaged), path)
     if config.trainer.channels_last:
-        network.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        network.to(memory_format=torch.channels_last)
     return TrainedModel(network, config, record).eval()
 
 

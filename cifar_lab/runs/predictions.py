@@ -36,6 +36,19 @@ class Predictions:
         """The probability of each image's predicted class."""
         return 1 / np.exp(self.logits - self.logits.max(1, keepdims=True), dtype=np.float64).sum(1)
 
+    @property
+    def loss(self) -> float:
+        """The mean cross-entropy, in nats."""
+        logits = self.logits.astype(np.float64)
+        true = logits[np.arange(len(logits)), self.labels]
+        return float((np.logaddexp.reduce(logits, axis=1) - true).mean())
+
+    def accuracy_by_class(self) -> dict[str, float]:
+        """For the classes that have test images."""
+        correct = self.correct
+        present = np.unique(self.labels)
+        return {self.classes[c]: float(correct[self.labels == c].mean()) for c in present}
+
     def confusion(self) -> NDArray[np.int64]:
         """Counts, with a row for each true class and a column for each predicted one."""
         size = len(self.classes)

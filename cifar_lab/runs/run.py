@@ -46,10 +46,16 @@ class Run:
         try:
             content = path.read_bytes()
             whole_lines = content[: content.rfind(b"\n") + 1]  # the run may be writing a row
-            table = pandas.read_csv(io.BytesIO(whole_lines), float_precision="round_trip")
+            table = pandas.read_csv(io.BytesIO(whole_lines))
             return table.astype(float).astype({"step": int, "epoch": int})
         except (OSError, ValueError, KeyError) as error:
             raise CifarLabError(f"Cannot read {path}: {error}") from error
+
+    @property
+    def metrics_by_epoch(self) -> "pandas.DataFrame":
+        """The metrics, indexed by the epochs done, whole or not."""
+        epochs = self.metrics["step"] / self.summary["steps_per_epoch"]
+        return self.metrics.set_index(epochs.rename("epochs"))
 
     @cached_property
     def predictions(self) -> Predictions:

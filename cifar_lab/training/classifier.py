@@ -56,8 +56,8 @@ class Classifier(LightningModule):
 
     def configure_optimizers(self) -> Optimizer:
         trainer, precision = self.job.config.trainer, self.job.plan.hardware.precision
-        # A fused optimizer unscales the gradients itself, too late for clipping.
-        clips_scaled = precision == "16-mixed" and bool(trainer.gradient_clip_val)
+        # A fused optimizer unscales gradients too late for clipping; Lightning refuses bf16 too.
+        clips_scaled = precision.endswith("mixed") and bool(trainer.gradient_clip_val)
         return build_optimizer(
             self.network,
             self.job.config.optimizer,

@@ -61,3 +61,11 @@ def build_loggers(config: LoggerConfig, directory: Path) -> list["Logger"]:
         case "wandb":
             name, project = directory.name, config.project
             return [loggers.WandbLogger(name, directory, offline=config.offline, project=project)]
+
+
+def close_logger(logger: "Logger") -> None:
+    from lightning.pytorch.loggers import WandbLogger
+
+    logger.finalize("success")
+    if isinstance(logger, WandbLogger):  # or the process's next run would be added to this one
+        logger.experiment.finish()

@@ -16,12 +16,13 @@ from cifar_lab.parallel.signals import StopRequest
 from cifar_lab.parallel.team import Team, join_team
 from cifar_lab.runs import Run
 from cifar_lab.runs.checkpoints import OWN_KEY, read_checkpoint
-from cifar_lab.runs.curves import save_curves
 from cifar_lab.runs.directory import update_summary
+from cifar_lab.runs.plots.training import save_curves
 from cifar_lab.runs.predictions import Predictions, write_predictions
 from cifar_lab.training.classifier import Classifier, Score
 from cifar_lab.training.conductor import Conductor, finite_or_none
 from cifar_lab.training.display import Display
+from cifar_lab.training.extensions import close_logger
 from cifar_lab.training.job import Job
 from cifar_lab.training.ledger import Progress
 from cifar_lab.training.memory import reset_peak_memory
@@ -66,7 +67,7 @@ def fit_and_test(
         for logger in trainer.loggers:
             scores = {k: v for k, v in results.items() if k.startswith("test_") and v is not None}
             logger.log_metrics(scores, progress.steps)
-            logger.finalize("success")
+            close_logger(logger)
     if team.leads:
         if model.scores:
             write_predictions(directory, _predictions(job, model.scores))
@@ -82,7 +83,7 @@ def _network(job: Job, data: ImageDataModule, is_new: bool) -> nn.Module:
     elif is_new and initialize:
         initialize(data.sample(_IMAGES_FOR_INITIALIZING).cpu())
     if job.config.trainer.channels_last:
-        network.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        network.to(memory_format=torch.channels_last)
     return network
 
 

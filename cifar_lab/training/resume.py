@@ -96,7 +96,7 @@ def find_start(directory: Path, job: Job) -> Start:
 
 
 def _newest_good_checkpoint(directory: Path) -> tuple[Path | None, dict[str, Any], list[Path]]:
-    damaged = []
+    damaged: list[Path] = []
     for name in ("last", "previous", "best"):
         path = checkpoint_path(directory, name)
         if path.exists():

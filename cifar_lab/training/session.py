@@ -12,6 +12,7 @@ from cifar_lab.config.compose import Destination, default_run_dir
 from cifar_lab.config.hardware import Hardware, resolve_hardware
 from cifar_lab.config.saved import write_settings
 from cifar_lab.config.schema import Config
+from cifar_lab.config.settings import idle_settings
 from cifar_lab.errors import CifarLabError, Interrupted
 from cifar_lab.files import remove_staged_files, writing
 from cifar_lab.imports import quick_imports
@@ -142,7 +143,8 @@ def _open_directory(path: Path, job: Job, size: Size, start: Start) -> None:
 
 def _announce(job: Job, size: Size, start: Start, path: Path | None) -> None:
     console.say(plan_text(job, size, path))
-    for text in (*job.dataset.notices, *job.plan.hardware.notices, *start.notices):
+    notices = (*job.dataset.notices, *job.plan.hardware.notices, *idle_settings(job.config))
+    for text in (*notices, *start.notices):
         console.notice(text)
 
 

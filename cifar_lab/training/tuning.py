@@ -4,6 +4,7 @@ import ctypes
 import platform
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from typing import Any
 
 import torch
 
@@ -42,7 +43,8 @@ def tuned(config: TrainerConfig, hardware: Hardware) -> Iterator[None]:
         deterministic = torch.are_deterministic_algorithms_enabled()
         undo.callback(torch.use_deterministic_algorithms, deterministic)
         if hardware.gpus:
-            for backend in (torch.backends.cuda.matmul, torch.backends.cudnn):
+            backends: list[Any] = [torch.backends.cuda.matmul, torch.backends.cudnn]
+            for backend in backends:
                 undo.callback(setattr, backend, "allow_tf32", backend.allow_tf32)
                 backend.allow_tf32 = config.tf32
         elif config.keep_memory:

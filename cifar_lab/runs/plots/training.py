@@ -1,14 +1,16 @@
 """curves.png: one run's loss, accuracy and rate."""
 
 import io
+from typing import Any
 
 from matplotlib.figure import Figure
 
 from cifar_lab.files import write_atomically
 from cifar_lab.runs.directory import CURVES_FILE
+from cifar_lab.runs.plots.style import literal
 from cifar_lab.runs.run import Run
 
-_SERIES = {
+_SERIES: dict[str, dict[str, Any]] = {
     "train/": {"label": "training batch", "color": "C0", "alpha": 0.3, "linewidth": 1},
     "train/epoch_": {"label": "training epoch", "color": "C0", "marker": "."},
     "val/": {"label": "validation", "color": "C1", "marker": "."},
@@ -20,7 +22,7 @@ def run_curves(run: Run) -> Figure:
     figure = Figure(figsize=(12, 3.6))
     figure.subplots_adjust(left=0.06, right=0.99, bottom=0.14, top=0.88, wspace=0.3)
     loss, accuracy, rate = figure.subplots(1, 3, sharex=True)
-    metrics = run.metrics.set_index(run.metrics["step"] / run.summary["steps_per_epoch"])
+    metrics = run.metrics_by_epoch
     for prefix, style in _SERIES.items():
         for axes, name, scale in ((loss, "loss", 1), (accuracy, "accuracy", 100)):
             if prefix + name in metrics and metrics[prefix + name].notna().any():
@@ -32,7 +34,7 @@ def run_curves(run: Run) -> Figure:
     if len(metrics):
         loss.legend()
     title = f"{run.config['model']['name']} on {run.summary['data']['description']}"
-    figure.suptitle(title, parse_math=False)
+    figure.suptitle(literal(title))
     return figure
 
 

@@ -1,0 +1,32 @@
+"""Write a trained model as ONNX, with its preprocessing inside and a free batch size."""
+
+from pathlib import Path
+
+from cifar_lab import console
+from cifar_lab.errors import CifarLabError
+from cifar_lab.inference.options import model_parser
+
+
+def main() -> None:
+    parser = model_parser("export", __doc__)
+    parser.add_argument(
+        "--output", type=Path, metavar="FILE", help="default: model.onnx in or beside RUN"
+    )
+    options = parser.parse_args()
+    source = Path(options.run).expanduser()
+    path = options.output or (source if source.is_dir() else source.parent) / "model.onnx"
+    with console.short_errors():
+        if options.output is None and path.exists():
+            raise CifarLabError(f"{path} exists. Name it with --output to replace it.")
+        from cifar_lab.inference.onnx import export_onnx
+        from cifar_lab.runs.model import load_model
+
+        gap = export_onnx(load_model(source, options.weights, options.trust_code), path)
+        console.say(
+            f"Wrote {path}; in onnxruntime its logits are within {gap:.1e} of the model's.\n"
+            "Input `images`: uint8, (batch, 32, 32, 3), RGB. Output `logits`: (batch, classes)."
+        )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,19 @@
+"""Plots of a comparison or of one run. Each returns a Matplotlib figure, and shows nothing."""
+
+from cifar_lab.runs.plots.groups import accuracy_against_time, costs, curves, rates
+from cifar_lab.runs.plots.images import augmentation, mistakes
+from cifar_lab.runs.plots.predictions import calibration, confusion, per_class
+from cifar_lab.runs.plots.training import run_curves
+
+__all__ = [
+    "accuracy_against_time",
+    "augmentation",
+    "calibration",
+    "confusion",
+    "costs",
+    "curves",
+    "mistakes",
+    "per_class",
+    "rates",
+    "run_curves",
+]

@@ -1,0 +1,62 @@
+"""Plots that show a run's images. They read its data again, and never download it."""
+
+import numpy as np
+from matplotlib.figure import Figure
+
+from cifar_lab.config.settings import parse_config
+from cifar_lab.data.load import load_again
+from cifar_lab.runs.plots.style import literal, new_figure
+from cifar_lab.runs.run import Run
+
+_COLUMNS = 8
+
+
+def mistakes(run: Run, count: int = 16, data_root: str | None = None) -> Figure:
+    """The wrong test predictions that the model was surest of."""
+    predictions = run.predictions
+    fingerprint = run.summary["data"]["fingerprint"]
+    images = load_again(parse_config(run.config).data, fingerprint, data_root).test.images
+    wrong = np.flatnonzero(~predictions.correct)
+    surest = wrong[np.argsort(-predictions.confidence[wrong], kind="stable")][:count]
+    rows = -(-len(surest) // _COLUMNS)
+    figure = new_figure(11, 0.5 + 1.7 * rows)
+    for place, index in enumerate(surest, 1):
+        axes = figure.add_subplot(rows, _COLUMNS, place)
+        axes.imshow(images[index])
+        true, said = (
+            predictions.classes[x[index]] for x in (predictions.labels, predictions.predicted)
+        )
+        axes.set_title(literal(f"{true}\nas {said}, {predictions.confidence[index]:.0%}"), size=9)
+        axes.set_axis_off()
+    figure.suptitle("The most confident mistakes" if rows else "No test image was mistaken")
+    return figure
+
+
+def augmentation(run: Run, epochs: int = 3, data_root: str | None = None) -> Figure:
+    """Training images as stored, and under the run's augmentation. This imports torch."""
+    import torch
+
+    from cifar_lab.data.augment import AugmentedEpoch
+    from cifar_lab.data.preparation import Normalize, measure_normalization
+
+    config = parse_config(run.config)
+    train = load_again(config.data, run.summary["data"]["fingerprint"], data_root).train
+    statistics = measure_normalization(config.data, train.images)
+    order = np.arange(min(len(train), _COLUMNS))
+    data = config.data.model_copy(update={"batch_size": len(order)})
+    tensors = (torch.from_numpy(train.images), torch.from_numpy(train.labels))
+    rows = {"stored": train.images[order] / 255}
+    for number in range(epochs):
+        epoch = AugmentedEpoch(*tensors, Normalize(statistics), data, order, config.seed, number)
+        images = epoch.examples(0, len(order)).images.permute(0, 2, 3, 1).numpy()
+        rows[f"draw {number + 1}"] = (images * statistics.std + statistics.mean).clip(0, 1)
+
+    figure = new_figure(11, 0.5 + 1.35 * len(rows))
+    grid = figure.subplots(len(rows), len(order), squeeze=False)
+    for line, (name, pictures) in zip(grid, rows.items(), strict=True):
+        for axes, picture in zip(line, pictures, strict=True):
+            axes.imshow(picture)
+            axes.set(xticks=[], yticks=[])
+        line[0].set_ylabel(name)
+    figure.suptitle("The augmentation")
+    return figure

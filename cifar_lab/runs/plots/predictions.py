@@ -1,0 +1,57 @@
+"""Plots of one run's test predictions."""
+
+import numpy as np
+from matplotlib.figure import Figure
+
+from cifar_lab.runs.plots.style import literal, new_figure
+from cifar_lab.runs.run import Run
+
+_MOST_CLASSES_NAMED = 25
+
+
+def confusion(run: Run) -> Figure:
+    counts, classes = run.predictions.confusion(), run.predictions.classes
+    shares = 100 * counts / np.maximum(counts.sum(1, keepdims=True), 1)
+    figure = new_figure(6.4, 5.4)
+    axes = figure.subplots()
+    image = axes.imshow(shares, cmap="Blues", vmin=0, vmax=100)
+    figure.colorbar(image, label="share of the true class (%)")
+    if len(classes) <= _MOST_CLASSES_NAMED:
+        names = list(map(literal, classes))
+        axes.set_xticks(range(len(names)), names, rotation=45, ha="right")
+        axes.set_yticks(range(len(names)), names)
+        for row, column in zip(*counts.nonzero(), strict=True):
+            colour = "white" if shares[row, column] > 55 else "black"
+            axes.text(column, row, counts[row, column], ha="center", va="center", size=7, c=colour)
+    axes.set(xlabel="predicted class", ylabel="true class", title="Confusion, in test images")
+    return figure
+
+
+def per_class(run: Run) -> Figure:
+    """Accuracy by class, worst first; of many classes, the worst alone."""
+    by_class = run.predictions.accuracy_by_class()
+    shown = sorted(by_class, key=by_class.__getitem__)[:_MOST_CLASSES_NAMED]
+    figure = new_figure(4.8, max(3.0, 1.4 + 0.4 * min(len(shown), 10) + 0.1 * (len(shown) - 10)))
+    axes = figure.subplots()
+    bars = axes.barh(list(map(literal, shown)), [100 * by_class[name] for name in shown])
+    axes.bar_label(bars, fmt="%.1f", padding=2)
+    axes.invert_yaxis()
+    title = (
+        "Accuracy by class" if len(shown) == len(by_class) else f"The {len(shown)} worst classes"
+    )
+    axes.set(xlabel="test accuracy (%)", xlim=(0, 113), title=title)
+    return figure
+
+
+def calibration(run: Run) -> Figure:
+    bins = run.predictions.calibration()
+    figure = new_figure(5, 5.4)
+    upper, lower = figure.subplots(2, sharex=True, height_ratios=[3, 1])
+    upper.plot([0, 100], [0, 100], "--", color="0.6", label="perfect calibration")
+    upper.plot(100 * bins.confidence, 100 * bins.accuracy, marker="o", label="this run")
+    upper.set(ylabel="test accuracy (%)")
+    upper.set(title=f"Calibration: expected error {bins.expected_error:.1%}")
+    upper.legend()
+    lower.bar(100 * bins.confidence, bins.counts, width=3)
+    lower.set(xlabel="confidence (%)", ylabel="images")
+    return figure

@@ -1,0 +1,76 @@
+"""A tree of runs as one pandas table."""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import pandas
+
+from cifar_lab.config.saved import CONFIG_FILE
+from cifar_lab.config.schema import Config
+from cifar_lab.config.settings import flatten, saved_settings, spell
+from cifar_lab.errors import CifarLabError
+from cifar_lab.runs.directory import CHECKPOINTS, LOG_FILE, SUMMARY_FILE
+from cifar_lab.runs.run import Run
+
+FIGURES = (
+    "test_accuracy", "test_accuracy_tta", "test_loss", "test_images", "val_accuracy", "val_loss",
+    "best_val_accuracy", "steps", "planned_steps", "parameters", "total_seconds", "epoch_seconds",
+    "images_per_second", "peak_memory_bytes", "activation_bytes",
+)  # fmt: skip
+FACTS = (
+    "path", "status", "error", "started", "data", "fingerprint", "hardware", "strategy", "devices",
+    "precision",
+)  # fmt: skip
+_DEFAULTS = flatten(saved_settings(Config()))
+
+
+def load_runs(*paths: str | os.PathLike[str]) -> pandas.DataFrame:
+    """A row for each run at or below the paths: its FACTS, its FIGURES, and every setting.
+
+    A run that cannot be read has the status `damaged`, and the reason under `error`.
+    """
+    found = {path.resolve(): path for root in paths for path in _find(Path(root).expanduser())}
+    # As objects, so that a setting of 1 does not turn into 1.0 beside a missing one.
+    table = pandas.DataFrame([_row(Run(path)) for path in found.values()], dtype=object)
+    table = table.reindex(columns=[*FACTS, *FIGURES, *setting_columns(table)])
+    return table.astype(dict.fromkeys(FIGURES, float))
+
+
+def setting_columns(table: pandas.DataFrame) -> list[str]:
+    return [column for column in table.columns if column not in (*FACTS, *FIGURES)]
+
+
+def _find(root: Path) -> Iterator[Path]:
+    if not root.is_dir():
+        raise CifarLabError(f"{root} is not a directory. Name a run, or a folder with runs below.")
+    for folder, children, files in os.walk(root):
+        children.sort()
+        has_traces = LOG_FILE in files or CHECKPOINTS in children
+        if SUMMARY_FILE in files or (CONFIG_FILE in files and has_traces):
+            yield Path(folder)
+
+
+def _row(run: Run) -> dict[str, Any]:
+    row: dict[str, Any] = {"path": run.path}
+    try:
+        # A run from before a setting existed had what is now its default.
+        settings = _DEFAULTS | flatten(run.config)
+        row |= {key: spell(v) if isinstance(v, list) else v for key, v in settings.items()}
+        summary = run.summary
+        row |= {key: float(summary[key]) for key in FIGURES if summary.get(key) is not None}
+        row |= {key: summary.get(key) for key in ("error", "started", "strategy", "devices")}
+        row |= {"precision": summary.get("precision"), "status": run.status}
+        if "data" in summary or run.status == "finished":
+            data = summary["data"]
+            row["data"], row["hardware"] = data["description"], summary["hardware"]["name"]
+            row["fingerprint"] = data["fingerprint"]["train"][:8] + data["fingerprint"]["test"][:8]
+        if summary.get("train_seconds") and summary["steps"]:
+            epochs = summary["steps"] / summary["steps_per_epoch"]
+            row["epoch_seconds"] = summary["train_seconds"] / epochs
+    except CifarLabError as error:
+        row |= {"status": "damaged", "error": str(error)}
+    except (KeyError, TypeError, ValueError) as error:
+        row |= {"status": "damaged", "error": f"{SUMMARY_FILE} is incomplete: {error!r}"}
+    return row

@@ -1,0 +1,57 @@
+"""Jobs through one of Hydra's launcher plugins, such as submitit."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+from hydra._internal.callbacks import Callbacks
+from hydra.core.hydra_config import HydraConfig
+from hydra.core.plugins import Plugins
+from hydra.types import HydraContext
+from omegaconf import DictConfig
+
+from cifar_lab import console
+from cifar_lab.config.compose import Composer
+from cifar_lab.config.overrides import key_of
+from cifar_lab.errors import CifarLabError, Interrupted
+from cifar_lab.sweeps.jobs import SweepJob, record_failure, run_job
+
+
+def run_on_cluster(
+    jobs: Sequence[SweepJob], composer: Composer, fixed: Sequence[str], sweep_dir: Path
+) -> list[SweepJob]:
+    """Return the jobs that did not finish."""
+    launching = [override for override in fixed if key_of(override).startswith("hydra")]
+    quiet = ["hydra.output_subdir=null", "hydra/job_logging=none"]
+    tree = composer.hydra_settings([*launching, *quiet, f"hydra.sweep.dir={sweep_dir}"])
+    tasks = tree.hydra.launcher.get("tasks_per_node", 1) * tree.hydra.launcher.get("nodes", 1)
+    if tasks == 1:  # the job's one task starts its ranks
+        jobs = [_with_local_launcher(job) for job in jobs]
+    console.say(f"Launching {console.plural(len(jobs), 'job')}; their output is in {sweep_dir}")
+    with composer.hydra() as hydra:
+        context = HydraContext(hydra.config_loader(), Callbacks(tree))
+        launcher = Plugins.instance().instantiate_launcher(context, partial(_task, jobs), tree)
+        try:
+            launcher.launch([[f"hydra.sweep.subdir='{job.directory.name}'"] for job in jobs], 0)
+        except RuntimeError as error:  # no sbatch, a refused submission, a job past its time
+            raise CifarLabError(
+                f"The launcher failed: {error}\nCheck hydra.launcher's settings. "
+                f"Repeating the command with hydra.sweep.dir={sweep_dir} continues the sweep."
+            ) from error
+    return [job for job in jobs if job.status != "finished"]
+
+
+def _with_local_launcher(job: SweepJob) -> SweepJob:
+    trainer = job.config.trainer.model_copy(update={"launcher": "local"})
+    return replace(job, config=job.config.model_copy(update={"trainer": trainer}))
+
+
+def _task(jobs: Sequence[SweepJob], _config: DictConfig) -> None:
+    job = jobs[HydraConfig.get().job.num]
+    try:
+        run_job(None, job)
+    except Interrupted:
+        pass  # it is saved, and its summary says so
+    except Exception as error:
+        record_failure(job, error)

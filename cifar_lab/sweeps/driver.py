@@ -1,0 +1,98 @@
+"""A multirun from its overrides to its closing table."""
+
+import shlex
+from collections.abc import Sequence
+from pathlib import Path
+
+from omegaconf import OmegaConf
+
+from cifar_lab import console
+from cifar_lab.config.compose import Composer
+from cifar_lab.errors import CifarLabError, require_extra
+from cifar_lab.parallel.signals import StopRequest
+from cifar_lab.runs import Run
+from cifar_lab.runs.directory import create_unique, locked
+from cifar_lab.sweeps.jobs import SweepJob, config_hash, make_job
+from cifar_lab.sweeps.local import run_locally
+from cifar_lab.sweeps.space import Space
+
+
+def sweep(composer: Composer, overrides: Sequence[str]) -> Path:
+    """Run what has not finished yet, and return the sweep's directory."""
+    space = Space.of(composer, overrides)
+    first = composer.compose(space.fixed)
+    hydra = first.hydra_config.hydra
+    in_files = {**(OmegaConf.select(hydra, "sweeper.params") or {}), **first.config.search.space}
+    space = Space.of(composer, [*(f"{key}={value}" for key, value in in_files.items()), *overrides])
+    base = composer.compose(space.fixed).config
+    searches = bool(base.search.space) or space.has_intervals
+    if searches:
+        require_extra("search", "A search", "optuna")
+        from cifar_lab.sweeps.search import check_search, run_search
+
+        check_search(space, base)
+
+    destination = first.sweep_dir
+    # Every job is checked before the first one starts.
+    points = [{}] if searches else list(space.grid())
+    grid = [make_job(composer, space.fixed, point, destination.path) for point in points]
+    if base.dry_run:
+        with StopRequest().listening() as stop:
+            _fail_if_any(run_locally(grid, 1, stop), len(grid))
+        return destination.path
+    path = create_unique(destination.path) if destination.from_clock else destination.path
+    if path != destination.path:
+        grid = [make_job(composer, space.fixed, point, path) for point in points]
+    done: dict[Path, SweepJob] = {}
+    failed: list[SweepJob] = []
+
+    def execute(jobs: Sequence[SweepJob]) -> None:
+        jobs = list({config_hash(job.config): job for job in jobs}.values())  # equal ones run once
+        done.update({job.directory: job for job in jobs})
+        due = [job for job in jobs if job.status != "finished"]
+        if len(due) < len(jobs):
+            console.say(f"Skipping {console.plural(len(jobs) - len(due), 'finished job')}.")
+        if due and not first.uses_launcher:
+            with StopRequest().listening() as stop:
+                failed.extend(run_locally(due, base.sweep.jobs, stop))
+                stop.check()
+        elif due:
+            from cifar_lab.sweeps.cluster import run_on_cluster
+
+            failed.extend(run_on_cluster(due, composer, space.fixed, path))
+
+    with locked(path):
+        console.say(f"Sweep directory: {path}")
+        try:
+            if searches:
+                conclusion = run_search(space, base, path, execute)
+            else:
+                execute(grid)
+                conclusion = f"To compare: python -m cifar_lab.report {shlex.quote(str(path))}"
+        finally:
+            console.say(f"\n{_table(list(done.values()), with_test=not searches)}\n")
+            if any(job.status != "finished" for job in done.values()):
+                again = shlex.quote(f"hydra.sweep.dir={path}")
+                console.say(f"To run the unfinished jobs, repeat the command with {again}")
+    console.say(conclusion, style="bold")
+    _fail_if_any(failed, len(done))
+    return path
+
+
+def _fail_if_any(failed: list[SweepJob], total: int) -> None:
+    if failed:
+        raise CifarLabError(f"{len(failed)} of {total} jobs failed; their errors are above.")
+
+
+def _table(jobs: list[SweepJob], with_test: bool) -> str:
+    columns = {"validation": ("val_accuracy", "{:.2%}"), "seconds": ("total_seconds", "{:.1f}")}
+    columns |= {"test": ("test_accuracy", "{:.2%}")} if with_test else {}
+    rows = [[*(jobs[0].swept if jobs else ()), "status", *columns, "directory"]]
+    for job in jobs:
+        summary = Run(job.directory).summary if job.status == "finished" else {}
+        figures = [
+            "-" if summary.get(key) is None else form.format(summary[key])
+            for key, form in columns.values()
+        ]
+        rows.append([*job.swept.values(), job.status, *figures, job.directory.name])
+    return console.format_table(rows)

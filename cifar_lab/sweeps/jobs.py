@@ -1,0 +1,87 @@
+"""One job of a sweep: its directory, which follows from its config, and its running."""
+
+import hashlib
+import json
+import re
+import traceback
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from cifar_lab import console
+from cifar_lab.config.compose import Composer
+from cifar_lab.config.saved import write_settings
+from cifar_lab.config.schema import Config
+from cifar_lab.config.settings import COMMAND_KEYS
+from cifar_lab.errors import CifarLabError
+from cifar_lab.parallel.signals import StopRequest
+from cifar_lab.runs import Run
+from cifar_lab.runs.directory import FORMAT_VERSION, SUMMARY_FILE, write_summary
+
+_LONGEST_NAME = 100
+
+
+@dataclass(frozen=True)
+class SweepJob:
+    swept: Mapping[str, str]
+    config: Config
+    directory: Path
+
+    @property
+    def title(self) -> str:
+        return " ".join(f"{key}={value}" for key, value in self.swept.items()) or "the one job"
+
+    @property
+    def status(self) -> str:
+        try:
+            return Run(self.directory).status
+        except CifarLabError:
+            return "damaged" if (self.directory / SUMMARY_FILE).exists() else "not started"
+
+
+def config_hash(config: Config) -> str:
+    """Defaults are left out, so that a setting which a later release adds changes no hash."""
+    settings = config.model_dump(exclude=set(COMMAND_KEYS), exclude_defaults=True)
+    # Pydantic takes a limit of 1 for the default of 1.0.
+    limits = {k: v for k, v in config.trainer if k.startswith("limit_") and type(v) is int}
+    return hashlib.sha256(json.dumps([settings, limits], sort_keys=True).encode()).hexdigest()[:10]
+
+
+def make_job(
+    composer: Composer, fixed: Sequence[str], swept: Mapping[str, str], sweep_dir: Path
+) -> SweepJob:
+    config = composer.compose([*fixed, *(f"{key}={value}" for key, value in swept.items())]).config
+    if config.resume not in (None, "auto"):
+        raise CifarLabError("A sweep takes no resume=. Repeat it with its hydra.sweep.dir instead.")
+    digest = config_hash(config)
+    # A wider grid may name the same job differently, so the hash alone finds it.
+    directory = next(sweep_dir.glob(f"*{digest}"), None)
+    if directory is None:
+        parts = [f"{key.split('.')[-1]}-{value}" for key, value in swept.items()]
+        name = re.sub(r"[^A-Za-z0-9._-]+", "-", "_".join(parts))[:_LONGEST_NAME].strip("-.")
+        directory = sweep_dir / (f"{name}_{digest}" if name else digest)
+    return SweepJob(swept, config.model_copy(update={"resume": "auto"}), directory)
+
+
+def run_job(stop: StopRequest | None, job: SweepJob, quiet: bool = False) -> None:
+    from cifar_lab.training import run
+
+    with console.muted(quiet):
+        run(job.config, job.directory, stop=stop)
+
+
+def record_failure(job: SweepJob, error: BaseException) -> None:
+    """Leave word of a job that failed before it could, or without being able to, do so itself."""
+    expected = isinstance(error, CifarLabError)
+    text = str(error) if expected else "".join(traceback.format_exception(error))
+    console.complain(f"{job.title}: {text}")
+    if job.config.dry_run or job.status in ("running", "finished", "damaged"):
+        return
+    with suppress(CifarLabError):
+        if job.status == "not started":
+            write_settings(job.directory, job.config)
+            summary = {"format_version": FORMAT_VERSION, "steps": 0}
+        else:
+            summary = Run(job.directory).summary
+        write_summary(job.directory, summary | {"status": "failed", "error": str(error)})

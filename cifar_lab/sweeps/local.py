@@ -1,0 +1,71 @@
+"""Jobs on this machine, each in a process of its own, so that one's death is not the sweep's."""
+
+import os
+import time
+from collections.abc import Sequence
+
+from cifar_lab import console
+from cifar_lab.errors import CifarLabError, Interrupted
+from cifar_lab.imports import quick_imports
+from cifar_lab.parallel.launcher import POLL_SECONDS, Child, family, start_importing
+from cifar_lab.parallel.signals import StopRequest
+from cifar_lab.sweeps.jobs import SweepJob, record_failure
+
+
+def run_locally(jobs: Sequence[SweepJob], at_once: int, stop: StopRequest) -> list[SweepJob]:
+    """Return the jobs that failed. After a stop request, no further job starts."""
+    start_importing("cifar_lab.training.fit")
+    waiting, failed = list(enumerate(jobs, 1)), []
+    slots: dict[int, tuple[SweepJob, Child]] = {}
+    with family() as (children, scratch):
+        while slots or (waiting and not stop.signal_number):
+            for slot in range(at_once):
+                if slot not in slots and waiting and not stop.signal_number:
+                    number, job = waiting.pop(0)
+                    console.say(f"\nJob {number}/{len(jobs)}: {job.title}", style="bold")
+                    arguments = {"job": job, "quiet": at_once > 1 and not job.config.dry_run}
+                    env = _share_of_machine(job, slot, at_once)
+                    child = Child(
+                        "The job", "cifar_lab.sweeps.jobs:run_job", arguments, scratch, env
+                    )
+                    children.append(child)
+                    slots[slot] = (job, child)
+            time.sleep(POLL_SECONDS)
+            for slot, (job, child) in list(slots.items()):
+                child.pass_on(stop)
+                if child.exit_code is None:
+                    continue
+                del slots[slot]
+                error = child.ending()[1]
+                if isinstance(error, Interrupted):
+                    stop.signal_number = stop.signal_number or error.signal_number
+                elif error is not None:
+                    record_failure(job, error)
+                    failed.append(job)
+    return failed
+
+
+def gpus_of_slot(visible: Sequence[str], slot: int, at_once: int) -> Sequence[str]:
+    each = len(visible) // at_once
+    if not each:
+        raise CifarLabError(
+            f"sweep.jobs={at_once} needs a GPU for each job, and there are {len(visible)}. "
+            f"Use sweep.jobs={len(visible)}."
+        )
+    return visible[slot * each : (slot + 1) * each]
+
+
+def _share_of_machine(job: SweepJob, slot: int, at_once: int) -> dict[str, str]:
+    if at_once == 1:
+        return {}
+    with quick_imports():
+        from cifar_lab.config.hardware import gpu_count, usable_cores
+
+    trainer = job.config.trainer
+    processes = trainer.devices if isinstance(trainer.devices, int) and trainer.devices > 0 else 1
+    env = {"OMP_NUM_THREADS": str(max(1, usable_cores() // (at_once * processes)))}
+    if trainer.accelerator != "cpu" and trainer.strategy != "cpu-multiprocess" and gpu_count():
+        listed = os.environ.get("CUDA_VISIBLE_DEVICES")
+        visible = listed.split(",") if listed else [str(index) for index in range(gpu_count())]
+        env["CUDA_VISIBLE_DEVICES"] = ",".join(gpus_of_slot(visible, slot, at_once))
+    return env

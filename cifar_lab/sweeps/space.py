@@ -1,0 +1,54 @@
+"""A multirun's overrides, divided into those that are fixed and those that vary."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+
+from hydra.core.override_parser.types import Glob, Override
+
+from cifar_lab.config.compose import Composer
+from cifar_lab.config.overrides import key_of, parse, tidy
+from cifar_lab.errors import CifarLabError
+
+
+@dataclass(frozen=True)
+class Space:
+    composer: Composer
+    fixed: list[str]
+    varied: dict[str, Override]
+
+    @classmethod
+    def of(cls, composer: Composer, overrides: Sequence[str]) -> "Space":
+        """A later override replaces an earlier one of the same key."""
+        fixed, varied = [], {}
+        for key, override in {key_of(override): override for override in overrides}.items():
+            parsed = parse(tidy(override, composer.choices_of, sweeping=True))
+            if parsed.is_sweep_override():
+                varied[key] = parsed
+            else:
+                fixed.append(override)
+        return cls(composer, fixed, varied)
+
+    @property
+    def has_intervals(self) -> bool:
+        return any(override.is_interval_sweep() for override in self.varied.values())
+
+    def values(self, key: str) -> list[str]:
+        sweep = self.varied[key].value()
+        if isinstance(sweep, Glob):
+            values = [
+                choice
+                for choice in self.composer.choices_of(key)
+                if any(fnmatchcase(choice, pattern) for pattern in sweep.include)
+                and not any(fnmatchcase(choice, pattern) for pattern in sweep.exclude)
+            ]
+        else:
+            values = list(self.varied[key].sweep_string_iterator())
+        if not values:
+            raise CifarLabError(f"The sweep over {key} has no values. Give it at least one.")
+        return values
+
+    def grid(self) -> Iterator[dict[str, str]]:
+        for values in itertools.product(*map(self.values, self.varied)):
+            yield dict(zip(self.varied, values, strict=True))

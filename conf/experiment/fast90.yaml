@@ -1,0 +1,28 @@
+# @package _global_
+# About 90% in the least time, by the method of Keller Jordan's airbench.
+defaults:
+  - override /model: speednet
+  - override /optimizer: muon
+  - override /scheduler: linear
+
+model:
+  widths: [32, 96, 96]
+data:
+  batch_size: 384
+  val_size: 0
+  augment:
+    crop_padding: 2
+    crop_fill: reflect
+    flip: alternating
+    resolutions: [24, 24, 24, 28, 28, 32]
+optimizer:
+  lr: 0.15
+  # airbench's rates are for a summed loss, so these are 0.053 and 0.67 times the batch size.
+  biases: {lr: 20.0, weight_decay: 3.8e-5}
+  matrices: {lr: 257.0, weight_decay: 3.0e-6}
+loss:
+  label_smoothing: 0.2
+evaluation:
+  tta: adaptive
+trainer:
+  max_epochs: 6

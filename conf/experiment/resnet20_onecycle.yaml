@@ -1,0 +1,14 @@
+# @package _global_
+# ResNet-20 in 30 epochs of OneCycle. Its accuracy has not been measured.
+defaults:
+  - override /model: resnet20
+  - override /optimizer: sgd
+
+data:
+  val_size: 0
+optimizer:
+  lr: 0.2
+  nesterov: true
+  weight_decay: 5.0e-4
+trainer:
+  max_epochs: 30
