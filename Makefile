@@ -1,0 +1,33 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo test lint notebook docs
+
+demo: .venv/.base
+	$(BIN)/python -m cifar_lab.train +experiment=demo
+
+test: .venv/.dev
+	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
+
+lint: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+notebook: .venv/.notebook
+	$(BIN)/jupyter lab notebooks
+
+docs: .venv/.base
+	$(BIN)/python docs/make_settings.py > docs/settings.md
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/.base: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --editable .
+	touch $@
+
+.venv/.dev .venv/.notebook: .venv/.%: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --editable '.[$*]'
+	touch $@ .venv/.base

@@ -1,0 +1,15 @@
+"""One run in a process of its own, so that its memory and speed owe nothing to earlier ones."""
+
+import json
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+
+def summary_of(*overrides: str) -> dict[str, Any]:
+    with tempfile.TemporaryDirectory() as folder:
+        command = [sys.executable, "-m", "cifar_lab.train", *overrides, f"hydra.run.dir={folder}"]
+        subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
+        return json.loads(Path(folder, "summary.json").read_text())

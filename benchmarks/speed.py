@@ -1,0 +1,187 @@
+"""cifar_lab's training speed against a stock PyTorch script and a bare tuned loop.
+
+python -m benchmarks.speed [--models simple_cnn ...] [--rounds N]
+
+Each contender lives in a process of its own, since the allocator setting is process-wide. They
+take turns, in an order that is reversed every round; a ratio is the median of the rounds' ratios.
+"""
+
+import argparse
+import statistics
+import tempfile
+import time
+from collections.abc import Callable, Iterable
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack
+from functools import cache
+from multiprocessing import get_context
+
+import torch
+from PIL import Image
+from torch import Tensor, nn
+from torch.nn import functional
+from torch.utils.data import DataLoader, Dataset, RandomSampler
+from torchvision import transforms
+
+from cifar_lab import console
+from cifar_lab.config import Config
+from cifar_lab.config.compose import compose
+from cifar_lab.config.hardware import resolve_hardware, usable_cores
+from cifar_lab.training import run
+from cifar_lab.training.job import Job, prepare_job
+from cifar_lab.training.tuning import keeping_freed_memory
+
+# model: (batch size, steps a turn, rounds)
+WORKLOADS = {"simple_cnn": (128, 40, 15), "layer10_cnn": (128, 6, 5), "wrn": (32, 2, 3)}
+
+
+def config_for(model: str) -> Config:
+    batch, steps, _ = WORKLOADS[model]
+    return compose(
+        f"model={model}",
+        f"data.batch_size={batch}",
+        f"trainer.max_steps={steps}",
+        "trainer.limit_val_batches=0",
+        "trainer.limit_test_batches=0",
+    )
+
+
+@cache
+def job_for(model: str) -> Job:
+    config = config_for(model)
+    return prepare_job(config, resolve_hardware(config.trainer))
+
+
+def device_of(job: Job) -> torch.device:
+    return torch.device(job.plan.hardware.accelerator)
+
+
+def images_per_second(
+    network: nn.Module,
+    optimizer: torch.optim.Optimizer,
+    batches: Iterable[tuple[Tensor, Tensor]],
+    bf16: bool,
+) -> float:
+    device, count = next(network.parameters()).device, 0
+    started = time.perf_counter()
+    for images, labels in batches:
+        with torch.autocast(device.type, torch.bfloat16, enabled=bf16):
+            loss = functional.cross_entropy(network(images.to(device)), labels.to(device))
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+        count += len(labels)
+    loss.item()  # waits for a GPU
+    return count / (time.perf_counter() - started)
+
+
+class PilImages(Dataset):
+    """What torchvision's CIFAR10 class does for each item, with the tutorials' transforms."""
+
+    def __init__(self, job: Job) -> None:
+        self.split = job.dataset.train
+        self.transform = transforms.Compose(
+            [
+                transforms.RandomCrop(32, padding=4),
+                transforms.RandomHorizontalFlip(),
+                transforms.ToTensor(),
+                transforms.Normalize(job.normalization.mean, job.normalization.std),
+            ]
+        )
+
+    def __len__(self) -> int:
+        return len(self.split)
+
+    def __getitem__(self, index: int) -> tuple[Tensor, int]:
+        image = Image.fromarray(self.split.images[index])
+        return self.transform(image), int(self.split.labels[index])
+
+
+@cache
+def stock_loader(model: str) -> DataLoader:
+    """The workers persist, so that their start, which a real epoch amortises, is not timed."""
+    batch, steps, _ = WORKLOADS[model]
+    images = PilImages(job_for(model))
+    sampler = RandomSampler(images, num_samples=batch * steps)
+    return DataLoader(images, batch, sampler=sampler, num_workers=2, persistent_workers=True)
+
+
+def stock(model: str) -> float:
+    job = job_for(model)
+    network = job.new_network().to(device_of(job))
+    optimizer = torch.optim.Adam(network.parameters(), 1e-3)
+    return images_per_second(network, optimizer, stock_loader(model), bf16=False)
+
+
+def bare(model: str) -> float:
+    """The tuned path with nothing around it. It shares no data code with cifar_lab."""
+    batch, steps, _ = WORKLOADS[model]
+    job = job_for(model)
+    device = device_of(job)
+    stored = torch.from_numpy(job.dataset.train.images).to(device)
+    labels = torch.from_numpy(job.dataset.train.labels).to(device)
+    mean, std = 255 * torch.tensor([job.normalization.mean, job.normalization.std], device=device)
+    grid, each = torch.arange(32, device=device), torch.arange(batch, device=device)[:, None, None]
+
+    def batches() -> Iterable[tuple[Tensor, Tensor]]:
+        for chosen in torch.randperm(len(stored), device=device)[: batch * steps].split(batch):
+            padded = functional.pad(stored[chosen], (0, 0, 4, 4, 4, 4))
+            down, right = torch.randint(9, (2, batch, 1), device=device)
+            flips = torch.rand(batch, 1, device=device) < 0.5
+            columns = torch.where(flips, 31 - grid, grid) + right
+            pixels = padded[each, (grid + down)[:, :, None], columns[:, None, :]]
+            yield ((pixels - mean) / std).permute(0, 3, 1, 2), labels[chosen]
+
+    torch.backends.cudnn.benchmark = torch.backends.cuda.matmul.allow_tf32 = True
+    with keeping_freed_memory():
+        network = job.new_network().to(device, memory_format=torch.channels_last)
+        optimizer = torch.optim.Adam(network.parameters(), 1e-3, fused=True)
+        bf16 = job.plan.hardware.precision == "bf16-mixed"
+        return images_per_second(network, optimizer, batches(), bf16)
+
+
+def ours(model: str) -> float:
+    with tempfile.TemporaryDirectory() as folder, console.muted():
+        return run(config_for(model), folder).summary["images_per_second"]
+
+
+def take_turns(model: str, rounds: int) -> dict[str, list[float]]:
+    contenders: list[Callable[[str], float]] = [stock, ours, bare]
+    rates: dict[str, list[float]] = {contender.__name__: [] for contender in contenders}
+    with ExitStack() as stack:
+        homes = {
+            contender: stack.enter_context(ProcessPoolExecutor(1, get_context("spawn")))
+            for contender in contenders
+        }
+        for number in range(rounds + 1):
+            for contender in contenders[:: -1 if number % 2 else 1]:
+                rate = homes[contender].submit(contender, model).result()
+                if number:  # the first round warms up
+                    rates[contender.__name__].append(rate)
+    return rates
+
+
+def ratio(numerators: list[float], denominators: list[float]) -> str:
+    ratios = [a / b for a, b in zip(numerators, denominators, strict=True)]
+    return f"{statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--models", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument("--rounds", type=int, help="in place of each model's own number")
+    options = parser.parse_args()
+    hardware = resolve_hardware(config_for("simple_cnn").trainer)
+    print(f"{hardware.device_name}, {usable_cores()} cores, tuned path in {hardware.precision}\n")
+    print("| Model | Batch | Rounds | Stock | cifar_lab | Bare loop | To stock | To bare loop |")
+    print("|---|---|---|---|---|---|---|---|")
+    for model in options.models:
+        batch, _, rounds = WORKLOADS[model]
+        rates = take_turns(model, options.rounds or rounds)
+        medians = " | ".join(f"{statistics.median(values):,.1f}" for values in rates.values())
+        ratios = " | ".join(ratio(rates["ours"], rates[rival]) for rival in ("stock", "bare"))
+        print(f"| `{model}` | {batch} | {len(rates['ours'])} | {medians} | {ratios} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,139 @@
+import re
+import shlex
+from pathlib import Path
+
+import pytest
+from torchvision.datasets import CIFAR10, CIFAR100
+
+from cifar_lab.config.compose import Composer, compose
+from cifar_lab.config.schema import Config
+from cifar_lab.config.settings import assign, flatten, idle_settings, parse_config, schema_fields
+from cifar_lab.errors import CifarLabError
+
+GROUPS = ("experiment", "model", "data", "optimizer", "scheduler", "logger")
+WRONG = [-7, float("nan"), float("inf"), [[1]], {"a": [1]}]
+
+
+@pytest.mark.parametrize("group", GROUPS)
+def test_every_choice_composes(group):
+    for choice in Composer().choices_of(group):
+        config = compose(f"{group}={choice}")
+        assert group == "experiment" or getattr(config, group).name == choice
+
+
+def test_the_sgd_experiments_share_their_recipe():
+    amp = compose("+experiment=wrn_amp")
+    assert (amp.model.name, amp.model.arguments) == ("wrn", {"depth": 28, "width": 10})
+    assert (amp.trainer.precision, amp.trainer.max_epochs) == ("16-mixed", 100)
+    assert (amp.data.batch_size, amp.scheduler.milestones) == (512, [50, 80])
+    assert (amp.optimizer.name, amp.optimizer.weight_decay) == ("sgd", 5e-4)
+    assert compose("+experiment=layer10").optimizer == amp.optimizer
+    lowmem = compose("+experiment=wrn_lowmem")
+    assert lowmem.model.gradient_checkpointing
+    assert (lowmem.trainer.precision, lowmem.trainer.accumulate_grad_batches) == ("bf16", 4)
+
+
+def test_checksums_are_torchvisions():
+    assert compose().data.download.md5 == CIFAR10.tgz_md5
+    assert compose("data=cifar100").data.download.md5 == CIFAR100.tgz_md5
+
+
+@pytest.mark.parametrize("key", dict(schema_fields()))
+def test_wrong_values_of_every_setting_are_refused_by_name(key):
+    default = flatten(Config().model_dump()).get(key, {})
+    free_text = re.search(r"^model\.|root|resume|init_from|project|tracking_uri", key)
+    wrong = [*WRONG, *([] if free_text else ["nonsense"]), *([True] * (type(default) is not bool))]
+    for value in wrong:
+        settings = {}
+        assign(settings, key, value)
+        with pytest.raises(CifarLabError, match=re.escape(key)):
+            parse_config(settings)
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("trainer.max_epoch=3", "Did you mean trainer.max_epochs?"),
+        ("+trainer.max_epoch=3", "Did you mean trainer.max_epochs?"),
+        ("traner.devices=2", "Did you mean trainer.devices?"),
+        ("lr=0.1", "Did you mean optimizer.lr?"),
+        ("modle=wrn", "Did you mean model?"),
+        ("model=wnr", "Did you mean wrn?"),
+        ("+experiment=wrn_apm", "Did you mean wrn_amp?"),
+        ("trainer.strategy=dpp", "Did you mean d"),
+        ("trainer.precision=bf61", "Did you mean bf16?"),
+        ("data.batch_size=0", "data.batch_size=0 is not allowed"),
+        ("trainer=3", "trainer is a group"),
+        ("seed=1,2", "Add -m"),
+        ("seed", "key=value"),
+        ("seed=${nowhere}", "nowhere"),
+        ("seed=???", "seed"),
+        ("resume=nowhere", "not a run directory"),
+    ],
+)
+def test_mistakes_are_explained(override, message):
+    with pytest.raises(CifarLabError, match=re.escape(message)):
+        compose(override)
+
+
+@pytest.mark.parametrize("path", ["2026_12_25", "a=b/été (1)", "1e3", "it's, here", "true"])
+def test_paths_stay_text(path):
+    composed = Composer().compose([f"data.root={path}", f"hydra.run.dir={path}"])
+    assert composed.config.data.root == path
+    assert composed.run_dir.path == Path(path)
+
+
+def test_other_text_gets_the_quoting_that_works():
+    with pytest.raises(CifarLabError, match="quote it") as caught:
+        compose("logger.project=é=1")
+    (suggestion,) = shlex.split(str(caught.value).split("quote it: ")[1])
+    assert compose(suggestion).logger.project == "é=1"
+
+
+def test_no_setting_needs_a_plus():
+    config = compose("experiment=demo", "trainer.ddp.env.NCCL_IB_DISABLE=1")
+    assert (config.data.name, config.trainer.ddp.env) == ("shapes", {"NCCL_IB_DISABLE": "1"})
+
+
+def write_experiment(folder, content):
+    (folder / "experiment").mkdir()
+    (folder / "experiment" / "mine.yaml").write_bytes(content)
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        b"# @package _global_\nseed: 7\n",
+        b"\xef\xbb\xbf# @package _global_\r\nseed: 7\r\n",
+        b"seed: 7",
+    ],
+)
+def test_a_users_own_experiment(tmp_path, content):
+    write_experiment(tmp_path, content)
+    assert compose("+experiment=mine", config_dir=tmp_path).seed == 7
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b"# @package _global_\ntrainer:\n  max_epoch: 1\n", "trainer.max_epochs"),
+        (b"# @package _global_\nseed: [1\n", "mine.yaml"),
+        (b"# @package _global_\nseed: 1\nseed: 2\n", "duplicate key"),
+        ("seed: 7".encode("utf-16"), "Save it as UTF-8"),
+    ],
+)
+def test_mistakes_in_a_users_file_are_explained(tmp_path, content, message):
+    write_experiment(tmp_path, content)
+    with pytest.raises(CifarLabError, match=message):
+        compose("+experiment=mine", config_dir=tmp_path)
+
+
+def test_a_setting_that_the_choice_does_not_read_gets_a_notice():
+    assert list(idle_settings(compose("optimizer=muon", "+experiment=demo"))) == []
+    notices = idle_settings(compose("optimizer.momentum=0.5"))
+    assert list(notices) == ["optimizer.momentum has no effect with optimizer=adam."]
+
+
+def test_a_search_is_not_run_as_one_job():
+    with pytest.raises(CifarLabError, match="Add -m"):
+        Composer().compose_run(["+search=optimizer"])

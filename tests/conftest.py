@@ -1,0 +1,35 @@
+import os
+
+os.environ["OMP_NUM_THREADS"] = "1"  # equal rounding everywhere, and a core for each test process
+os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
+
+from pathlib import Path
+
+import pytest
+
+
+@pytest.fixture(autouse=True, scope="session")
+def private_folders(tmp_path_factory):
+    """No test sees the user's data or cache."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("CIFAR_LAB_CACHE", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("no_proxy", "127.0.0.1")
+        patch.delenv("CIFAR_LAB_DATA", raising=False)
+        yield
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    root = os.environ.get("CIFAR_LAB_TEST_DATA")
+    if not root:
+        pytest.skip("set CIFAR_LAB_TEST_DATA to a copy of CIFAR-10 to run this")
+    return Path(root)
+
+
+def pytest_runtest_setup(item):
+    if marker := item.get_closest_marker("gpu"):
+        import torch
+
+        needed = marker.args[0] if marker.args else 1
+        if torch.cuda.device_count() < needed:
+            pytest.skip(f"needs {needed} CUDA device(s)")

@@ -1,0 +1,116 @@
+"""Small copies of one set of images, in each layout that users have."""
+
+import io
+import json
+import pickle
+import shutil
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from cifar_lab.config.schema import DataConfig, DownloadConfig
+from cifar_lab.data.dataset import CIFAR10_CLASSES, Contents, Split
+from cifar_lab.data.load import load_dataset
+
+HUNDRED = ("aquarium_fish", *(f"thing_{number:02}" for number in range(99)))
+
+
+def sample(classes=CIFAR10_CLASSES, train=20, test=7, seed=0):
+    random = np.random.RandomState(seed)
+
+    def split(count):
+        images = random.randint(0, 256, (count, 32, 32, 3), np.uint8)
+        return Split(images, random.permutation(count) % len(classes))
+
+    return Contents(split(train), split(test), classes)
+
+
+def load(root, name="cifar10"):
+    download = DownloadConfig(enabled=False)
+    return load_dataset(DataConfig(name=name, root=root and str(root), download=download))
+
+
+def _batches(contents):
+    def planar(images):
+        return images.transpose(0, 3, 1, 2).reshape(len(images), -1)
+
+    train, test = ((planar(s.images), s.labels) for s in (contents.train, contents.test))
+    if len(contents.classes) == 100:
+        return {"train": train, "test": test}
+    parts = zip(np.array_split(train[0], 5), np.array_split(train[1], 5), strict=True)
+    return {f"data_batch_{n}": part for n, part in enumerate(parts, 1)} | {"test_batch": test}
+
+
+def python(folder, contents, protocol=2):
+    folder.mkdir(parents=True)
+    fine = "fine_" if len(contents.classes) == 100 else ""
+    files = {
+        name: {b"data": rows, f"{fine}labels".encode(): labels.tolist()}
+        for name, (rows, labels) in _batches(contents).items()
+    }
+    files["meta" if fine else "batches.meta"] = {f"{fine}label_names": list(contents.classes)}
+    for name, content in files.items():
+        (folder / name).write_bytes(pickle.dumps(content, protocol))
+    return folder
+
+
+def binary(folder, contents):
+    folder.mkdir(parents=True)
+    hundred = len(contents.classes) == 100
+    for name, (rows, labels) in _batches(contents).items():
+        columns = [labels // 5, labels, rows] if hundred else [labels, rows]
+        (folder / f"{name}.bin").write_bytes(np.column_stack(columns).astype(np.uint8).tobytes())
+    names = folder / ("fine_label_names.txt" if hundred else "batches.meta.txt")
+    names.write_text("\n".join(contents.classes) + "\n\n")
+    return folder
+
+
+def folders(folder, contents):
+    for name, split in (("train", contents.train), ("test", contents.test)):
+        for number, (image, label) in enumerate(zip(split.images, split.labels, strict=True)):
+            path = folder / name / contents.classes[label] / f"{number}.png"
+            path.parent.mkdir(parents=True, exist_ok=True)
+            Image.fromarray(image).save(path)
+    return folder
+
+
+def parquet(folder, contents):
+    import pyarrow
+    from pyarrow.parquet import write_table
+
+    def png(image):
+        encoded = io.BytesIO()
+        Image.fromarray(image).save(encoded, "PNG")
+        return {"bytes": encoded.getvalue(), "path": None}
+
+    folder.mkdir(parents=True)
+    label = "fine_label" if len(contents.classes) == 100 else "label"
+    info = {"info": {"features": {label: {"names": contents.classes, "_type": "ClassLabel"}}}}
+    for name, split in (("train", contents.train), ("test", contents.test)):
+        columns = {"img": [png(image) for image in split.images], label: split.labels}
+        table = pyarrow.table(columns, metadata={"huggingface": json.dumps(info)})
+        write_table(table, folder / f"{name}-00000-of-00001.parquet", write_page_checksum=True)
+    return folder
+
+
+def archive_of(write, kind="gztar"):
+    def write_archive(folder, contents):
+        inner = write(folder.with_name("staging") / "cifar-batches", contents)
+        name = folder / f"cifar-{len(contents.classes)}"
+        path = shutil.make_archive(str(name), kind, inner.parent)
+        shutil.rmtree(inner.parent)
+        return Path(path)
+
+    return write_archive
+
+
+WRITERS = {
+    "python": python,
+    "binary": binary,
+    "folders": folders,
+    "parquet": parquet,
+    "python archive": archive_of(python),
+    "binary archive": archive_of(binary),
+    "zip": archive_of(binary, "zip"),
+}

@@ -1,0 +1,98 @@
+import os
+import pty
+import socket
+import subprocess
+import sys
+from contextlib import suppress
+
+import pytest
+
+from cifar_lab.runs import load_run
+from tests.helpers import MLP, ROOT, TINY, command, probe
+
+
+def test_the_demo_learns_and_prints_plain_lines_alone(tmp_path):
+    done = command("cifar_lab.train", "+experiment=demo", cwd=tmp_path)
+    assert (done.returncode, done.stderr) == (0, "")
+    assert "\x1b" not in done.stdout
+    assert done.stdout.count("| validation loss") == 3
+    (summary,) = tmp_path.glob("outputs/*/*/summary.json")
+    assert load_run(summary.parent).summary["test_accuracy"] > 0.9
+
+
+def test_the_signature_command_shows_one_console_on_a_terminal(tmp_path):
+    small = ("model.depth=10", "model.width=1", "data=shapes", "data.train_size=600")
+    arguments = ["+experiment=wrn_amp", "trainer.devices=2", "trainer.accelerator=cpu", *small]
+    arguments += ["trainer.max_steps=2", f"hydra.run.dir={tmp_path}"]
+    screen, terminal = pty.openpty()
+    process = subprocess.Popen(
+        [sys.executable, "-m", "cifar_lab.train", *arguments],
+        stdout=terminal,
+        stderr=terminal,
+        env=os.environ | {"TERM": "xterm", "COLUMNS": "120"},
+    )
+    os.close(terminal)
+    shown = b""
+    with suppress(OSError):
+        while chunk := os.read(screen, 4096):
+            shown += chunk
+    os.close(screen)
+    assert process.wait() == 0
+    text = shown.decode()
+    for once in ("512 = 2 devices x 1 micro-batch x 256", "is not native", "Test accuracy"):
+        assert text.count(once) == 1
+    assert "left" in text
+    assert "Warning" not in text
+    assert load_run(tmp_path).summary["strategy"] == "ddp"
+
+
+@pytest.mark.parametrize(
+    ("override", "words"),
+    [("trainer.max_epoch=1", "trainer.max_epochs"), ("optimizer.lr=-1", "greater than 0")],
+)
+def test_bad_input_gets_a_short_message(tmp_path, override, words):
+    done = command("cifar_lab.train", override, cwd=tmp_path)
+    assert done.returncode == 1
+    assert words in done.stderr
+    assert len(done.stderr.splitlines()) <= 2
+    assert not list(tmp_path.iterdir())
+
+
+def test_missing_data_with_no_network(tmp_path):
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        mirror = f"data.download.mirrors=['http://127.0.0.1:{deaf.getsockname()[1]}/cifar']"
+        done = command("cifar_lab.train", mirror, "data.root=data", cwd=tmp_path)
+    assert done.returncode == 1
+    assert "Put cifar-10-python.tar.gz in that folder" in done.stderr
+    assert "Traceback" not in done.stderr
+    assert not (tmp_path / "outputs").exists()
+
+
+def test_a_bug_keeps_its_traceback(tmp_path):
+    done = command(
+        "cifar_lab.train", *TINY, *MLP, *probe("Fail", step=1), f"hydra.run.dir={tmp_path}"
+    )
+    assert done.returncode == 1
+    assert "Traceback" in done.stderr
+    assert "a planted bug" in load_run(tmp_path).summary["error"]
+
+
+def test_a_script_needs_no_main_guard_and_may_train_twice(tmp_path):
+    script = tmp_path / "script.py"
+    script.write_text(
+        "from cifar_lab import fit\n"
+        "for strategy in ('ddp', 'cpu-multiprocess'):\n"
+        f"    run = fit(*{(*TINY, *MLP)}, 'trainer.devices=2', f'trainer.strategy={{strategy}}')\n"
+        "    print('ended', run.summary['strategy'], run.status)\n"
+    )
+    done = subprocess.run(
+        [sys.executable, script, "--its", "own=arguments"],
+        cwd=tmp_path,
+        env=os.environ | {"PYTHONPATH": str(ROOT)},
+        capture_output=True,
+        text=True,
+    )
+    assert done.stderr == ""
+    ended = [line for line in done.stdout.splitlines() if line.startswith("ended")]
+    assert ended == ["ended ddp finished", "ended cpu-multiprocess finished"]

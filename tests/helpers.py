@@ -1,0 +1,72 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import torch
+
+from cifar_lab.config.compose import compose
+from cifar_lab.config.hardware import resolve_hardware
+from cifar_lab.config.plan import make_plan
+from cifar_lab.training import run
+
+ROOT = Path(__file__).resolve().parents[1]
+# Five steps an epoch, for two epochs.
+TINY = (
+    "data=shapes", "data.train_size=150", "data.val_size=23", "data.test_size=31",
+    "data.batch_size=24", "trainer.max_epochs=2", "trainer.accelerator=cpu",
+    "trainer.precision=32", "trainer.log_every_n_steps=1",
+)  # fmt: skip
+MLP = ("model=resmlp", "model.width=16", "model.depth=2")
+# With BatchNorm and dropout.
+CONVNET = ("model=wrn_preact", "model.depth=10", "model.width=1", "model.dropout=0.3")
+
+
+def train(directory, *overrides):
+    return run(compose(*TINY, *overrides), directory)
+
+
+def resume(directory, *overrides):
+    return run(compose(f"resume={directory}", *overrides))
+
+
+def probe(name, /, **arguments):
+    """Overrides that add one of the callbacks of tests/probes.py."""
+    settings = {"_target_": f"tests.probes.{name}"} | arguments
+    return [f"trainer.callbacks.{name}.{key}={value}" for key, value in settings.items()]
+
+
+def command(module, *arguments, env=None, cwd=ROOT, **options):
+    return subprocess.run(
+        [sys.executable, "-m", module, *map(str, arguments)],
+        capture_output=True,
+        text=True,
+        cwd=cwd,
+        env={**os.environ, **(env or {})},
+        timeout=400,
+        **options,
+    )
+
+
+def checkpoint_of(directory, name="last"):
+    return torch.load(Path(directory, "checkpoints", f"{name}.ckpt"), weights_only=True)
+
+
+def weights_of(directory, buffers=True):
+    state = checkpoint_of(directory)["state_dict"]
+    return {k: v for k, v in state.items() if buffers or k.endswith(("weight", "bias"))}
+
+
+def largest_gap(first, second):
+    assert first.keys() == second.keys()
+    assert all(tensor.isfinite().all() for tensor in (*first.values(), *second.values()))
+    return max((first[key].double() - second[key].double()).abs().max().item() for key in first)
+
+
+def plan_for(*overrides, images=1000):
+    config = compose("data=shapes", "data.val_size=0", "trainer.accelerator=cpu", *overrides)
+    return make_plan(config, resolve_hardware(config.trainer), images, 100)
+
+
+def snapshot(directory):
+    return {path: path.read_bytes() for path in Path(directory).rglob("*") if path.is_file()}

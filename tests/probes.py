@@ -1,0 +1,141 @@
+"""Callbacks and models that look into, or interfere with, a real run."""
+
+import json
+import os
+import signal
+import time
+from pathlib import Path
+
+import torch
+from lightning.pytorch import Callback
+from torch import nn
+
+
+class Signal(Callback):
+    """Send a real signal to this process during the given steps, counted from 1."""
+
+    def __init__(self, steps, name="SIGTERM", rank=0, times=1):
+        self.steps, self.number, self.rank, self.times = steps, signal.Signals[name], rank, times
+
+    def on_train_batch_start(self, trainer, module, batch, index):
+        share = batch.share
+        if share.step + 1 in self.steps and share.done_after and module.team.rank == self.rank:
+            for _ in range(self.times):
+                os.kill(os.getpid(), self.number)
+
+
+class Fail(Callback):
+    def __init__(self, step, rank=0):
+        self.step, self.rank = step, rank
+
+    def on_train_batch_start(self, trainer, module, batch, index):
+        if batch.share.step + 1 == self.step and module.team.rank == self.rank:
+            raise ZeroDivisionError("a planted bug")
+
+
+class Poison(Callback):
+    """Make a step's loss, or only its gradient, infinite."""
+
+    def __init__(self, step, what):
+        self.step, self.what = step, what
+
+    def on_train_batch_start(self, trainer, module, batch, index):
+        self.now = batch.share.step + 1 == self.step
+        if self.now and self.what == "loss":
+            batch.examples.images.fill_(float("nan"))
+
+    def on_after_backward(self, trainer, module):
+        if self.now and self.what == "gradient":
+            next(module.parameters()).grad.fill_(float("inf"))
+
+
+class Watch(Callback):
+    """Write down, per process, what each micro-batch held and which rate it met."""
+
+    def __init__(self, folder):
+        self.folder = Path(folder)
+
+    def on_train_batch_end(self, trainer, module, outputs, batch, index):
+        if batch.examples is not None:
+            line = {
+                "step": batch.share.step + 1,
+                "global_step": trainer.global_step,
+                "lr": trainer.optimizers[0].param_groups[0]["lr"],
+                "images": batch.examples.images.double().sum((1, 2, 3)).tolist(),
+                "side": batch.examples.images.shape[-1],
+                "training": module.network.training,
+                "syncs": getattr(trainer.model, "require_forward_param_sync", None),
+                "threads": torch.get_num_threads(),
+                "nccl_debug": os.environ.get("NCCL_DEBUG"),
+                "pid": os.getpid(),
+            }
+            with (self.folder / f"rank{module.team.rank}.jsonl").open("a") as file:
+                file.write(json.dumps(line) + "\n")
+
+    def on_validation_batch_start(self, trainer, module, *_):
+        assert not module.network.training
+
+
+def watched(folder):
+    return [
+        json.loads(line) | {"rank": int(path.stem[4:])}
+        for path in sorted(Path(folder).glob("rank*.jsonl"))
+        for line in path.read_text().splitlines()
+    ]
+
+
+class AwaitUpdate(Callback):
+    """Worker 1 stands still, taking part in nothing, until worker 0's update reaches it."""
+
+    def __init__(self, folder):
+        self.waiting, self.seen = Path(folder, "waiting"), Path(folder, "seen")
+
+    def on_train_batch_start(self, trainer, module, batch, index):
+        if batch.share.step == 0:
+            wait_for(self.waiting.exists)
+        elif batch.share.step == 1:
+            weight = module.network.head.weight
+            before = weight.detach().clone()
+            self.waiting.touch()
+            wait_for(lambda: not torch.equal(weight, before))
+            self.seen.touch()
+
+
+def wait_for(happened, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not happened():
+        if time.monotonic() > deadline:
+            raise TimeoutError
+        time.sleep(0.01)
+
+
+class KeepsAPath(Callback):
+    def state_dict(self):
+        return {"path": Path("anywhere")}
+
+
+class Small(nn.Module):
+    """A user's own network."""
+
+    def __init__(self, num_classes, hidden=8, greedy=False):
+        super().__init__()
+        self.greedy = greedy
+        self.layers = nn.Sequential(
+            nn.Flatten(), nn.Linear(3072, hidden), nn.ReLU(), nn.Linear(hidden, num_classes)
+        )
+
+    def forward(self, images):
+        if self.greedy and torch.is_grad_enabled():
+            torch.empty(2**55)
+        return self.layers(images)
+
+
+class Meet(Callback):
+    """Go on only when `count` runs are training at the same time."""
+
+    def __init__(self, folder, count):
+        self.folder, self.count = Path(folder), count
+
+    def on_train_start(self, trainer, module):
+        (self.folder / f"here-{os.getpid()}").touch()
+        wait_for(lambda: len(list(self.folder.glob("here-*"))) == self.count)
