@@ -32,7 +32,7 @@ from cifar_lab.training.job import Job, prepare_job
 from cifar_lab.training.tuning import keeping_freed_memory
 
 # model: (batch size, steps a turn, rounds)
-WORKLOADS = {"simple_cnn": (128, 40, 15), "layer10_cnn": (128, 6, 5), "wrn": (32, 2, 3)}
+WORKLOADS = {"simple_cnn": (128, 20, 15), "layer10_cnn": (128, 3, 3), "wrn": (16, 2, 3)}
 
 
 def config_for(model: str) -> Config:
@@ -62,15 +62,19 @@ def images_per_second(
     batches: Iterable[tuple[Tensor, Tensor]],
     bf16: bool,
 ) -> float:
-    device, count = next(network.parameters()).device, 0
-    started = time.perf_counter()
+    """The first batch is not timed, which if anything favours these loops over cifar_lab."""
+    device, count, started = next(network.parameters()).device, 0, None
     for images, labels in batches:
         with torch.autocast(device.type, torch.bfloat16, enabled=bf16):
             loss = functional.cross_entropy(network(images.to(device)), labels.to(device))
         optimizer.zero_grad()
         loss.backward()
         optimizer.step()
-        count += len(labels)
+        if started is None:
+            loss.item()
+            started = time.perf_counter()
+        else:
+            count += len(labels)
     loss.item()  # waits for a GPU
     return count / (time.perf_counter() - started)
 
@@ -102,7 +106,7 @@ def stock_loader(model: str) -> DataLoader:
     """The workers persist, so that their start, which a real epoch amortises, is not timed."""
     batch, steps, _ = WORKLOADS[model]
     images = PilImages(job_for(model))
-    sampler = RandomSampler(images, num_samples=batch * steps)
+    sampler = RandomSampler(images, num_samples=batch * (steps + 1))
     return DataLoader(images, batch, sampler=sampler, num_workers=2, persistent_workers=True)
 
 
@@ -124,7 +128,7 @@ def bare(model: str) -> float:
     grid, each = torch.arange(32, device=device), torch.arange(batch, device=device)[:, None, None]
 
     def batches() -> Iterable[tuple[Tensor, Tensor]]:
-        for chosen in torch.randperm(len(stored), device=device)[: batch * steps].split(batch):
+        for chosen in torch.randperm(len(stored), device=device).split(batch)[: steps + 1]:
             padded = functional.pad(stored[chosen], (0, 0, 4, 4, 4, 4))
             down, right = torch.randint(9, (2, batch, 1), device=device)
             flips = torch.rand(batch, 1, device=device) < 0.5

@@ -1,5 +1,6 @@
 """What a person reads: the terminal, and the run's log beside it."""
 
+import io
 import os
 import signal
 import sys
@@ -14,8 +15,21 @@ from rich.progress import Progress, ProgressColumn
 from cifar_lab.errors import CifarLabError, Interrupted
 from cifar_lab.files import writing
 
+
+class _Terminal(Console):
+    def on_broken_pipe(self) -> None:
+        """Ctrl-C also ends a `tee` that reads us, and the run must still save and exit as usual."""
+        _discard_output()
+
+
+def _discard_output() -> None:
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
 # Markup is off so that users' names and paths are printed as they are.
-terminal = Console(markup=False, highlight=False, emoji=False, soft_wrap=True, force_jupyter=False)
+terminal = _Terminal(
+    markup=False, highlight=False, emoji=False, soft_wrap=True, force_jupyter=False
+)
 _log_files: list[Path] = []
 
 
@@ -72,6 +86,8 @@ def progress_bar(*columns: str | ProgressColumn, enabled: bool = True) -> Progre
 @contextmanager
 def short_errors() -> Iterator[None]:
     """Give a command its exit status, and a message in place of an expected traceback."""
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a name that the locale lacks must not end a run
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         yield
     except CifarLabError as error:
@@ -82,7 +98,7 @@ def short_errors() -> Iterator[None]:
     except KeyboardInterrupt:
         sys.exit(128 + signal.SIGINT)
     except BrokenPipeError:  # the reader, such as `head`, has seen enough
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        _discard_output()
         sys.exit(1)
 
 

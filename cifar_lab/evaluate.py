@@ -10,9 +10,7 @@ from cifar_lab.inference.options import model_parser
 def main() -> None:
     parser = model_parser("evaluate", __doc__)
     add = parser.add_argument
-    add(
-        "--data", metavar="PATH", help="another copy or test set, in any layout; default: the run's"
-    )
+    add("--data", metavar="PATH", help="other data, in any layout; default: the run's")
     add("--tta", choices=get_args(Views), help="test-time augmentation; default: the run's")
     add("--whole", action="store_true", help="ignore the run's trainer.limit_test_batches")
     options = parser.parse_args()

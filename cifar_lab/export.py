@@ -4,6 +4,7 @@ from pathlib import Path
 
 from cifar_lab import console
 from cifar_lab.errors import CifarLabError
+from cifar_lab.files import user_path
 from cifar_lab.inference.options import model_parser
 
 
@@ -13,7 +14,7 @@ def main() -> None:
         "--output", type=Path, metavar="FILE", help="default: model.onnx in or beside RUN"
     )
     options = parser.parse_args()
-    source = Path(options.run).expanduser()
+    source = user_path(options.run)
     path = options.output or (source if source.is_dir() else source.parent) / "model.onnx"
     with console.short_errors():
         if options.output is None and path.exists():

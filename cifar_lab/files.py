@@ -10,6 +10,11 @@ from pathlib import Path
 from cifar_lab.errors import CifarLabError
 
 
+def user_path(path: str | os.PathLike[str]) -> Path:
+    """Expand `~`. Unlike pathlib's method, this leaves an unknown user's name as it is."""
+    return Path(os.path.expanduser(path))  # noqa: PTH111
+
+
 @contextmanager
 def writing(path: Path) -> Iterator[None]:
     """Turn a full disk or a forbidden folder into a message."""

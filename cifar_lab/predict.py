@@ -28,7 +28,7 @@ def main() -> None:
         console.complain(str(error))
 
     def print_row(row: Iterable[object]) -> None:
-        print("\t".join(map(str, row)).encode(errors="replace").decode())
+        print(*row, sep="\t")
 
     with console.short_errors():
         from cifar_lab.inference.labelling import label_files

@@ -139,3 +139,14 @@ class Meet(Callback):
     def on_train_start(self, trainer, module):
         (self.folder / f"here-{os.getpid()}").touch()
         wait_for(lambda: len(list(self.folder.glob("here-*"))) == self.count)
+
+
+class Viewing(nn.Module):
+    """Flattens as the tutorials do, which channels-last does not allow."""
+
+    def __init__(self, num_classes):
+        super().__init__()
+        self.conv, self.head = nn.Conv2d(3, 2, 8, 8), nn.Linear(32, num_classes)
+
+    def forward(self, images):
+        return self.head(self.conv(images).view(len(images), -1))

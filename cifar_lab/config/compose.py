@@ -21,6 +21,7 @@ from cifar_lab.config.saved import resumed_config
 from cifar_lab.config.schema import Config
 from cifar_lab.config.settings import differing_keys, flatten, is_under, parse_config
 from cifar_lab.errors import CifarLabError, require_extra
+from cifar_lab.files import user_path
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 # A wheel carries conf/ inside the package; a checkout has it alongside.
@@ -74,6 +75,12 @@ class Composer:
         if self.config_dir is not None and "hydra.searchpath" not in map(key_of, tidied):
             folder = str(self.config_dir.resolve()).replace('"', '\\"')
             tidied.append(f'hydra.searchpath=["file://{folder}"]')
+        for override in overrides if self.config_dir else ():
+            group, _, choice = override.lstrip("+").partition("=")
+            if choice in self.choices_of(group):
+                file = Path(self.config_dir or "", group, f"{choice}.yaml")
+                if file.is_file() and not file.read_bytes().strip():
+                    raise CifarLabError(f"{file} is empty. Write its settings into it.")
         return tidied
 
     def choices_of(self, group: str) -> list[str]:
@@ -92,7 +99,7 @@ class Composer:
             settings = _settings_of(tree)
             resume = settings.get("resume")
             if isinstance(resume, str) and resume not in ("", "auto"):
-                config = resumed_config(Path(resume).expanduser(), self._changes(overrides, tree))
+                config = resumed_config(user_path(resume), self._changes(overrides, tree))
             else:
                 config = parse_config(settings)
             return Composed(
@@ -145,7 +152,7 @@ def _settings_of(tree: DictConfig) -> dict[str, Any]:
 
 def _destination(node: DictConfig) -> Destination:
     unresolved = cast(dict[str, Any], OmegaConf.to_container(node))["dir"]
-    return Destination(Path(node.dir).expanduser(), from_clock="${now:" in unresolved)
+    return Destination(user_path(node.dir), from_clock="${now:" in unresolved)
 
 
 @contextmanager

@@ -40,6 +40,9 @@ def tidy(override: str, choices_of: Callable[[str], list[str]], sweeping: bool =
     if parsed.is_delete() or key.startswith(("hydra.", "hydra/")):
         return override
     value = override.partition("=")[2]
+    group = key.removesuffix(".name")
+    if value in choices_of(group):
+        key = group  # reports write model.name=wrn, which must not merely rename another model
     choices = choices_of(key)
     if not choices:
         # The schema, not Hydra, refuses unknown keys, since it can suggest the right one.

@@ -113,6 +113,11 @@ def check_settings(config: Config, hardware: Hardware) -> None:
             f"data.batch_size={batch} does not divide over {hardware.devices_per_step} devices x "
             f"{trainer.accumulate_grad_batches} micro-batches. Use {nearest}."
         )
+    if config.average.decay and hardware.precision in ("bf16-true", "16-true"):
+        raise CifarLabError(
+            f"In {hardware.precision}, the small updates of average.decay would round to nothing. "
+            "Use trainer.precision=bf16-mixed."
+        )
     uses_momentum = optimizer.name in ("sgd", "muon")
     if uses_momentum and optimizer.nesterov and optimizer.momentum == 0:
         raise CifarLabError("optimizer.nesterov=true needs optimizer.momentum above 0.")

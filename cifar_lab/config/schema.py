@@ -71,6 +71,10 @@ class DownloadConfig(Section):
     """Fetch the data when `data.root` holds no copy."""
     mirrors: list[Annotated[str, StringConstraints(pattern=r"^https?://\S+$")]] = []
     """http(s) addresses of the archive, tried in order."""
+    file: Annotated[str, StringConstraints(pattern=r"^cifar[\w.-]*\.tar\.gz$")] = (
+        "cifar-10-python.tar.gz"
+    )
+    """The name under which the archive is kept."""
     md5: Annotated[str, StringConstraints(pattern=r"^[0-9a-f]{32}$")] | None = None
     """The archive's checksum, 32 hexadecimal digits."""
     timeout_seconds: Positive = 8.0

@@ -70,6 +70,12 @@ def assign(tree: dict[str, Any], key: str, value: Any) -> None:
     tree[leaf] = value
 
 
+def with_setting(config: Config, key: str, value: Any) -> Config:
+    settings = config.model_dump()
+    assign(settings, key, value)
+    return parse_config(settings)
+
+
 def differing_keys(first: Mapping[str, Any], second: Mapping[str, Any]) -> list[str]:
     """Compare two flat configs as text, since a limit of 1 and a limit of 1.0 differ."""
     keys = sorted(first.keys() | second.keys())
@@ -135,6 +141,8 @@ def _explain(error: ValidationError, settings: Any) -> str:
             value = value[part]
         wanted = ", or ".join(dict.fromkeys(expected))
         hint = did_you_mean(value, wanted.split("'")[1::2]) if isinstance(value, str) else ""
+        if isinstance(value, str) and value[-1:].isdigit() and not hint:
+            hint = " If it is a number, write it without quotes."
         lines.append(
             f"{key}={spell(value)} is not allowed. Expected: {wanted}.{hint}\n"
             f"  {key}: {fields[key].description}"

@@ -11,13 +11,14 @@ from cifar_lab.data.names import entries, reading
 from cifar_lab.data.shapes import generate_shapes
 from cifar_lab.data.sources import Source, choose_source, find_sources, read_source
 from cifar_lab.errors import CifarLabError
+from cifar_lab.files import user_path
 
 _TITLES = {"cifar10": "CIFAR-10", "cifar100": "CIFAR-100"}
 
 
 def data_root(config: DataConfig) -> Path:
     root = config.root or os.environ.get("CIFAR_LAB_DATA") or cache_folder()
-    return Path(root).expanduser().absolute()
+    return user_path(root).absolute()
 
 
 def load_dataset(config: DataConfig) -> Dataset:
@@ -76,6 +77,6 @@ def _find_or_download(config: DataConfig) -> Source:
         )
     if fetch.md5 is None:
         raise CifarLabError("A download needs its checksum. Set data.download.md5.")
-    archive = root / f"{_TITLES[config.name].lower()}-python.tar.gz"
+    archive = root / fetch.file
     download(archive, fetch)
     return Source("archive", archive, config.name)

@@ -6,7 +6,6 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
-from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
@@ -62,9 +61,7 @@ def join_team(seat: Seat, hardware: Hardware, config: DdpConfig) -> Iterator[Tea
     with _environment(_loopback(hardware) | config.env):
         if hardware.gpus:
             torch.cuda.set_device(hardware.gpus[seat.local_rank])
-        meeting: dict[str, Any] = (
-            {"store": distributed.HashStore()} if size == 1 else {"init_method": _address(seat)}
-        )
+        meeting = _meeting_place(seat, size)
         try:
             distributed.init_process_group(
                 backend, rank=seat.rank, world_size=size, timeout=timeout, **meeting
@@ -75,26 +72,27 @@ def join_team(seat: Seat, hardware: Hardware, config: DdpConfig) -> Iterator[Tea
                 "node was started and reaches the first, or raise trainer.ddp.timeout_seconds."
             ) from error
         group = None if backend == "gloo" else distributed.new_group(None, timeout, "gloo")
+        failed = False
         try:
             yield Team(seat.rank, size, group)
         except Exception:
-            # Closing first would make the other ranks fail before this one's error is on record.
-            if size == 1:
+            failed = True
+            raise
+        finally:
+            # Closing would make the other ranks fail before this one's error is on record.
+            if size == 1 or not failed:
                 distributed.destroy_process_group()
-            raise
-        except BaseException:
-            distributed.destroy_process_group()
-            raise
-        distributed.destroy_process_group()
 
 
-def _address(seat: Seat) -> str:
+def _meeting_place(seat: Seat, size: int) -> dict[str, Any]:
+    if size == 1:
+        return {"store": distributed.HashStore()}
     if seat.meeting_file is not None:
-        return Path(seat.meeting_file).as_uri()
+        return {"store": distributed.FileStore(seat.meeting_file, size)}
     if seat.started_by == "srun":
         slurm = SLURMEnvironment(auto_requeue=False)
-        return f"tcp://{slurm.main_address}:{slurm.main_port}"
-    return "env://"
+        return {"init_method": f"tcp://{slurm.main_address}:{slurm.main_port}"}
+    return {"init_method": "env://"}
 
 
 def _loopback(hardware: Hardware) -> dict[str, str]:

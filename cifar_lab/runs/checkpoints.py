@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from cifar_lab.errors import CifarLabError
-from cifar_lab.files import write_atomically
+from cifar_lab.files import user_path, write_atomically
 from cifar_lab.runs.directory import check_version, checkpoint_path
 
 OWN_KEY = "cifar_lab"
@@ -56,7 +56,7 @@ class DamagedCheckpointError(CifarLabError):
 
 def resolve_checkpoint(source: str | os.PathLike[str], name: str = "last") -> Path:
     """The file that a user means by a run directory or a checkpoint's path."""
-    path = Path(source).expanduser()
+    path = user_path(source)
     if not path.is_dir():
         return path
     found = checkpoint_path(path, name)

@@ -20,7 +20,9 @@ Weights = Literal["final", "last", "best", "averaged"]
 class TrainedModel(nn.Module):
     """Maps RGB images of shape (count, 32, 32, 3), with values from 0 to 255, to logits."""
 
-    def __init__(self, network: nn.Module, config: Config, record: dict[str, Any]) -> None:
+    def __init__(
+        self, network: nn.Module, config: Config, record: dict[str, Any], steps: int
+    ) -> None:
         super().__init__()
         self.normalize = Normalize(Normalization(**record["normalization"]))
         self.network = network
@@ -28,7 +30,7 @@ class TrainedModel(nn.Module):
         self.classes: tuple[str, ...] = tuple(record["data"]["classes"])
         self.fingerprint: dict[str, str] = record["data"]["fingerprint"]
         self.precision: str = record["precision"]
-        self.steps: int = record["progress"]["steps"]
+        self.steps = steps
 
     def forward(self, images: Tensor) -> Tensor:
         return self.network(self.preprocess(images))
@@ -66,7 +68,7 @@ def load_model(
     load_weights(network, network_weights(checkpoint, averaged), path)
     if config.trainer.channels_last:
         network.to(memory_format=torch.channels_last)
-    return TrainedModel(network, config, record).eval()
+    return TrainedModel(network, config, record, checkpoint["global_step"]).eval()
 
 
 def load_weights(network: nn.Module, weights: dict[str, Tensor], origin: object) -> None:

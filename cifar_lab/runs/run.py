@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from cifar_lab.config.saved import read_settings
 from cifar_lab.errors import CifarLabError
+from cifar_lab.files import user_path
 from cifar_lab.runs.directory import METRICS_FILE, is_alive, read_summary
 from cifar_lab.runs.predictions import Predictions, read_predictions
 
@@ -69,6 +70,6 @@ class Run:
 
 
 def load_run(path: str | os.PathLike[str]) -> Run:
-    run = Run(Path(path).expanduser())
+    run = Run(user_path(path))
     _ = run.config, run.summary  # fail now, and not at first use
     return run

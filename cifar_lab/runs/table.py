@@ -11,6 +11,7 @@ from cifar_lab.config.saved import CONFIG_FILE
 from cifar_lab.config.schema import Config
 from cifar_lab.config.settings import flatten, saved_settings, spell
 from cifar_lab.errors import CifarLabError
+from cifar_lab.files import user_path
 from cifar_lab.runs.directory import CHECKPOINTS, LOG_FILE, SUMMARY_FILE
 from cifar_lab.runs.run import Run
 
@@ -31,7 +32,7 @@ def load_runs(*paths: str | os.PathLike[str]) -> pandas.DataFrame:
 
     A run that cannot be read has the status `damaged`, and the reason under `error`.
     """
-    found = {path.resolve(): path for root in paths for path in _find(Path(root).expanduser())}
+    found = {path.resolve(): path for root in paths for path in _find(user_path(root))}
     # As objects, so that a setting of 1 does not turn into 1.0 beside a missing one.
     table = pandas.DataFrame([_row(Run(path)) for path in found.values()], dtype=object)
     table = table.reindex(columns=[*FACTS, *FIGURES, *setting_columns(table)])

@@ -13,7 +13,7 @@ from omegaconf import DictConfig
 
 from cifar_lab import console
 from cifar_lab.config.compose import Composer
-from cifar_lab.config.overrides import key_of
+from cifar_lab.config.settings import with_setting
 from cifar_lab.errors import CifarLabError, Interrupted
 from cifar_lab.sweeps.jobs import SweepJob, record_failure, run_job
 
@@ -22,29 +22,27 @@ def run_on_cluster(
     jobs: Sequence[SweepJob], composer: Composer, fixed: Sequence[str], sweep_dir: Path
 ) -> list[SweepJob]:
     """Return the jobs that did not finish."""
-    launching = [override for override in fixed if key_of(override).startswith("hydra")]
     quiet = ["hydra.output_subdir=null", "hydra/job_logging=none"]
-    tree = composer.hydra_settings([*launching, *quiet, f"hydra.sweep.dir={sweep_dir}"])
+    tree = composer.hydra_settings([*fixed, *quiet, f"hydra.sweep.dir={sweep_dir}"])
     tasks = tree.hydra.launcher.get("tasks_per_node", 1) * tree.hydra.launcher.get("nodes", 1)
     if tasks == 1:  # the job's one task starts its ranks
-        jobs = [_with_local_launcher(job) for job in jobs]
+        jobs = [
+            replace(j, config=with_setting(j.config, "trainer.launcher", "local")) for j in jobs
+        ]
     console.say(f"Launching {console.plural(len(jobs), 'job')}; their output is in {sweep_dir}")
     with composer.hydra() as hydra:
         context = HydraContext(hydra.config_loader(), Callbacks(tree))
         launcher = Plugins.instance().instantiate_launcher(context, partial(_task, jobs), tree)
+        shared = list(tree.hydra.overrides.task)
+        named = [[*shared, f"hydra.sweep.subdir='{job.directory.name}'"] for job in jobs]
         try:
-            launcher.launch([[f"hydra.sweep.subdir='{job.directory.name}'"] for job in jobs], 0)
+            launcher.launch(named, initial_job_idx=0)
         except RuntimeError as error:  # no sbatch, a refused submission, a job past its time
             raise CifarLabError(
                 f"The launcher failed: {error}\nCheck hydra.launcher's settings. "
                 f"Repeating the command with hydra.sweep.dir={sweep_dir} continues the sweep."
             ) from error
     return [job for job in jobs if job.status != "finished"]
-
-
-def _with_local_launcher(job: SweepJob) -> SweepJob:
-    trainer = job.config.trainer.model_copy(update={"launcher": "local"})
-    return replace(job, config=job.config.model_copy(update={"trainer": trainer}))
 
 
 def _task(jobs: Sequence[SweepJob], _config: DictConfig) -> None:

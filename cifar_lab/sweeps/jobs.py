@@ -13,7 +13,7 @@ from cifar_lab import console
 from cifar_lab.config.compose import Composer
 from cifar_lab.config.saved import write_settings
 from cifar_lab.config.schema import Config
-from cifar_lab.config.settings import COMMAND_KEYS
+from cifar_lab.config.settings import COMMAND_KEYS, with_setting
 from cifar_lab.errors import CifarLabError
 from cifar_lab.parallel.signals import StopRequest
 from cifar_lab.runs import Run
@@ -61,7 +61,7 @@ def make_job(
         parts = [f"{key.split('.')[-1]}-{value}" for key, value in swept.items()]
         name = re.sub(r"[^A-Za-z0-9._-]+", "-", "_".join(parts))[:_LONGEST_NAME].strip("-.")
         directory = sweep_dir / (f"{name}_{digest}" if name else digest)
-    return SweepJob(swept, config.model_copy(update={"resume": "auto"}), directory)
+    return SweepJob(swept, with_setting(config, "resume", "auto"), directory)
 
 
 def run_job(stop: StopRequest | None, job: SweepJob, quiet: bool = False) -> None:

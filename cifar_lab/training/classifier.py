@@ -5,7 +5,7 @@ import hashlib
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import cast
+from typing import Any, cast
 
 import torch
 from lightning.pytorch import LightningModule
@@ -90,6 +90,10 @@ class Classifier(LightningModule):
         gradients = [p.grad for p in self.network.parameters() if p.grad is not None]
         if self.job.plan.hardware.precision == "16-mixed" and gradients:
             self.overflowed = ~nn.utils.get_total_norm(gradients, float("inf")).isfinite()
+
+    def configure_gradient_clipping(self, optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:
+        if any(parameter.grad is not None for parameter in self.network.parameters()):  # not idle
+            self.clip_gradients(optimizer, *args, **kwargs)
 
     @torch.no_grad()
     def update_average(self, step: int) -> None:

@@ -44,7 +44,7 @@ class Conductor(Callback):
         self._metrics = MetricsFile(directory, self._plan.config.evaluation.test_curve)
         self._origin = started - progress.total_seconds
         self._training_since = self._saved_at = started
-        self._saved_step = progress.steps
+        self._saved_step = self._steps_done = progress.steps
         self._turns = 0
         self._awaiting_validation: list[Row] = []
 
@@ -64,7 +64,7 @@ class Conductor(Callback):
         trainer.limit_val_batches = 1.0 if validates else 0  # Lightning asks after every batch
         if done is None:
             return
-        self._turns += 1
+        self._turns, self._steps_done = self._turns + 1, done
         self._display.advance(done)
         pauses = validates or self._plan.ends_epoch(done)
         if self._plan.hardware.workers > 1:
@@ -74,6 +74,10 @@ class Conductor(Callback):
         else:
             rows = self._ledger.settle() if self._ledger.is_logged(done) else []
         self._count_training_time()
+        for row in rows[-1:]:  # for callbacks such as EarlyStopping
+            trainer.callback_metrics.update(
+                {k: torch.tensor(v) for k, v in row.items() if "/" in k}
+            )
         if validates:
             self._awaiting_validation = rows
         else:
@@ -112,7 +116,7 @@ class Conductor(Callback):
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
     ) -> None:
         job = self._model.job
-        checkpoint["global_step"] = self.progress.steps  # a Hogwild worker counts only its own
+        checkpoint["global_step"] = self._steps_done  # a Hogwild worker counts only its own
         checkpoint[OWN_KEY] = {
             "format_version": FORMAT_VERSION,
             "config": saved_settings(job.config),
@@ -184,6 +188,7 @@ class Conductor(Callback):
         finite = torch.stack([tensor.isfinite().all() for tensor in tensors]).all()
         if self._team.highest(int(not finite))[0]:
             raise diverged("The weights", self.progress.steps)
+        self.progress.stopped_early = trainer.should_stop
         figures = self.measure()
         # Best first: after a kill between the two, the resumed run finds the same best again.
         for name in ["best"] * is_best + ["last"]:

@@ -21,7 +21,7 @@ from cifar_lab.training.job import Job
 _RESULT_KEYS = (
     "test_accuracy", "test_accuracy_tta", "test_loss", "test_images", "val_accuracy", "val_loss",
     "best_val_accuracy", "best_step", "skipped_steps", "total_seconds", "train_seconds",
-    "images_per_second", "peak_memory_bytes", "activation_bytes", "error",
+    "images_per_second", "peak_memory_bytes", "activation_bytes", "stopped_early", "error",
 )  # fmt: skip
 _BYTES_PER_VALUE = {"bf16-true": 2, "16-true": 2, "64-true": 8}
 

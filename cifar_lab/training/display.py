@@ -11,7 +11,7 @@ from cifar_lab.config.plan import Plan
 from cifar_lab.runs.metrics import Row
 
 _SECONDS_BETWEEN_PLAIN_LINES = 30
-_SHOWN = {"train/epoch_": "train", "val/": "validation", "test_curve/": "test curve"}
+_SHOWN = {"train/epoch_": "train", "val/": "val", "test_curve/": "test curve"}
 
 
 class Display(Callback):
@@ -59,7 +59,7 @@ class Display(Callback):
     def show_row(self, row: Row, train_seconds: float) -> None:
         self._loss = f"loss {row['train/loss']:.3f}, "
         parts = [
-            f"{name} loss {row[f'{prefix}loss']:.3f}, accuracy {row[f'{prefix}accuracy']:.2%}"
+            f"{name} {row[f'{prefix}accuracy']:.1%}, loss {row[f'{prefix}loss']:.3f}"
             for prefix, name in _SHOWN.items()
             if f"{prefix}loss" in row
         ]

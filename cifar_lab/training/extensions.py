@@ -1,6 +1,8 @@
 """The loggers and callbacks that a config adds to the Trainer."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -11,6 +13,15 @@ from cifar_lab.models.build import locate
 if TYPE_CHECKING:
     from lightning.pytorch import Callback
     from lightning.pytorch.loggers import Logger
+
+# Each of these would take over something that the plan decides.
+_REPLACED_CALLBACKS = {
+    "StochasticWeightAveraging": "average.decay",
+    "WeightAveraging": "average.decay",
+    "GradientAccumulationScheduler": "trainer.accumulate_grad_batches",
+    "BatchSizeFinder": "data.batch_size",
+    "LearningRateFinder": "a search over optimizer.lr",
+}
 
 
 def check_extensions(config: Config) -> None:
@@ -32,11 +43,27 @@ def build_callbacks(config: Config) -> list["Callback"]:
         kind = locate(str(arguments.pop("_target_", "")), f"{key}._target_")
         if not (isinstance(kind, type) and issubclass(kind, Callback)):
             raise CifarLabError(f"{key}._target_ must name a subclass of Lightning's Callback.")
+        for ancestor in kind.__mro__:
+            if instead := _REPLACED_CALLBACKS.get(ancestor.__name__):
+                raise CifarLabError(f"{key} cannot be a {ancestor.__name__}. Use {instead}.")
         try:
             callbacks.append(kind(**arguments))
         except (TypeError, ValueError, MisconfigurationException) as error:
             raise CifarLabError(f"Cannot build {key}: {error}. Check its arguments.") from error
     return callbacks
+
+
+@contextmanager
+def explaining_callback_errors(config: Config) -> Iterator[None]:
+    from lightning.pytorch.utilities.exceptions import MisconfigurationException
+
+    try:
+        yield
+    except (MisconfigurationException, RuntimeError) as error:
+        refused = isinstance(error, MisconfigurationException) or "Early stopping" in str(error)
+        if refused and config.trainer.callbacks:
+            raise CifarLabError(f"Lightning refuses trainer.callbacks: {error}") from error
+        raise
 
 
 def build_loggers(config: LoggerConfig, directory: Path) -> list["Logger"]:

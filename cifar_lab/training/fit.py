@@ -22,7 +22,7 @@ from cifar_lab.runs.predictions import Predictions, write_predictions
 from cifar_lab.training.classifier import Classifier, Score
 from cifar_lab.training.conductor import Conductor, finite_or_none
 from cifar_lab.training.display import Display
-from cifar_lab.training.extensions import close_logger
+from cifar_lab.training.extensions import close_logger, explaining_callback_errors
 from cifar_lab.training.job import Job
 from cifar_lab.training.ledger import Progress
 from cifar_lab.training.memory import reset_peak_memory
@@ -40,6 +40,7 @@ def fit_and_test(
         join_team(seat, plan.hardware, trainer_config.ddp) as team,
         tuned(trainer_config, plan.hardware),
         without_library_chatter(),
+        explaining_callback_errors(job.config),
         torch.random.fork_rng(devices=[]),
     ):
         started = time.perf_counter()
@@ -57,7 +58,7 @@ def fit_and_test(
             trainer = build_trainer(plan, directory, seat, team, [display, conductor])
             for logger in trainer.loggers:
                 logger.log_hyperparams(flatten(saved_settings(job.config)))
-            if progress.steps < plan.steps:
+            if progress.steps < plan.steps and not progress.stopped_early:
                 trainer.fit(model, datamodule=data, ckpt_path=checkpoint)
                 checkpoint = None
             model.scores = {}

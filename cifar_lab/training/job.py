@@ -1,6 +1,6 @@
 """Everything that is settled before training starts, and the network that follows from it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import nn
@@ -8,6 +8,7 @@ from torch import nn
 from cifar_lab.config.hardware import Hardware
 from cifar_lab.config.plan import Plan, check_settings, make_plan
 from cifar_lab.config.schema import Config
+from cifar_lab.config.settings import with_setting
 from cifar_lab.data.dataset import SIDE, Dataset
 from cifar_lab.data.load import load_dataset
 from cifar_lab.data.preparation import Normalization, measure_normalization
@@ -24,6 +25,7 @@ class Job:
     plan: Plan
     dataset: Dataset
     normalization: Normalization
+    notices: tuple[str, ...] = ()
 
     @property
     def config(self) -> Config:
@@ -54,6 +56,8 @@ class Job:
 def prepare_job(config: Config, hardware: Hardware) -> Job:
     check_settings(config, hardware)  # before a download that may take minutes
     dataset = load_dataset(config.data)
+    # With the data's real place, a saved config works from any folder and without $CIFAR_LAB_DATA.
+    config = with_setting(config, "data.root", dataset.origin)
     plan = make_plan(config, hardware, len(dataset.train), len(dataset.test))
     return Job(plan, dataset, measure_normalization(config.data, dataset.train.images))
 
@@ -82,3 +86,18 @@ def check_network(job: Job, network: nn.Module) -> None:
                 f"{name} must return one tensor of {classes} logits an image, and returned "
                 f"{getattr(logits, 'shape', type(logits).__name__)}. Let it take num_classes."
             )
+
+
+def fit_layout(job: Job, network: nn.Module) -> Job:
+    """Give up channels-last for a network that cannot take it, as one that calls `view` cannot."""
+    if not job.config.trainer.channels_last:
+        return job
+    images = torch.zeros(2, 3, SIDE, SIDE).contiguous(memory_format=torch.channels_last)
+    try:
+        with torch.no_grad(), torch.random.fork_rng(devices=[]):
+            network.to(memory_format=torch.channels_last)(images)
+    except RuntimeError:
+        plan = replace(job.plan, config=with_setting(job.config, "trainer.channels_last", False))
+        notice = "Channels-last is off, as the model fails with it. Prefer flatten() to view()."
+        return replace(job, plan=plan, notices=(notice,))
+    return job

@@ -21,6 +21,7 @@ class Progress:
 
     steps: int = 0
     skipped_steps: int = 0
+    stopped_early: bool = False
     epoch_loss_sum: float = 0.0
     epoch_accuracy_sum: float = 0.0
     val_accuracy: float | None = None

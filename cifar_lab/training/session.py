@@ -14,7 +14,7 @@ from cifar_lab.config.saved import write_settings
 from cifar_lab.config.schema import Config
 from cifar_lab.config.settings import idle_settings
 from cifar_lab.errors import CifarLabError, Interrupted
-from cifar_lab.files import remove_staged_files, writing
+from cifar_lab.files import remove_staged_files, user_path, writing
 from cifar_lab.imports import quick_imports
 from cifar_lab.parallel.cluster import Seat, external_seat
 from cifar_lab.parallel.launcher import Child, family, start_importing, wait_for_all
@@ -23,7 +23,7 @@ from cifar_lab.runs import Run
 from cifar_lab.runs import directory as files
 from cifar_lab.training.describe import Size, plan_text, result_text, starting_summary
 from cifar_lab.training.extensions import check_extensions
-from cifar_lab.training.job import Job, check_network, prepare_job
+from cifar_lab.training.job import Job, check_network, fit_layout, prepare_job
 from cifar_lab.training.memory import explaining_memory_errors
 from cifar_lab.training.resume import Start, check_recipe, find_start
 
@@ -55,14 +55,19 @@ def run(
         job = prepare_job(config, hardware)
         start = find_start(destination.path, job) if resuming else Start()
         if start.finished:
-            console.say(f"{destination.path} has already finished, so there is nothing to do.")
+            console.say(
+                f"{destination.path} has already finished, so there is nothing to do. To train "
+                "longer, raise trainer.max_epochs and trainer.max_steps; the lower one applies."
+            )
             return Run(destination.path) if leads else None
-        size = _checked_size(job, start)
+        job, size = _try_network(job, start)
         if config.dry_run:
             _announce(job, size, start, None)
             return None
 
-        stop = stop or stack.enter_context(StopRequest().listening())
+        if stop is None:
+            # A cluster's ranks listen once they train: waiting for a lost node must stay killable.
+            stop = StopRequest() if seat else stack.enter_context(StopRequest().listening())
         if seat is not None and not leads:
             _train_here(job, destination.path, start.checkpoint, seat, stop)
             return None
@@ -70,6 +75,7 @@ def run(
         _open_directory(path, job, size, start)
         _announce(job, size, start, path)
         if has_children:
+            config = job.config
             del job  # each rank reads the images for itself
             _train_in_children(config, hardware, path, start.checkpoint, stop)
         else:
@@ -87,7 +93,7 @@ def _destination(
         raise CifarLabError("resume=auto needs a fixed directory to look in. Set hydra.run.dir.")
     if config.resume in (None, "auto"):
         return directory
-    resumed = Path(str(config.resume)).expanduser()
+    resumed = user_path(str(config.resume))
     if not directory.from_clock and directory.path.resolve() != resumed.resolve():
         raise CifarLabError(
             f"A resumed run stays in {resumed}. Leave out hydra.run.dir, or copy the run first."
@@ -121,12 +127,12 @@ def _owning(destination: Destination, last_change: object) -> Iterator[Path]:
             yield path
 
 
-def _checked_size(job: Job, start: Start) -> Size:
+def _try_network(job: Job, start: Start) -> tuple[Job, Size]:
     network = job.new_network()
     if job.config.init_from and start.checkpoint is None:
         job.load_initial_weights(network, job.config.init_from)
     check_network(job, network)
-    return Size.of(network)
+    return fit_layout(job, network), Size.of(network)
 
 
 def _open_directory(path: Path, job: Job, size: Size, start: Start) -> None:
@@ -135,16 +141,14 @@ def _open_directory(path: Path, job: Job, size: Size, start: Start) -> None:
             remove_staged_files(folder)
         (path / files.PREDICTIONS_FILE).unlink(missing_ok=True)  # those of a shorter budget
     start.set_damaged_aside()
-    # With the data's real place, the config works from any folder and without $CIFAR_LAB_DATA.
-    data = job.config.data.model_copy(update={"root": job.dataset.origin})
-    write_settings(path, job.config.model_copy(update={"data": data}))
+    write_settings(path, job.config)
     files.write_summary(path, starting_summary(job, size, start.steps_done))
 
 
 def _announce(job: Job, size: Size, start: Start, path: Path | None) -> None:
     console.say(plan_text(job, size, path))
     notices = (*job.dataset.notices, *job.plan.hardware.notices, *idle_settings(job.config))
-    for text in (*notices, *start.notices):
+    for text in (*notices, *job.notices, *start.notices):
         console.notice(text)
 
 

@@ -59,7 +59,7 @@ def build_trainer(
         strategy=_strategy(plan, seat, team),
         precision=precision,
         plugins=plugins,
-        callbacks=[*callbacks, *own_callbacks],
+        callbacks=[*own_callbacks, *callbacks],  # so that a save holds their newest state
         logger=build_loggers(plan.config.logger, directory) or False,
         profiler=cast(Any, profiler),
         max_epochs=plan.epochs,
@@ -78,7 +78,7 @@ def build_trainer(
         reload_dataloaders_every_n_epochs=1,
         use_distributed_sampler=False,
         inference_mode=False,
-        default_root_dir=directory,
+        default_root_dir=directory / "callbacks",  # a ModelCheckpoint must not replace last.ckpt
         enable_checkpointing=any(isinstance(c, Checkpoint) for c in own_callbacks),
         enable_progress_bar=False,
         enable_model_summary=False,

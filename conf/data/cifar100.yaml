@@ -1,5 +1,6 @@
 name: cifar100
 download:
+  file: cifar-100-python.tar.gz
   md5: eb9058c3a382ffc7106e4002c42a8d85
   mirrors:
     - https://www.cs.toronto.edu/~kriz/cifar-100-python.tar.gz

@@ -119,6 +119,8 @@ def test_a_users_own_experiment(tmp_path, content):
         (b"# @package _global_\ntrainer:\n  max_epoch: 1\n", "trainer.max_epochs"),
         (b"# @package _global_\nseed: [1\n", "mine.yaml"),
         (b"# @package _global_\nseed: 1\nseed: 2\n", "duplicate key"),
+        (b"", "mine.yaml is empty"),
+        (b"seed: '7'", "without quotes"),
         ("seed: 7".encode("utf-16"), "Save it as UTF-8"),
     ],
 )
@@ -137,3 +139,12 @@ def test_a_setting_that_the_choice_does_not_read_gets_a_notice():
 def test_a_search_is_not_run_as_one_job():
     with pytest.raises(CifarLabError, match="Add -m"):
         Composer().compose_run(["+search=optimizer"])
+
+
+def test_a_choice_may_be_spelled_as_reports_spell_it():
+    assert compose("model.name=wrn", "data.name=cifar100") == compose("model=wrn", "data=cifar100")
+    assert compose("model.name=mine").model.name == "mine"
+
+
+def test_an_unknown_users_home_stays_a_plain_name():
+    assert Composer().compose(["hydra.run.dir=~nobody9/x"]).run_dir.path == Path("~nobody9/x")

@@ -50,6 +50,7 @@ def test_default_validation_size():
         ("data.batch_size=1001", "more than the 1,000"),
         ("data.val_size=1000", "data.val_size"),
         ("trainer.max_epochs=-1", "trainer.max_steps"),
+        ("average.decay=0.9 trainer.precision=bf16-true trainer.emulate_precision=true", "round"),
         ("trainer.sync_batchnorm=true", "sync_batchnorm needs GPUs"),
         ("trainer.ddp.backend=nccl", "needs GPUs"),
         ("trainer.devices=[0,1]", "trainer.devices=2"),

@@ -7,6 +7,7 @@ from contextlib import suppress
 
 import pytest
 
+from benchmarks.soak import start
 from cifar_lab.runs import load_run
 from tests.helpers import MLP, ROOT, TINY, command, probe
 
@@ -15,7 +16,7 @@ def test_the_demo_learns_and_prints_plain_lines_alone(tmp_path):
     done = command("cifar_lab.train", "+experiment=demo", cwd=tmp_path)
     assert (done.returncode, done.stderr) == (0, "")
     assert "\x1b" not in done.stdout
-    assert done.stdout.count("| validation loss") == 3
+    assert done.stdout.count("| val ") == 3
     (summary,) = tmp_path.glob("outputs/*/*/summary.json")
     assert load_run(summary.parent).summary["test_accuracy"] > 0.9
 
@@ -96,3 +97,11 @@ def test_a_script_needs_no_main_guard_and_may_train_twice(tmp_path):
     assert done.stderr == ""
     ended = [line for line in done.stdout.splitlines() if line.startswith("ended")]
     assert ended == ["ended ddp finished", "ended cpu-multiprocess finished"]
+
+
+def test_ctrl_c_saves_and_exits_as_usual_when_the_output_pipe_is_gone(tmp_path):
+    stop = probe("Signal", steps="[5]", name="SIGINT")
+    process = start([*TINY, *MLP, *stop, f"hydra.run.dir={tmp_path}"])
+    process.stdout.close()
+    assert process.wait() == 130
+    assert "saved up to step 5" in (tmp_path / "train.log").read_text()

@@ -95,3 +95,10 @@ def test_an_export_that_disagrees_is_not_written(trained, tmp_path):
     with pytest.raises(CifarLabError, match="differ from the model's"):
         export_onnx(model, tmp_path / "model.onnx")
     assert not list(tmp_path.iterdir())
+
+
+def test_the_data_is_found_from_another_folder(trained, tmp_path, monkeypatch):
+    monkeypatch.chdir(trained.path.parent)
+    done = train(tmp_path, *MLP, "data=folder", "data.root=data")
+    monkeypatch.chdir(tmp_path)
+    assert np.array_equal(evaluate(done.load_model()).logits, done.predictions.logits)

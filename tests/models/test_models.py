@@ -76,6 +76,7 @@ def test_size_training_checkpointing_and_export(tmp_path, name):
     "definition",
     [
         "_target_: tests.probes.Small\nhidden: 4",
+        "_target_: tests.probes.Viewing",
         "_target_: torchvision.models.shufflenet_v2_x0_5\ngradient_checkpointing: true",
         "_target_: timm.create_model\nmodel_name: test_resnet\ngradient_checkpointing: true",
     ],
@@ -86,7 +87,7 @@ def test_a_model_from_the_users_own_folder(tmp_path, definition):
     done = fit(*TINY, *ONE_STEP, "model=mine", f"hydra.run.dir={tmp_path}/run", config_dir=tmp_path)
     with pytest.raises(CifarLabError, match="--trust-code"):
         done.load_model()
-    assert done.load_model(trust_code=True)(torch.zeros(1, 32, 32, 3)).shape == (1, 10)
+    assert done.load_model(trust_code=True)(torch.zeros(2, 32, 32, 3)).shape == (2, 10)
 
 
 def test_the_stem_whitens_patches():

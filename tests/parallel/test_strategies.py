@@ -2,6 +2,7 @@ import os
 import socket
 import subprocess
 import sys
+import tempfile
 
 import numpy as np
 import psutil
@@ -214,3 +215,11 @@ def test_a_dying_rank_ends_the_job_with_its_error(tmp_path, strategy, cause, kin
     ranks = {line["pid"] for line in watched(tmp_path)}
     assert len(ranks) == 2
     assert not still_alive([psutil.Process(pid) for pid in ranks if psutil.pid_exists(pid)], 0)
+
+
+def test_an_idle_worker_has_nothing_to_clip_and_tmpdir_may_have_spaces(tmp_path, monkeypatch):
+    (tmp_path / "a b é").mkdir()
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "a b é"))
+    clipping = ("trainer.gradient_clip_val=1", "trainer.gradient_clip_algorithm=value")
+    done = train(tmp_path / "run", *MLP, *HOGWILD, *clipping, "trainer.ddp.timeout_seconds=60")
+    assert done.summary["steps"] == 10

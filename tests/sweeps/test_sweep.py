@@ -117,8 +117,19 @@ def test_a_search_optimises_validation_and_can_be_continued(tmp_path, capsys):
 
 
 def test_submitits_local_executor_runs_a_two_device_job(tmp_path):
-    launcher = ("hydra/launcher=submitit_local", f"hydra.sweep.dir={tmp_path}")
-    done = command("cifar_lab.train", "-m", *BASE, "trainer.devices=2,5", *launcher)
+    (tmp_path / ".conf" / "experiment").mkdir(parents=True)
+    (tmp_path / ".conf" / "experiment" / "queued.yaml").write_text(
+        "defaults:\n  - override /hydra/launcher: submitit_local\n"
+    )
+    launcher = (
+        "--config-dir",
+        tmp_path / ".conf",
+        "+experiment=queued",
+        "hydra.launcher.timeout_min=9",
+    )
+    grid = ("trainer.devices=2,5", f"hydra.sweep.dir={tmp_path}")
+    done = command("cifar_lab.train", "-m", *BASE, *grid, *launcher)
+    assert len(list(tmp_path.glob(".submitit/*/*_result.pkl"))) == 2
     assert "1 of 2 jobs failed" in done.stderr
     ranks, impossible = map(load_run, jobs_in(tmp_path))
     assert (ranks.status, ranks.summary["strategy"]) == ("finished", "ddp")

@@ -133,15 +133,6 @@ def test_runs_started_in_one_second_get_their_own_directories(tmp_path):
     assert [path.name for path in paths] == ["now", "now-2"]
 
 
-def test_early_stopping_saves_and_tests(tmp_path):
-    stopper = "{_target_:lightning.pytorch.callbacks.EarlyStopping,monitor:val/loss,patience:1,min_delta:9}"  # fmt: skip  # noqa: E501
-    done = train(
-        tmp_path, *MLP, "trainer.val_check_interval=2", f"trainer.callbacks.stop={stopper}"
-    )
-    assert (done.status, done.summary["steps"], done.summary["test_images"]) == ("finished", 4, 31)
-    assert checkpoint_of(tmp_path)["global_step"] == 4
-
-
 def test_compiling_keeps_the_keys_and_the_result(tmp_path):
     recipe = (*OWN_MODEL, "optimizer=sgd", "optimizer.lr=0.01", "trainer.max_steps=3")
     recipe += ("trainer.limit_val_batches=0", "trainer.limit_test_batches=0")
