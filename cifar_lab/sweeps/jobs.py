@@ -43,6 +43,7 @@ class SweepJob:
 def config_hash(config: Config) -> str:
     """Defaults are left out, so that a setting which a later release adds changes no hash."""
     settings = config.model_dump(exclude=set(COMMAND_KEYS), exclude_defaults=True)
+    settings.get("data", {}).pop("download", None)  # nor does a new mirror
     # Pydantic takes a limit of 1 for the default of 1.0.
     limits = {k: v for k, v in config.trainer if k.startswith("limit_") and type(v) is int}
     return hashlib.sha256(json.dumps([settings, limits], sort_keys=True).encode()).hexdigest()[:10]

@@ -1,5 +1,5 @@
 # @package _global_
-# Half a minute on synthetic shapes, with nothing to download.
+# A quick start on synthetic shapes, with nothing to download.
 defaults:
   - override /data: shapes
 

@@ -1,0 +1,60 @@
+"""Print docs/settings.md from the schema and conf/. `make docs` rewrites the page."""
+
+from itertools import groupby
+from typing import Annotated, Any, Literal, get_args, get_origin
+
+from cifar_lab.config.compose import CONF_DIR, Composer
+from cifar_lab.config.settings import COMMAND_KEYS, is_recipe, is_under, schema_fields, spell
+
+INTRODUCTION = """# Settings
+
+<!-- Made by `make docs` from cifar_lab/config/schema.py and conf/. -->
+
+Set anything as `key=value`; no setting needs a `+`. A choice such as `model=wrn` loads a file of
+`conf/`, which may change the defaults below. `--cfg job` prints the result, and `dry_run=true` the
+plan. A *recipe* setting is fixed for a run's life, except that the budget may grow; the others may
+change on [resume](resume.md).
+
+`optimizer.filters`, `.matrices` and `.biases` are the parameters with more than two, two, and fewer
+dimensions. When the fp16 scaler skips an update, the step and the schedule still advance, and the
+summary counts it under `skipped_steps`.
+
+Of Hydra's own settings, these apply: `hydra.run.dir`, `hydra.sweep.dir`, `hydra.sweeper.params`,
+`hydra.searchpath`, `hydra/launcher` and `hydra.launcher.*`. Any other gets a notice. Its flags
+`-m`, `--cfg`, `--config-dir`, `--config-path` and `--config-name` work as usual."""
+
+
+def choices(annotation: Any) -> list[str]:
+    if get_origin(annotation) is Annotated:
+        return choices(get_args(annotation)[0])
+    return list(map(str, get_args(annotation))) if get_origin(annotation) is Literal else []
+
+
+def comment_of(experiment: str) -> str:
+    lines = (CONF_DIR / "experiment" / f"{experiment}.yaml").read_text().splitlines()
+    return " ".join(
+        line[2:] for line in lines[1 : [line[:1] == "#" for line in lines].index(False)]
+    )
+
+
+def page() -> str:
+    composer = Composer()
+    lines = [INTRODUCTION, "", "## Choices", "", "| Group | Choices |", "|---|---|"]
+    for group in ("model", "data", "optimizer", "scheduler", "logger", "search"):
+        lines.append(f"| `{group}=` | {', '.join(f'`{c}`' for c in composer.choices_of(group))} |")
+    lines += ["", "| `+experiment=` | What it is |", "|---|---|"]
+    lines += [f"| `{name}` | {comment_of(name)} |" for name in composer.choices_of("experiment")]
+    by_section = groupby(schema_fields(), lambda item: item[0].rpartition(".")[0].split(".")[0])
+    for section, fields in by_section:
+        lines += ["", f"## {section or 'General'}", ""]
+        lines += ["| Setting | Default | Recipe | Meaning |", "|---|---|---|---|"]
+        for key, field in fields:
+            listed = "" if key.endswith(".name") else ", ".join(choices(field.annotation))
+            meaning = field.description + (f" One of: {listed}." if listed else "")
+            recipe = "yes" if is_recipe(key) else "" if is_under(key, *COMMAND_KEYS) else "no"
+            lines.append(f"| `{key}` | `{spell(field.default) or ' '}` | {recipe} | {meaning} |")
+    return "\n".join(lines)
+
+
+if __name__ == "__main__":
+    print(page())

@@ -1,0 +1,45 @@
+import re
+import shlex
+
+import pytest
+
+from cifar_lab.config.compose import Composer
+from cifar_lab.sweeps.space import Space
+from docs.make_settings import page
+from tests.helpers import ROOT
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+TEXTS = [*PAGES, *(ROOT / "notebooks").glob("*.ipynb"), *(ROOT / "conf").rglob("*.yaml")]
+COMMANDS = sorted(
+    {
+        command
+        for path in TEXTS
+        for command in re.findall(
+            r"-m cifar_lab\.train ([^`\n#\\\"]+)", path.read_text().replace("\\\n", " ")
+        )
+    }
+)
+
+
+def test_the_settings_page_is_true_to_the_schema():
+    assert (ROOT / "docs" / "settings.md").read_text() == page() + "\n", "run `make docs`"
+
+
+def test_the_documented_commands_compose(tmp_path):
+    assert len(COMMANDS) > 10
+    (tmp_path / "model").mkdir()
+    (tmp_path / "model" / "mine.yaml").write_text("_target_: my_models.Net")
+    composer, saved_run = Composer(tmp_path), str(ROOT / "tests" / "fixtures" / "run_v1")
+    for command in COMMANDS:
+        words = shlex.split(command.replace("RUN_DIR", saved_run))
+        space = Space.of(composer, [word for word in words if "=" in word])
+        assert "-m" in words or not space.varied, command
+        for point in [{}] if space.has_intervals else space.grid():
+            composer.compose([*space.fixed, *(f"{key}={value}" for key, value in point.items())])
+
+
+@pytest.mark.parametrize("path", PAGES, ids=lambda path: path.name)
+def test_links_lead_somewhere(path):
+    targets = re.findall(r"\]\((?!https?:)([^)#]+)", path.read_text())
+    assert [target for target in targets if not (path.parent / target).exists()] == []
+    assert path == PAGES[0] or f"docs/{path.name}" in PAGES[0].read_text()
