@@ -48,6 +48,14 @@ class Hardware:
     def devices_per_step(self) -> int:
         return self.devices * self.nodes // self.workers
 
+    @property
+    def bytes_per_activation(self) -> int:
+        return int(self.precision.removeprefix("bf")[:2]) // 8
+
+    @property
+    def bytes_per_weight(self) -> int:
+        return 4 if self.precision.endswith("mixed") else self.bytes_per_activation
+
 
 def resolve_hardware(trainer: TrainerConfig) -> Hardware:
     hogwild = trainer.strategy == "cpu-multiprocess"

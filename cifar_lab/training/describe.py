@@ -23,7 +23,6 @@ _RESULT_KEYS = (
     "best_val_accuracy", "best_step", "skipped_steps", "total_seconds", "train_seconds",
     "images_per_second", "peak_memory_bytes", "activation_bytes", "stopped_early", "error",
 )  # fmt: skip
-_BYTES_PER_VALUE = {"bf16-true": 2, "16-true": 2, "64-true": 8}
 
 
 @dataclass(frozen=True)
@@ -41,7 +40,7 @@ def plan_text(job: Job, size: Size, directory: Path | None) -> str:
     plan, config, hardware = job.plan, job.config, job.plan.hardware
     arguments = [f"{name} {spell(value)}" for name, value in config.model.arguments.items()]
     arguments += ["gradient checkpointing"] * config.model.gradient_checkpointing
-    width = _BYTES_PER_VALUE.get(hardware.precision, 4)
+    width = hardware.bytes_per_weight
     kept = {
         "parameters": size.parameters * (2 if config.average.decay else 1),
         "gradients": size.trainable,

@@ -99,5 +99,5 @@ def fit_layout(job: Job, network: nn.Module) -> Job:
     except RuntimeError:
         plan = replace(job.plan, config=with_setting(job.config, "trainer.channels_last", False))
         notice = "Channels-last is off, as the model fails with it. Prefer flatten() to view()."
-        return replace(job, plan=plan, notices=(notice,))
+        return replace(job, plan=plan, notices=(*job.notices, notice))
     return job

@@ -9,9 +9,14 @@ import psutil
 import torch
 from torch import Tensor, nn
 
+from cifar_lab.config.plan import Plan
+from cifar_lab.console import format_bytes
+from cifar_lab.data.dataset import SIDE
 from cifar_lab.errors import CifarLabError
 from cifar_lab.models.checkpointing import scratch_buffers
 from cifar_lab.parallel.launcher import MEMORY_ADVICE
+
+_SAFE_SHARE = 2 / 3  # the backward pass, the weights and torch itself need the rest
 
 
 def activation_bytes(network: nn.Module, images: Tensor) -> int:
@@ -27,6 +32,30 @@ def activation_bytes(network: nn.Module, images: Tensor) -> int:
         for tensor in (*network.parameters(), *network.buffers()):
             held.pop(tensor.untyped_storage().data_ptr(), None)
     return sum(tensor.untyped_storage().nbytes() for tensor in held.values())
+
+
+def least_activation_bytes(network: nn.Module, plan: Plan) -> int:
+    """What this machine's devices hold together at the least, scaled up from a few images."""
+    with torch.random.fork_rng(devices=[]):
+        two, three = (activation_bytes(network, torch.zeros(n, 3, SIDE, SIDE)) for n in (2, 3))
+    in_fp32 = (three - two) * plan.micro_batch * plan.hardware.devices
+    return in_fp32 * plan.hardware.bytes_per_activation // 4
+
+
+def check_host_memory(network: nn.Module, plan: Plan) -> tuple[str, ...]:
+    """Refuse a run that cannot fit, and return a notice for one that may not.
+
+    A GPU raises an error when it is full. A host freezes, or kills the process without a word.
+    """
+    if plan.hardware.gpus:
+        return ()
+    needed, host = least_activation_bytes(network, plan), psutil.virtual_memory()
+    claim = f"The activations alone need {format_bytes(needed)}, and this machine has"
+    if needed > host.total + psutil.swap_memory().total and not plan.config.dry_run:
+        raise CifarLabError(f"{claim} {format_bytes(host.total)} of memory. {MEMORY_ADVICE}")
+    if needed > _SAFE_SHARE * host.available:
+        return (f"{claim} {format_bytes(host.available)} free. {MEMORY_ADVICE}",)
+    return ()
 
 
 def reset_peak_memory(gpus: Iterable[int]) -> None:

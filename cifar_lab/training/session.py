@@ -5,6 +5,7 @@ import shlex
 import traceback
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 
 from cifar_lab import console
@@ -24,7 +25,7 @@ from cifar_lab.runs import directory as files
 from cifar_lab.training.describe import Size, plan_text, result_text, starting_summary
 from cifar_lab.training.extensions import check_extensions
 from cifar_lab.training.job import Job, check_network, fit_layout, prepare_job
-from cifar_lab.training.memory import explaining_memory_errors
+from cifar_lab.training.memory import check_host_memory, explaining_memory_errors
 from cifar_lab.training.resume import Start, check_recipe, find_start
 
 TRAINING_MODULE = "cifar_lab.training.fit"
@@ -132,6 +133,7 @@ def _try_network(job: Job, start: Start) -> tuple[Job, Size]:
     if job.config.init_from and start.checkpoint is None:
         job.load_initial_weights(network, job.config.init_from)
     check_network(job, network)
+    job = replace(job, notices=check_host_memory(network, job.plan))
     return fit_layout(job, network), Size.of(network)
 
 
