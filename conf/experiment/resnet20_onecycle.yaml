@@ -4,11 +4,10 @@ defaults:
   - override /model: resnet20
   - override /optimizer: sgd
 
-data:
-  val_size: 0
 optimizer:
   lr: 0.2
   nesterov: true
   weight_decay: 5.0e-4
 trainer:
   max_epochs: 30
+  check_val_every_n_epoch: 3
