@@ -2,7 +2,10 @@
 
 import difflib
 import importlib.util
+import shlex
+import sys
 from collections.abc import Iterable
+from importlib import metadata
 
 
 class CifarLabError(Exception):
@@ -28,6 +31,16 @@ def require_extra(extra: str, purpose: str, *modules: str) -> None:
     for module in modules:
         if importlib.util.find_spec(module) is None:
             raise CifarLabError(
-                f"{purpose} needs {module}, which is not installed. "
-                f"In the project's folder, run: pip install '.[{extra}]'"
+                f"{purpose} needs {module}, which is not installed. Run: {_install_command(extra)}"
             )
+
+
+def _install_command(extra: str) -> str:
+    """Name the packages and this Python, so that it works from any folder and any shell."""
+    try:
+        parts = [line.partition(";") for line in metadata.requires("cifar-lab") or ()]
+    except metadata.PackageNotFoundError:  # a checkout that was never installed
+        wanted = ["--editable", f".[{extra}]"]
+    else:
+        wanted = [name for name, _, marker in parts if shlex.split(marker)[-1:] == [extra]]
+    return shlex.join([sys.executable, "-m", "pip", "install", *wanted])
