@@ -1,5 +1,6 @@
 # @package _global_
-# About 90% in the least time, by the method of Keller Jordan's airbench.
+# Keller Jordan's airbench, made small: 90.04% with extra views and 88.79% without (3 seeds),
+# in 474 s on one AMD EPYC core in fp32.
 defaults:
   - override /model: speednet
   - override /optimizer: muon
