@@ -1,6 +1,6 @@
 # @package _global_
-# Keller Jordan's airbench, made small: 90.04% with extra views and 88.79% without (3 seeds),
-# in 474 s on one AMD EPYC core in fp32.
+# Keller Jordan's airbench, made small: 90.0% with extra views and 88.7% without (4 seeds),
+# in 283 s on two AMD EPYC cores in fp32.
 defaults:
   - override /model: speednet
   - override /optimizer: muon
