@@ -30,6 +30,7 @@ from cifar_lab.config.hardware import resolve_hardware, usable_cores
 from cifar_lab.training import run
 from cifar_lab.training.job import Job, prepare_job
 from cifar_lab.training.tuning import keeping_freed_memory
+from cifar_lab.winograd.modules import use_winograd
 
 # model: (batch size, steps a turn, rounds)
 WORKLOADS = {"simple_cnn": (128, 20, 15), "layer10_cnn": (128, 3, 3), "wrn": (16, 2, 3)}
@@ -139,6 +140,8 @@ def bare(model: str) -> float:
     torch.backends.cudnn.benchmark = torch.backends.cuda.matmul.allow_tf32 = True
     with keeping_freed_memory():
         network = job.new_network().to(device, memory_format=torch.channels_last)
+        if job.plan.hardware.winograd:
+            use_winograd(network)
         optimizer = torch.optim.Adam(network.parameters(), 1e-3, fused=True)
         bf16 = job.plan.hardware.precision == "bf16-mixed"
         return images_per_second(network, optimizer, batches(), bf16)

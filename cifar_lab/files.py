@@ -7,12 +7,18 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+import platformdirs
+
 from cifar_lab.errors import CifarLabError
 
 
 def user_path(path: str | os.PathLike[str]) -> Path:
     """Expand `~`. Unlike pathlib's method, this leaves an unknown user's name as it is."""
     return Path(os.path.expanduser(path))  # noqa: PTH111
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("CIFAR_LAB_CACHE") or platformdirs.user_cache_dir("cifar_lab"))
 
 
 @contextmanager

@@ -14,9 +14,14 @@ import torch
 from cifar_lab.config.schema import TrainerConfig
 from cifar_lab.console import plural
 from cifar_lab.errors import CifarLabError
+from cifar_lab.winograd.library import has_compiler, suits_this_cpu
 
 _FULL_SPELLING = {"32": "32-true", "64": "64-true", "16": "16-mixed", "bf16": "bf16-mixed"}
 MAX_CPU_PROCESSES = 256
+_NO_COMPILER = (
+    "No C compiler with OpenMP was found, so convolutions run slower than they could. "
+    "Install gcc, or set trainer.winograd=false"
+)
 
 
 @dataclass(frozen=True)
@@ -30,6 +35,7 @@ class Hardware:
     threads: int
     device_name: str
     notices: tuple[str, ...] = ()
+    winograd: bool = False
 
     @property
     def accelerator(self) -> str:
@@ -81,6 +87,9 @@ def resolve_hardware(trainer: TrainerConfig) -> Hardware:
 
     has_bf16 = _gpu_has_bf16(gpus[0]) if gpus else cpu_has_bf16()
     precision, notices = choose_precision(trainer, on_gpu, has_bf16)
+    winograd = not on_gpu and precision == "32-true" and _wants_winograd(trainer)
+    if winograd and not has_compiler():
+        winograd, notices = False, (*notices, _NO_COMPILER)
     several = devices * trainer.num_nodes > 1
     return Hardware(
         gpus=gpus,
@@ -91,6 +100,7 @@ def resolve_hardware(trainer: TrainerConfig) -> Hardware:
         threads=trainer.threads or _threads_each(1 if strategy == "dp" else devices),
         device_name=torch.cuda.get_device_name(gpus[0]) if gpus else _cpu_name(),
         notices=notices,
+        winograd=winograd,
     )
 
 
@@ -152,6 +162,11 @@ def usable_cores(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
             if quota > 0:
                 limits.append(math.ceil(quota / period))
     return min(limits)
+
+
+def _wants_winograd(trainer: TrainerConfig) -> bool:
+    # The kernels are channels-last, and torch.compile cannot see into them.
+    return trainer.winograd and trainer.channels_last and not trainer.compile and suits_this_cpu()
 
 
 def _cpu_processes(trainer: TrainerConfig) -> int:

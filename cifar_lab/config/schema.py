@@ -240,6 +240,8 @@ class TrainerConfig(Section):
     """CPU threads per process; null for `$OMP_NUM_THREADS`, else a share of the usable cores."""
     channels_last: bool = True
     """Store images and filters in the layout that convolution kernels prefer."""
+    winograd: bool = True
+    """Use Winograd's method for 3x3 convolutions in fp32 on x86 CPUs. It needs a C compiler."""
     fused_optimizer: bool = True
     """Update all parameters in one kernel."""
     keep_memory: bool = True

@@ -11,18 +11,13 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
-import platformdirs
 
 from cifar_lab.data.dataset import Contents, Split
 from cifar_lab.data.names import reading
 from cifar_lab.errors import CifarLabError
-from cifar_lab.files import write_atomically
+from cifar_lab.files import cache_folder, write_atomically
 
 _DECODER_VERSION = 1  # raise it when the same files would decode to other contents
-
-
-def cache_folder() -> Path:
-    return Path(os.environ.get("CIFAR_LAB_CACHE") or platformdirs.user_cache_dir("cifar_lab"))
 
 
 def cached(source: Path, files: Sequence[Path], decode: Callable[[], Contents]) -> Contents:

@@ -8,6 +8,7 @@ from cifar_lab.config.hardware import resolve_hardware
 from cifar_lab.config.schema import TrainerConfig
 from cifar_lab.models.views import augmented_logits
 from cifar_lab.runs.model import TrainedModel
+from cifar_lab.winograd.modules import use_winograd
 
 _DTYPES = {"32": torch.float32, "64": torch.float64, "bf16": torch.bfloat16, "16": torch.float16}
 Logits = NDArray[np.float32]
@@ -22,6 +23,8 @@ class Scorer:
                 "accelerator": "cpu" if trainer.accelerator == "cpu" else "auto",
                 "precision": model.precision,
                 "emulate_precision": trainer.emulate_precision,
+                "channels_last": trainer.channels_last,
+                "winograd": trainer.winograd,
             }
         )
         self.hardware = resolve_hardware(wanted)
@@ -30,6 +33,8 @@ class Scorer:
         self._stored_dtype = torch.float32 if self._mixed else self._dtype
         self.model, self._views = model.to(self.hardware.accelerator), views
         model.network.to(self._stored_dtype)
+        if self.hardware.winograd:
+            use_winograd(model.network)
 
     @torch.no_grad()
     def __call__(self, images: NDArray[np.uint8]) -> tuple[Logits, Logits | None]:

@@ -58,7 +58,7 @@ def plan_text(job: Job, size: Size, directory: Path | None) -> str:
             f"{plural(hardware.devices * hardware.nodes, kind)} ({hardware.strategy}){threads}, "
             f"{hardware.device_name}",
         ),
-        ("Precision", hardware.precision),
+        ("Precision", hardware.precision + ", with Winograd convolutions" * hardware.winograd),
         ("Memory", ", ".join(f"{name} {format_bytes(n * width)}" for name, n in kept.items())),
         (
             "Batch",
@@ -114,6 +114,7 @@ def starting_summary(job: Job, size: Size, steps_done: int) -> dict[str, Any]:
             "name": hardware.device_name,
             "usable_cores": usable_cores(),
             "threads": hardware.threads,
+            "winograd": hardware.winograd,
             "platform": platform.platform(),
         },
         "versions": {"python": platform.python_version()} | {p: _version(p) for p in packages},

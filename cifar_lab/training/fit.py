@@ -28,6 +28,7 @@ from cifar_lab.training.ledger import Progress
 from cifar_lab.training.memory import reset_peak_memory
 from cifar_lab.training.trainer import build_trainer, device_of, without_library_chatter
 from cifar_lab.training.tuning import tuned
+from cifar_lab.winograd.modules import use_winograd
 
 _IMAGES_FOR_INITIALIZING = 5000
 
@@ -85,6 +86,8 @@ def _network(job: Job, data: ImageDataModule, is_new: bool) -> nn.Module:
         initialize(data.sample(_IMAGES_FOR_INITIALIZING).cpu())
     if job.config.trainer.channels_last:
         network.to(memory_format=torch.channels_last)
+    if job.plan.hardware.winograd:
+        use_winograd(network)
     return network
 
 

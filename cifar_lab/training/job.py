@@ -97,7 +97,8 @@ def fit_layout(job: Job, network: nn.Module) -> Job:
         with torch.no_grad(), torch.random.fork_rng(devices=[]):
             network.to(memory_format=torch.channels_last)(images)
     except RuntimeError:
-        plan = replace(job.plan, config=with_setting(job.config, "trainer.channels_last", False))
+        config = with_setting(job.config, "trainer.channels_last", False)
+        plan = replace(job.plan, config=config, hardware=replace(job.plan.hardware, winograd=False))
         notice = "Channels-last is off, as the model fails with it. Prefer flatten() to view()."
         return replace(job, plan=plan, notices=(*job.notices, notice))
     return job
