@@ -1,6 +1,6 @@
 """What each memory setting saves and costs, on wrn 28-2 at batch 128.
 
-python -m benchmarks.memory [--steps N] [--bf16-steps N]
+python -m benchmarks.memory [--steps N] [--bf16-steps N] [overrides ...]
 
 On hardware without bf16, it is emulated. The bytes are then right, but the time says nothing.
 """
@@ -32,6 +32,7 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=100)
     parser.add_argument("--bf16-steps", type=int, help="fewer steps, where bf16 is emulated")
     parser.add_argument("--test-batches", type=int, default=8, help="of 128 images")
+    parser.add_argument("overrides", nargs="*")
     options = parser.parse_args()
     print("| Setting | Activations | Fewer by | Peak memory | Images/s | Steps | Test accuracy |")
     print("|---|---|---|---|---|---|---|")
@@ -43,6 +44,7 @@ def main() -> None:
             *overrides,
             f"trainer.max_steps={options.bf16_steps if cut else options.steps}",
             f"trainer.limit_test_batches={0 if cut else options.test_batches}",
+            *options.overrides,
         )
         held, accuracy = summary["activation_bytes"], summary["test_accuracy"]
         plain = plain or held

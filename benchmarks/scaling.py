@@ -1,6 +1,6 @@
 """Two one-thread processes against one two-thread process, on layer10_cnn at batch 128.
 
-python -m benchmarks.scaling [--rounds N] [--steps N]
+python -m benchmarks.scaling [--rounds N] [--steps N] [overrides ...]
 """
 
 import argparse
@@ -25,11 +25,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--steps", type=int, default=16)
+    parser.add_argument("overrides", nargs="*")
     options = parser.parse_args()
     rates: dict[str, list[float]] = {name: [] for name in CONTENDERS}
     for number in range(options.rounds):
         for name in list(CONTENDERS)[:: -1 if number % 2 else 1]:
-            summary = summary_of(*BASE, *CONTENDERS[name], f"trainer.max_steps={options.steps}")
+            steps = f"trainer.max_steps={options.steps}"
+            summary = summary_of(*BASE, *CONTENDERS[name], steps, *options.overrides)
             rates[name].append(summary["images_per_second"])
     print("| Processes | Images/s | To one process |\n|---|---|---|")
     for name, values in rates.items():

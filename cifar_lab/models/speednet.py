@@ -18,6 +18,7 @@ class SpeedNet(nn.Module):
         num_classes: int = 10,
         widths: Sequence[int] = (64, 256, 256),
         activation: Literal["silu", "gelu"] = "silu",
+        whitening: bool = True,
     ) -> None:
         super().__init__()
         if len(widths) != 3:
@@ -25,6 +26,7 @@ class SpeedNet(nn.Module):
         require_positive(widths=min(widths))
         activate = nn.SiLU if activation == "silu" else nn.GELU
         self.whiten = nn.Conv2d(3, 2 * _PATCH_VALUES, 2, bias=False).requires_grad_(False)
+        self.whitening = whitening
         self.activate = activate()
         inputs = [self.whiten.out_channels, *widths[:-1]]
         self.blocks = nn.Sequential(
@@ -41,6 +43,8 @@ class SpeedNet(nn.Module):
     @torch.no_grad()
     def initialize_from_data(self, images: Tensor) -> None:
         """Make the stem's filters the whitening vectors of 2x2 patches, and their negatives."""
+        if not self.whitening:
+            return
         tiles = images.unfold(2, 2, 2).unfold(3, 2, 2)
         # In float64 the sum hardly depends on how many threads take it.
         patches = tiles.permute(0, 2, 3, 1, 4, 5).reshape(-1, _PATCH_VALUES).double()

@@ -15,11 +15,19 @@ def orthogonalize(matrix: Tensor, iterations: int) -> Tensor:
     if matrix.shape[0] > matrix.shape[1]:
         return orthogonalize(matrix.T, iterations).T
     matrix = matrix / (matrix.norm() + 1e-7)
-    for _ in range(iterations):
-        gram = matrix @ matrix.T
-        polynomial = torch.addmm(gram, gram, gram, beta=_B, alpha=_C)
-        matrix = torch.addmm(matrix, polynomial, matrix, beta=_A)
+    # Iterating on the small Gram matrix saves most of the work, but multiplies its rounding errors
+    # by 12 each time, which half precision and a GPU's TF32 cannot afford.
+    at_once = 3 if matrix.is_cpu and matrix.element_size() >= 4 else 1
+    for done in range(0, iterations, at_once):
+        matrix = _combined_steps(matrix @ matrix.T, min(at_once, iterations - done)) @ matrix
     return matrix
+
+
+def _combined_steps(gram: Tensor, count: int) -> Tensor:
+    """The factor that takes a matrix with this Gram matrix through `count` iterations."""
+    step = torch.addmm(gram, gram, gram, beta=_B, alpha=_C)
+    step.diagonal().add_(_A)
+    return step if count == 1 else _combined_steps(step @ gram @ step, count - 1) @ step
 
 
 class Muon(torch.optim.Optimizer):

@@ -46,23 +46,25 @@ INLINE void multiply_patch(int vectors, long depth, const float *a, long a_row, 
         }
 }
 
-INLINE void multiply_panel(int vectors, long rows, long depth, const float *a, long a_row,
-                           long a_step, const float *b, long b_row, float *c, long c_row, bool add) {
+INLINE void multiply_panel(int vectors, long rows, long depth,
+                           const float *a, long a_row, long a_step, const float *b, long b_row,
+                           float *c, long c_row, bool add) {
     Floats panel[DEPTH * 3] __attribute__((aligned(64)));
     for (long k = 0; k < depth; k++)
         UNROLL for (int j = 0; j < vectors; j++)
             panel[k * vectors + j] = VECTOR(b + k * b_row + j * LANES);
-    for (long i = 0; i < rows; i += 4)
-        multiply_patch(vectors, depth, a + i * a_row, a_row, a_step, panel, c + i * c_row, c_row, add);
+    for (long i = 0; i < rows; i += 4, a += 4 * a_row, c += 4 * c_row)
+        multiply_patch(vectors, depth, a, a_row, a_step, panel, c, c_row, add);
 }
 
-/* c = a b, or c += a b. Element (i, k) of a is a[i * a_row + k * a_step]. Rows go in fours. */
+/* c = a b, or c += a b. Element (i, k) of a is a[i * a_row + k * a_step].
+ * Rows go in fours, for which the planes have room. */
 static void multiply(long rows, long columns, long depth, const float *a, long a_row, long a_step,
                      const float *b, long b_row, float *c, long c_row, bool add) {
     for (long k = 0; k < depth; k += DEPTH)
         for (long j = 0, vectors; j < columns; j += vectors * LANES) {
             long left = (columns - j) / LANES;
-            vectors = left == 4 ? 2 : min(left, 3);
+            vectors = left == 4 ? 2 : min(left, 3); /* a lone vector would stall on its own sums */
 #define PANEL(count) multiply_panel(count, rows, min(DEPTH, depth - k), a + k * a_step, a_row, \
                                     a_step, b + k * b_row + j, b_row, c + j, c_row, add || k)
             vectors == 3 ? PANEL(3) : vectors == 2 ? PANEL(2) : PANEL(1);
@@ -124,7 +126,7 @@ INLINE void from_planes(const Layout *l, int side, const float matrix[side][POIN
                           canvas + (y * row + x * channels) * TILE + c, row, channels, side > TILE);
 }
 
-/* One image's way in and out. With pooling, `winners` notes which of four values was the largest. */
+/* One image's way in and out. With pooling, `winners` notes which of four values was largest. */
 
 static void read_input(const Layout *l, const float *image, float *canvas, float *planes) {
     long row = canvas_row(l, l->inputs), line = l->width * l->inputs;
@@ -134,7 +136,8 @@ static void read_input(const Layout *l, const float *image, float *canvas, float
     to_planes(l, POINTS, IN, canvas, l->inputs, planes);
 }
 
-static void write_input_gradient(const Layout *l, const float *planes, float *canvas, float *image) {
+static void write_input_gradient(const Layout *l, const float *planes, float *canvas,
+                                 float *image) {
     long row = canvas_row(l, l->inputs), line = l->width * l->inputs;
     clear(l, canvas, l->inputs);
     from_planes(l, POINTS, IN_BACK, planes, l->inputs, canvas);
@@ -211,19 +214,21 @@ void forward(const Layout *l, float *workspaces, const float *input, const float
         for (long first = start; first < end; first += l->block) {
             long count = min(l->block, end - first);
             for (long i = 0; i < count; i++)
-                read_input(l, input + (first + i) * input_size(l), canvas, ins + i * tiles * stride);
+                read_input(l, input + (first + i) * input_size(l), canvas,
+                           ins + i * tiles * stride);
             for (long p = 0; p < PLANES; p++)
                 multiply(count * tiles, outputs, inputs, ins + p * l->plane, stride, 1,
-                         filters + p * inputs * outputs, outputs, outs + p * l->plane, stride, false);
+                         filters + p * inputs * outputs, outputs,
+                         outs + p * l->plane, stride, false);
             for (long i = 0; i < count; i++) {
-                long at = (first + i) * output_size(l);
-                write_output(l, outs + i * tiles * stride, canvas, output + at, winners + at * l->pool);
+                long at = (first + i) * output_size(l), row = i * tiles * stride;
+                write_output(l, outs + row, canvas, output + at, winners + at * l->pool);
             }
         }
     }
 }
 
-/* `filters` is transposed here. Either result may be null, and each thread has its own of_filters. */
+/* `filters` is transposed here. Either result may be null. Each thread has its of_filters. */
 void backward(const Layout *l, float *workspaces, const float *input, const float *filters,
               const float *of_output, const uint8_t *winners, float *of_input, float *of_filters) {
     long tiles = l->down * l->across, stride = l->stride, inputs = l->inputs, outputs = l->outputs;
@@ -236,7 +241,8 @@ void backward(const Layout *l, float *workspaces, const float *input, const floa
             for (long i = 0; i < count; i++) {
                 long at = (first + i) * output_size(l), row = i * tiles * stride;
                 read_output_gradient(l, of_output + at, winners + at * l->pool, canvas, outs + row);
-                if (of_filters) read_input(l, input + (first + i) * input_size(l), canvas, ins + row);
+                if (of_filters)
+                    read_input(l, input + (first + i) * input_size(l), canvas, ins + row);
             }
             for (long p = 0; p < PLANES; p++) {
                 float *in = ins + p * l->plane, *out = outs + p * l->plane;

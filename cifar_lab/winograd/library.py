@@ -31,11 +31,15 @@ def has_compiler() -> bool:
     return _works(_compiler())
 
 
+def kernel_folder() -> Path:
+    return cache_folder() / "kernels"
+
+
 @functools.cache
 def library(tile: int) -> ctypes.CDLL:
     source = _constants(tile) + Path(__file__).with_name("kernels.c").read_text()
     key = hashlib.sha256(repr((source, _compiler(), _FLAGS, platform.libc_ver())).encode())
-    kept = cache_folder() / "kernels" / f"{key.hexdigest()[:24]}.so"
+    kept = kernel_folder() / f"{key.hexdigest()[:24]}.so"
     with suppress(OSError):
         return ctypes.CDLL(str(kept))
     with tempfile.TemporaryDirectory() as folder:

@@ -100,6 +100,13 @@ def test_the_stem_whitens_patches():
     assert torch.equal(responses[12:], -responses[:12])
 
 
+def test_without_whitening_the_stem_stays_as_it_began():
+    network = SpeedNet(widths=[8, 8, 8], whitening=False)
+    before = network.whiten.weight.clone()
+    network.initialize_from_data(torch.randn(20, 3, 32, 32))
+    assert torch.equal(network.whiten.weight, before)
+
+
 def test_views():
     torch.manual_seed(0)
     images, weights = torch.randn(40, 3, 32, 32), torch.randn(3072, 10) / 20

@@ -72,6 +72,18 @@ def test_orthogonalizing_is_the_quintic_applied_to_the_singular_values(shape):
     assert 0.6 < values.min() <= values.max() < 1.3
 
 
+@pytest.mark.parametrize("iterations", [1, 3, 5, 7])
+def test_orthogonalizing_keeps_its_accuracy_on_a_steep_spectrum(iterations):
+    torch.manual_seed(0)
+    left, _, right = torch.linalg.svd(torch.randn(64, 576).double(), full_matrices=False)
+    values = torch.logspace(0, -6, 64).double()
+    matrix, values = (left * values @ right).float(), values / values.norm()
+    for _ in range(iterations):
+        values = 3.4445 * values - 4.7750 * values**3 + 2.0315 * values**5
+    expected = (left * values @ right).float()
+    torch.testing.assert_close(orthogonalize(matrix, iterations), expected, atol=1e-3, rtol=0)
+
+
 def test_muon_is_sgd_on_all_but_filters():
     settings = {"lr": 0.01, "momentum": 0.85, "nesterov": True, "weight_decay": 0.1}
     ours, theirs = network(), network()

@@ -34,7 +34,7 @@ RECIPES = {
     "three ranks": (*CONVNET, "trainer.devices=3", "trainer.accumulate_grad_batches=2"),
     "fp16": (*MLP, *SGD, "trainer.precision=16-mixed", "trainer.emulate_precision=true"),
     "every ingredient": (
-        *("model=speednet", "model.widths=[8,8,8]", "optimizer=muon", "average.decay=0.9"),
+        *("model=speednet", "model.widths=[16,16,16]", "optimizer=muon", "average.decay=0.9"),
         *("data.augment.resolutions=[20,32]", "data.augment.flip=alternating"),
         *("data.augment.mixup=1", "data.augment.cutmix=1", "data.augment.policy=trivial"),
     ),

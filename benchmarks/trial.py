@@ -1,0 +1,61 @@
+"""One tuning trial of a recipe, scored on 5,000 held-out training images and never on the test set.
+
+python -m benchmarks.trial fast90 [overrides ...]
+
+The trial takes as many steps as the recipe does on all 50,000 images. Accuracy on 5,000 images is
+noisy, so two steadier figures are printed, each a mean over the images and their mirror images:
+the one-view accuracy, and the loss at the best temperature, which label smoothing does not bias.
+"""
+
+import argparse
+import tempfile
+
+import numpy as np
+import torch
+from torch.nn import functional
+
+from cifar_lab import console
+from cifar_lab.config.compose import compose
+from cifar_lab.data.load import load_dataset
+from cifar_lab.data.preparation import split_validation
+from cifar_lab.inference.scoring import Scorer
+from cifar_lab.runs.model import load_model
+from cifar_lab.training import run
+
+HELD_OUT = 5000
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("experiment")
+    parser.add_argument("overrides", nargs="*")
+    options = parser.parse_args()
+    overrides = [f"+experiment={options.experiment}", "seed=100", *options.overrides]
+    recipe = compose(*overrides)
+    train = load_dataset(recipe.data).train
+    steps = recipe.trainer.max_epochs * (len(train) // recipe.data.batch_size)
+    config = compose(
+        *overrides,
+        f"data.val_size={HELD_OUT}",
+        "trainer.max_epochs=-1",
+        f"trainer.max_steps={steps}",
+        "trainer.limit_val_batches=0",
+        "trainer.limit_test_batches=0",
+    )
+    with tempfile.TemporaryDirectory() as folder, console.muted():
+        seconds = run(config, folder).summary["total_seconds"]
+        scorer = Scorer(load_model(folder))
+
+    held_out = split_validation(train.labels, HELD_OUT)[1]
+    images, labels = train.images[held_out], torch.from_numpy(train.labels[held_out])
+    accuracies, losses = [], []
+    for view in (images, images[:, :, ::-1].copy()):
+        logits = torch.from_numpy(np.concatenate([scorer(part)[0] for part in np.split(view, 20)]))
+        accuracies.append((logits.argmax(1) == labels).double().mean().item())
+        scales = np.arange(0.6, 3, 0.05)
+        losses.append(min(functional.cross_entropy(logits * s, labels).item() for s in scales))
+    print(f"Accuracy {np.mean(accuracies):.2%}, loss {np.mean(losses):.3f}, {seconds:.0f} s")
+
+
+if __name__ == "__main__":
+    main()
