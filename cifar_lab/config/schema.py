@@ -64,6 +64,8 @@ class AugmentConfig(Section):
     """Alpha of CutMix's Beta distribution; 0 for none. With both, each image gets one of them."""
     resolutions: Annotated[list[Annotated[int, Field(ge=8, le=32)]], Field(min_length=1)] = [32]
     """Training image sizes in pixels, each for an equal share of the steps. Evaluation is at 32."""
+    antialias: bool = False
+    """Smooth the images as `resolutions` shrinks them."""
 
 
 class DownloadConfig(Section):

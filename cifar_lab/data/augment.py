@@ -45,7 +45,7 @@ class AugmentedEpoch:
         positions = torch.arange(start, stop, device=self.images.device)
         images, labels = self._unmixed(positions)
         if "weight" not in self.choices:
-            return Examples(transforms.resize(images, side), labels)
+            return Examples(transforms.resize(images, side, self.augment.antialias), labels)
 
         # The partner comes from the whole step's batch, whichever rank holds it.
         batch_start = start - start % self.batch_size
@@ -55,7 +55,7 @@ class AugmentedEpoch:
         )
         patches = transforms.square_masks(centres, (weights.sqrt() * SIDE).round().long())
         blend = torch.where(uses_cutmix.view(-1, 1, 1, 1), patches, weights.view(-1, 1, 1, 1))
-        images = transforms.resize(images.lerp(partners, blend), side)
+        images = transforms.resize(images.lerp(partners, blend), side, self.augment.antialias)
         return Examples(images, labels, partner_labels, blend.mean((1, 2, 3)))
 
     def _unmixed(self, positions: Tensor) -> tuple[Tensor, Tensor]:

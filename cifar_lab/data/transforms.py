@@ -62,7 +62,7 @@ def square_masks(centres: Tensor, sides: Tensor | int) -> Tensor:
     return (within[:, 0, :, None] & within[:, 1, None, :])[:, None]
 
 
-def resize(images: Tensor, side: int) -> Tensor:
+def resize(images: Tensor, side: int, antialias: bool = False) -> Tensor:
     if side == SIDE:
         return images
-    return functional.interpolate(images, size=side, mode="bilinear")
+    return functional.interpolate(images, size=side, mode="bilinear", antialias=antialias)

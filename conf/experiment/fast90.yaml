@@ -9,21 +9,21 @@ defaults:
 model:
   widths: [32, 96, 96]
 data:
-  batch_size: 384
+  batch_size: 192
   val_size: 0
   augment:
     crop_padding: 2
     crop_fill: reflect
     flip: alternating
-    resolutions: [24, 24, 24, 28, 28, 32]
+    resolutions: [16, 20, 24, 28, 28, 32]
 optimizer:
-  lr: 0.15
+  lr: 0.1
   # airbench's rates are for a summed loss, so these are 0.053 and 0.67 times the batch size.
-  biases: {lr: 20.0, weight_decay: 3.8e-5}
-  matrices: {lr: 257.0, weight_decay: 3.0e-6}
+  biases: {lr: 10.0, weight_decay: 3.8e-5}
+  matrices: {lr: 128.0, weight_decay: 3.0e-6}
 loss:
   label_smoothing: 0.2
 evaluation:
   tta: adaptive
 trainer:
-  max_epochs: 6
+  max_epochs: 7

@@ -6,12 +6,16 @@ defaults:
 model:
   widths: [64, 256, 256]
 data:
-  batch_size: 1000
+  batch_size: 500
   augment:
-    resolutions: [20, 24, 24, 24, 24, 28, 28, 32, 32]
+    brightness: 0.14
+    contrast: 0.13
+    resolutions: [16, 20, 20, 24, 24, 24, 24, 28, 28, 28, 32, 32, 32]
+    antialias: true
 optimizer:
-  lr: 0.2
-  biases: {lr: 53.0}
-  matrices: {lr: 670.0}
+  lr: 0.085
+  muon_momentum: 0.85
+  biases: {lr: 26.0}
+  matrices: {lr: 335.0}
 trainer:
-  max_epochs: 9
+  max_epochs: 13
