@@ -1,6 +1,6 @@
 # @package _global_
-# Keller Jordan's airbench, made small: 90.0% with extra views and 88.7% without (4 seeds),
-# in 283 s on two AMD EPYC cores in fp32.
+# Keller Jordan's airbench, made small: 90.11% with extra views and 89.02% without (5 seeds),
+# in 139 s on two AMD EPYC cores in fp32.
 defaults:
   - override /model: speednet
   - override /optimizer: muon
@@ -18,7 +18,7 @@ data:
     resolutions: [16, 20, 24, 28, 28, 32]
 optimizer:
   lr: 0.1
-  # airbench's rates are for a summed loss, so these are 0.053 and 0.67 times the batch size.
+  # airbench's rates are for a summed loss, so these are about 0.053 and 0.67 times the batch size.
   biases: {lr: 10.0, weight_decay: 3.8e-5}
   matrices: {lr: 128.0, weight_decay: 3.0e-6}
 loss:

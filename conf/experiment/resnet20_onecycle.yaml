@@ -1,5 +1,6 @@
 # @package _global_
-# ResNet-20 in 30 epochs of OneCycle: 90.56% (1 seed), in 60 min on two AMD EPYC cores in fp32.
+# ResNet-20 in 30 epochs of OneCycle: 90.56% (1 seed), in 60 min on two AMD EPYC cores in fp32
+# with trainer.winograd=false.
 defaults:
   - override /model: resnet20
   - override /optimizer: sgd

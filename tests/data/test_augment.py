@@ -82,9 +82,10 @@ def test_jitter_is_torchvisions():
     assert_images(epoch, expected)
 
 
-def test_resizing_is_torchvisions():
-    expected = [reference.resize(normalized(image), [24], antialias=False) for image in PLANAR]
-    assert_images(epoch_of(**NOTHING), expected, side=24)
+@pytest.mark.parametrize("antialias", [False, True])
+def test_resizing_is_torchvisions(antialias):
+    expected = [reference.resize(normalized(image), [24], antialias=antialias) for image in PLANAR]
+    assert_images(epoch_of(antialias=antialias, **NOTHING), expected, side=24)
 
 
 @pytest.mark.parametrize(

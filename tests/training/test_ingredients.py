@@ -52,6 +52,15 @@ def test_speednet_with_muon_learns_the_same_on_two_ranks(tmp_path):
     assert torch.equal(stem[:12], -stem[12:])
 
 
+@pytest.mark.parametrize("recipe", ["fast90", "fast94"])
+def test_the_fast_recipes_pass_through_all_their_resolutions(tmp_path, recipe):
+    watch = probe("Watch", folder=tmp_path)
+    done = train(tmp_path / "run", f"+experiment={recipe}", "trainer.max_epochs=3", *watch)
+    resolutions = done.load_model().config.data.augment.resolutions
+    assert {line["side"] for line in watched(tmp_path)} == set(resolutions)
+    assert done.metrics["train/loss"].iloc[-1] < done.metrics["train/loss"].iloc[0]
+
+
 def test_tensorboard_gets_what_metrics_csv_gets(tmp_path):
     done = train(tmp_path, *MLP, "logger=tensorboard")
     events = EventAccumulator(str(tmp_path / "tensorboard")).Reload()
