@@ -21,7 +21,9 @@ def main() -> None:
         one = axes.scatter(seconds, plain, color="C0")
         if row["augmented"]:
             several = axes.scatter(seconds, float(row["augmented"]), color="C1", marker="^")
-        axes.annotate(row["name"], (seconds, plain), (0, -14), textcoords="offset points", ha="center")
+        axes.annotate(
+            row["name"], (seconds, plain), (0, -14), textcoords="offset points", ha="center"
+        )
     axes.set(xscale="log", xlabel="seconds on two cores, in fp32", ylabel="test accuracy (%)")
     axes.xaxis.set_major_formatter("{x:,.0f}")
     axes.margins(0.15)
