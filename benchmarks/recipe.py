@@ -25,7 +25,7 @@ from cifar_lab.config.compose import compose
 from cifar_lab.config.hardware import cpu_has_bf16
 from cifar_lab.models.build import build_network
 from cifar_lab.models.speednet import SpeedNet
-from cifar_lab.winograd.library import kernel_folder
+from cifar_lab.kernels.library import kernel_folder
 
 
 def seconds(work: Callable[[], object]) -> float:

@@ -30,7 +30,7 @@ from cifar_lab.config.hardware import resolve_hardware, usable_cores
 from cifar_lab.training import run
 from cifar_lab.training.job import Job, prepare_job
 from cifar_lab.training.tuning import keeping_freed_memory
-from cifar_lab.winograd.modules import use_winograd
+from cifar_lab.kernels.modules import use_winograd
 
 # model: (batch size, steps a turn, rounds)
 WORKLOADS = {"simple_cnn": (128, 20, 15), "layer10_cnn": (128, 3, 3), "wrn": (16, 2, 3)}

@@ -14,7 +14,7 @@ import torch
 from cifar_lab.config.schema import TrainerConfig
 from cifar_lab.console import plural
 from cifar_lab.errors import CifarLabError
-from cifar_lab.winograd.library import has_compiler, suits_this_cpu
+from cifar_lab.kernels.library import has_compiler, suits_this_cpu
 
 _FULL_SPELLING = {"32": "32-true", "64": "64-true", "16": "16-mixed", "bf16": "bf16-mixed"}
 MAX_CPU_PROCESSES = 256

@@ -8,7 +8,7 @@ from cifar_lab.config.hardware import resolve_hardware
 from cifar_lab.config.schema import TrainerConfig
 from cifar_lab.models.views import augmented_logits
 from cifar_lab.runs.model import TrainedModel
-from cifar_lab.winograd.modules import use_winograd
+from cifar_lab.kernels.modules import use_winograd
 
 _DTYPES = {"32": torch.float32, "64": torch.float64, "bf16": torch.bfloat16, "16": torch.float16}
 Logits = NDArray[np.float32]

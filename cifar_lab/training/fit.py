@@ -28,7 +28,7 @@ from cifar_lab.training.ledger import Progress
 from cifar_lab.training.memory import reset_peak_memory
 from cifar_lab.training.trainer import build_trainer, device_of, without_library_chatter
 from cifar_lab.training.tuning import tuned
-from cifar_lab.winograd.modules import use_winograd
+from cifar_lab.kernels.modules import use_winograd
 
 _IMAGES_FOR_INITIALIZING = 5000
 

@@ -9,9 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cifar_lab.winograd.layout import Layout
-from cifar_lab.winograd.library import library
-from cifar_lab.winograd.matrices import matrices
+from cifar_lab.kernels.layout import Layout
+from cifar_lab.kernels.library import library
+from cifar_lab.kernels.matrices import matrices
 
 _LAST = torch.channels_last
 

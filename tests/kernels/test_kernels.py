@@ -7,10 +7,10 @@ import pytest
 import torch
 from torch.nn import functional
 
-from cifar_lab.winograd.function import Convolve
-from cifar_lab.winograd.layout import best_layout, lay_out
-from cifar_lab.winograd.library import has_compiler, suits_this_cpu
-from cifar_lab.winograd.matrices import TILES, matrices
+from cifar_lab.kernels.function import Convolve
+from cifar_lab.kernels.layout import best_layout, lay_out
+from cifar_lab.kernels.library import has_compiler, suits_this_cpu
+from cifar_lab.kernels.matrices import TILES, matrices
 
 pytestmark = pytest.mark.skipif(
     not (suits_this_cpu() and has_compiler()), reason="needs Linux, AVX2 and a C compiler"

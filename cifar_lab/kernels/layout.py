@@ -4,7 +4,7 @@ import ctypes
 import functools
 import math
 
-from cifar_lab.winograd.matrices import TILES
+from cifar_lab.kernels.matrices import TILES
 
 _LANES = 8  # channels in a vector
 _LINE = 16  # floats in a cache line

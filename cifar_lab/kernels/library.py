@@ -16,7 +16,7 @@ import torch
 
 from cifar_lab.errors import CifarLabError
 from cifar_lab.files import cache_folder, write_atomically
-from cifar_lab.winograd.matrices import matrices
+from cifar_lab.kernels.matrices import matrices
 
 _FLAGS = ["-O3", "-mavx2", "-mfma", "-ffp-contract=fast", "-fopenmp", "-fPIC", "-shared"]
 _PROBE = "#include <string.h>\n#include <omp.h>\nint probe(void) { return omp_get_max_threads(); }"

@@ -7,8 +7,8 @@ import pytest
 import torch
 from torch import nn
 
-from cifar_lab.winograd.library import has_compiler, library, suits_this_cpu
-from cifar_lab.winograd.modules import use_winograd
+from cifar_lab.kernels.library import has_compiler, library, suits_this_cpu
+from cifar_lab.kernels.modules import use_winograd
 from tests.helpers import CONVNET, TINY, command, largest_gap, plan_for, train, weights_of
 
 pytestmark = pytest.mark.skipif(

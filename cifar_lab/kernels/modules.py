@@ -5,8 +5,8 @@ from itertools import pairwise
 import torch
 from torch import Tensor, nn
 
-from cifar_lab.winograd.function import Convolve
-from cifar_lab.winograd.layout import best_layout
+from cifar_lab.kernels.function import Convolve
+from cifar_lab.kernels.layout import best_layout
 
 
 class WinogradConv2d(nn.Conv2d):
