@@ -23,9 +23,9 @@ from benchmarks.fresh import summary_of
 from cifar_lab.config import Config
 from cifar_lab.config.compose import compose
 from cifar_lab.config.hardware import cpu_has_bf16
-from cifar_lab.models.build import build_network
-from cifar_lab.models.speednet import SpeedNet
+from cifar_lab.config.networks import build_network
 from cifar_lab.kernels.library import kernel_folder
+from cifar_lab.models.speednet import SpeedNet
 
 
 def seconds(work: Callable[[], object]) -> float:

@@ -27,10 +27,10 @@ from cifar_lab import console
 from cifar_lab.config import Config
 from cifar_lab.config.compose import compose
 from cifar_lab.config.hardware import resolve_hardware, usable_cores
-from cifar_lab.training import run
-from cifar_lab.training.job import Job, prepare_job
-from cifar_lab.training.tuning import keeping_freed_memory
 from cifar_lab.kernels.modules import use_winograd
+from cifar_lab.training import run
+from cifar_lab.training.prepare import PreparedRun, prepare_run
+from cifar_lab.training.tuning import keeping_freed_memory
 
 # model: (batch size, steps a turn, rounds)
 WORKLOADS = {"simple_cnn": (128, 20, 15), "layer10_cnn": (128, 3, 3), "wrn": (16, 2, 3)}
@@ -48,13 +48,13 @@ def config_for(model: str) -> Config:
 
 
 @cache
-def job_for(model: str) -> Job:
+def prepared_for(model: str) -> PreparedRun:
     config = config_for(model)
-    return prepare_job(config, resolve_hardware(config.trainer))
+    return prepare_run(config, resolve_hardware(config.trainer))
 
 
-def device_of(job: Job) -> torch.device:
-    return torch.device(job.plan.hardware.accelerator)
+def device_of(prepared: PreparedRun) -> torch.device:
+    return torch.device(prepared.plan.hardware.accelerator)
 
 
 def images_per_second(
@@ -83,14 +83,14 @@ def images_per_second(
 class PilImages(Dataset):
     """What torchvision's CIFAR10 class does for each item, with the tutorials' transforms."""
 
-    def __init__(self, job: Job) -> None:
-        self.split = job.dataset.train
+    def __init__(self, prepared: PreparedRun) -> None:
+        self.split = prepared.dataset.train
         self.transform = transforms.Compose(
             [
                 transforms.RandomCrop(32, padding=4),
                 transforms.RandomHorizontalFlip(),
                 transforms.ToTensor(),
-                transforms.Normalize(job.normalization.mean, job.normalization.std),
+                transforms.Normalize(prepared.normalization.mean, prepared.normalization.std),
             ]
         )
 
@@ -106,14 +106,14 @@ class PilImages(Dataset):
 def stock_loader(model: str) -> DataLoader:
     """The workers persist, so that their start, which a real epoch amortises, is not timed."""
     batch, steps, _ = WORKLOADS[model]
-    images = PilImages(job_for(model))
+    images = PilImages(prepared_for(model))
     sampler = RandomSampler(images, num_samples=batch * (steps + 1))
     return DataLoader(images, batch, sampler=sampler, num_workers=2, persistent_workers=True)
 
 
 def stock(model: str) -> float:
-    job = job_for(model)
-    network = job.new_network().to(device_of(job))
+    prepared = prepared_for(model)
+    network = prepared.new_network().to(device_of(prepared))
     optimizer = torch.optim.Adam(network.parameters(), 1e-3)
     return images_per_second(network, optimizer, stock_loader(model), bf16=False)
 
@@ -121,11 +121,13 @@ def stock(model: str) -> float:
 def bare(model: str) -> float:
     """The tuned path with nothing around it. It shares no data code with cifar_lab."""
     batch, steps, _ = WORKLOADS[model]
-    job = job_for(model)
-    device = device_of(job)
-    stored = torch.from_numpy(job.dataset.train.images).to(device)
-    labels = torch.from_numpy(job.dataset.train.labels).to(device)
-    mean, std = 255 * torch.tensor([job.normalization.mean, job.normalization.std], device=device)
+    prepared = prepared_for(model)
+    device = device_of(prepared)
+    stored = torch.from_numpy(prepared.dataset.train.images).to(device)
+    labels = torch.from_numpy(prepared.dataset.train.labels).to(device)
+    mean, std = 255 * torch.tensor(
+        [prepared.normalization.mean, prepared.normalization.std], device=device
+    )
     grid, each = torch.arange(32, device=device), torch.arange(batch, device=device)[:, None, None]
 
     def batches() -> Iterable[tuple[Tensor, Tensor]]:
@@ -139,11 +141,11 @@ def bare(model: str) -> float:
 
     torch.backends.cudnn.benchmark = torch.backends.cuda.matmul.allow_tf32 = True
     with keeping_freed_memory():
-        network = job.new_network().to(device, memory_format=torch.channels_last)
-        if job.plan.hardware.winograd:
+        network = prepared.new_network().to(device, memory_format=torch.channels_last)
+        if prepared.plan.hardware.winograd:
             use_winograd(network)
         optimizer = torch.optim.Adam(network.parameters(), 1e-3, fused=True)
-        bf16 = job.plan.hardware.precision == "bf16-mixed"
+        bf16 = prepared.plan.hardware.precision == "bf16-mixed"
         return images_per_second(network, optimizer, batches(), bf16)
 
 

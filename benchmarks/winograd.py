@@ -13,9 +13,9 @@ from torch import Tensor, nn
 
 from benchmarks.speed import ratio
 from cifar_lab.config.compose import compose
-from cifar_lab.models.build import build_network
-from cifar_lab.training.tuning import keeping_freed_memory
+from cifar_lab.config.networks import build_network
 from cifar_lab.kernels.modules import use_winograd
+from cifar_lab.training.tuning import keeping_freed_memory
 
 BATCH_SIZES = {
     "model=simple_cnn": 128,

@@ -20,10 +20,18 @@ class Interrupted(BaseException):
         self.signal_number = signal_number
 
 
+class OutOfTime(Interrupted):
+    """`trainer.max_time` has passed. It was asked for, so the command still succeeds."""
+
+    def __init__(self, signal_number: int = 0) -> None:
+        super().__init__(signal_number)
+
+
 def did_you_mean(typed: str, known: Iterable[str]) -> str:
     """Return a sentence, with a leading space, that offers the nearest name; or nothing."""
-    nearest = difflib.get_close_matches(typed.lower(), list(known), n=1)
-    return f" Did you mean {nearest[0]}?" if nearest else ""
+    by_lower_case = {name.lower(): name for name in known}
+    nearest = difflib.get_close_matches(typed.lower(), by_lower_case, n=1)
+    return f" Did you mean {by_lower_case[nearest[0]]}?" if nearest else ""
 
 
 def require_extra(extra: str, purpose: str, *modules: str) -> None:

@@ -15,11 +15,13 @@ def main() -> None:
     add("--whole", action="store_true", help="ignore the run's trainer.limit_test_batches")
     options = parser.parse_args()
     with console.short_errors():
-        from cifar_lab.inference.evaluation import evaluate, evaluation_text
+        from cifar_lab.inference.evaluation import evaluate, evaluation_text, own_metrics
         from cifar_lab.runs.model import load_model
 
         model = load_model(options.run, options.weights, options.trust_code)
-        console.say(evaluation_text(evaluate(model, options.data, options.tta, options.whole)))
+        metrics = own_metrics(model, options.trust_code)
+        predictions = evaluate(model, options.data, options.tta, options.whole)
+        console.say(evaluation_text(predictions, metrics))
 
 
 if __name__ == "__main__":

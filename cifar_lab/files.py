@@ -6,6 +6,7 @@ import shutil
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 import platformdirs
 
@@ -62,7 +63,7 @@ def writing_csv(path: Path) -> Iterator[Callable[[Iterable[object]], None]]:
             staged.open("w", encoding="utf-8", errors="replace", newline="") as file,
         ):
             writer = csv.writer(file)
-            yield lambda row: writer.writerow(map(_as_text, row))
+            yield lambda row: writer.writerow(map(as_cell, row))
         with writing(path):
             staged.replace(path)
     finally:
@@ -70,7 +71,7 @@ def writing_csv(path: Path) -> Iterator[Callable[[Iterable[object]], None]]:
             staged.unlink()
 
 
-def _as_text(cell: object) -> object:
+def as_cell(cell: Any) -> Any:
     """A spreadsheet would run text that starts like a formula, unless an apostrophe leads."""
     is_formula = isinstance(cell, str) and cell.lstrip(" ").startswith(tuple("=+-@\t\r"))
     return f"'{cell}" if is_formula else cell

@@ -12,7 +12,11 @@ def main() -> None:
     parser = argparse.ArgumentParser("python -m cifar_lab.report", description=__doc__)
     add = parser.add_argument
     add("paths", nargs="+", metavar="PATH", help="a run, or a folder with runs at any depth")
-    add("--metric", default="test_accuracy", help="such as val_accuracy; default: %(default)s")
+    add(
+        "--metric",
+        default="test_accuracy",
+        help="a summary's figure or a column; default: %(default)s",
+    )
     add("--baseline", metavar="'KEY=VALUE ...'", help="the group to compare with; default: first")
     add("--html", type=Path, metavar="FILE", help="write one page with the tables and plots")
     add("--csv", type=Path, metavar="FILE", help="write the table")

@@ -1,6 +1,6 @@
 """Train a classifier: python -m cifar_lab.train [-m] [+experiment=NAME] [key=value ...]"""
 
-from cifar_lab.config.command import parse_command, print_config
+from cifar_lab.config.command import parse_command
 from cifar_lab.console import short_errors
 from cifar_lab.imports import quick_imports
 from cifar_lab.sweeps import sweep
@@ -9,15 +9,13 @@ from cifar_lab.sweeps import sweep
 def main() -> None:
     with short_errors():
         command = parse_command()
-        if command.show:
-            print_config(command)
-        elif command.multirun:
-            sweep(command.composer, command.overrides)
-        else:
-            composed = command.composer.compose_run(command.overrides)
+        if command and command.multirun:
+            sweep(command.loader, command.overrides)
+        elif command:
+            composed = command.loader.compose_run(command.overrides)
             with quick_imports():  # late, so that a typo need not wait for torch
                 from cifar_lab.training import run
-            run(composed.config, composed.run_dir)
+            run(composed.config, composed.run_dir, notices=composed.notices)
 
 
 if __name__ == "__main__":

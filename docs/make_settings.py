@@ -1,10 +1,17 @@
 """Print docs/settings.md from the schema and conf/. `make docs` rewrites the page."""
 
 from itertools import groupby
-from typing import Annotated, Any, Literal, get_args, get_origin
 
-from cifar_lab.config.compose import CONF_DIR, Composer
-from cifar_lab.config.settings import COMMAND_KEYS, is_recipe, is_under, schema_fields, spell
+from cifar_lab.config.choices import CONF_DIR
+from cifar_lab.config.compose import ConfigLoader
+from cifar_lab.config.settings import (
+    COMMAND_KEYS,
+    is_recipe,
+    is_under,
+    listed_values,
+    schema_fields,
+    spell,
+)
 
 INTRODUCTION = """# Settings
 
@@ -24,12 +31,6 @@ Of Hydra's own settings, these apply: `hydra.run.dir`, `hydra.sweep.dir`, `hydra
 `-m`, `--cfg`, `--config-dir`, `--config-path` and `--config-name` work as usual."""
 
 
-def choices(annotation: Any) -> list[str]:
-    if get_origin(annotation) is Annotated:
-        return choices(get_args(annotation)[0])
-    return list(map(str, get_args(annotation))) if get_origin(annotation) is Literal else []
-
-
 def comment_of(experiment: str) -> str:
     lines = (CONF_DIR / "experiment" / f"{experiment}.yaml").read_text().splitlines()
     return " ".join(
@@ -38,18 +39,19 @@ def comment_of(experiment: str) -> str:
 
 
 def page() -> str:
-    composer = Composer()
+    loader = ConfigLoader()
     lines = [INTRODUCTION, "", "## Choices", "", "| Group | Choices |", "|---|---|"]
     for group in ("model", "data", "optimizer", "scheduler", "logger", "search"):
-        lines.append(f"| `{group}=` | {', '.join(f'`{c}`' for c in composer.choices_of(group))} |")
+        lines.append(f"| `{group}=` | {', '.join(f'`{c}`' for c in loader.choices_of(group))} |")
     lines += ["", "| `+experiment=` | What it is |", "|---|---|"]
-    lines += [f"| `{name}` | {comment_of(name)} |" for name in composer.choices_of("experiment")]
+    lines += [f"| `{name}` | {comment_of(name)} |" for name in loader.choices_of("experiment")]
     by_section = groupby(schema_fields(), lambda item: item[0].rpartition(".")[0].split(".")[0])
     for section, fields in by_section:
         lines += ["", f"## {section or 'General'}", ""]
         lines += ["| Setting | Default | Recipe | Meaning |", "|---|---|---|---|"]
         for key, field in fields:
-            listed = "" if key.endswith(".name") else ", ".join(choices(field.annotation))
+            is_obvious = key.endswith(".name") or field.annotation is bool
+            listed = "" if is_obvious else ", ".join(listed_values(field.annotation))
             meaning = field.description + (f" One of: {listed}." if listed else "")
             recipe = "yes" if is_recipe(key) else "" if is_under(key, *COMMAND_KEYS) else "no"
             lines.append(f"| `{key}` | `{spell(field.default) or ' '}` | {recipe} | {meaning} |")

@@ -18,8 +18,8 @@ class Signal(Callback):
         self.steps, self.number, self.rank, self.times = steps, signal.Signals[name], rank, times
 
     def on_train_batch_start(self, trainer, module, batch, index):
-        share = batch.share
-        if share.step + 1 in self.steps and share.done_after and module.team.rank == self.rank:
+        place = batch.place
+        if place.step + 1 in self.steps and place.done_after and trainer.global_rank == self.rank:
             for _ in range(self.times):
                 os.kill(os.getpid(), self.number)
 
@@ -29,7 +29,7 @@ class Fail(Callback):
         self.step, self.rank = step, rank
 
     def on_train_batch_start(self, trainer, module, batch, index):
-        if batch.share.step + 1 == self.step and module.team.rank == self.rank:
+        if batch.place.step + 1 == self.step and trainer.global_rank == self.rank:
             raise ZeroDivisionError("a planted bug")
 
 
@@ -40,9 +40,9 @@ class Poison(Callback):
         self.step, self.what = step, what
 
     def on_train_batch_start(self, trainer, module, batch, index):
-        self.now = batch.share.step + 1 == self.step
+        self.now = batch.place.step + 1 == self.step
         if self.now and self.what == "loss":
-            batch.examples.images.fill_(float("nan"))
+            batch.images.fill_(float("nan"))
 
     def on_after_backward(self, trainer, module):
         if self.now and self.what == "gradient":
@@ -56,20 +56,20 @@ class Watch(Callback):
         self.folder = Path(folder)
 
     def on_train_batch_end(self, trainer, module, outputs, batch, index):
-        if batch.examples is not None:
+        if not batch.is_idle:
             line = {
-                "step": batch.share.step + 1,
+                "step": batch.place.step + 1,
                 "global_step": trainer.global_step,
                 "lr": trainer.optimizers[0].param_groups[0]["lr"],
-                "images": batch.examples.images.double().sum((1, 2, 3)).tolist(),
-                "side": batch.examples.images.shape[-1],
+                "images": batch.images.double().sum((1, 2, 3)).tolist(),
+                "side": batch.images.shape[-1],
                 "training": module.network.training,
                 "syncs": getattr(trainer.model, "require_forward_param_sync", None),
                 "threads": torch.get_num_threads(),
                 "nccl_debug": os.environ.get("NCCL_DEBUG"),
                 "pid": os.getpid(),
             }
-            with (self.folder / f"rank{module.team.rank}.jsonl").open("a") as file:
+            with (self.folder / f"rank{trainer.global_rank}.jsonl").open("a") as file:
                 file.write(json.dumps(line) + "\n")
 
     def on_validation_batch_start(self, trainer, module, *_):
@@ -91,9 +91,9 @@ class AwaitUpdate(Callback):
         self.waiting, self.seen = Path(folder, "waiting"), Path(folder, "seen")
 
     def on_train_batch_start(self, trainer, module, batch, index):
-        if batch.share.step == 0:
+        if batch.place.step == 0:
             wait_for(self.waiting.exists)
-        elif batch.share.step == 1:
+        elif batch.place.step == 1:
             weight = module.network.head.weight
             before = weight.detach().clone()
             self.waiting.touch()

@@ -3,7 +3,7 @@ import shlex
 
 import pytest
 
-from cifar_lab.config.compose import Composer
+from cifar_lab.config.compose import ConfigLoader
 from cifar_lab.sweeps.space import Space
 from docs.make_settings import page
 from tests.helpers import ROOT
@@ -29,13 +29,13 @@ def test_the_documented_commands_compose(tmp_path):
     assert len(COMMANDS) > 10
     (tmp_path / "model").mkdir()
     (tmp_path / "model" / "mine.yaml").write_text("_target_: my_models.Net")
-    composer, saved_run = Composer(tmp_path), str(ROOT / "tests" / "fixtures" / "run_v1")
+    loader, saved_run = ConfigLoader(tmp_path), str(ROOT / "tests" / "fixtures" / "run_v1")
     for command in COMMANDS:
         words = shlex.split(command.replace("RUN_DIR", saved_run))
-        space = Space.of(composer, [word for word in words if "=" in word])
+        space = Space.of(loader, [word for word in words if "=" in word])
         assert "-m" in words or not space.varied, command
         for point in [{}] if space.has_intervals else space.grid():
-            composer.compose([*space.fixed, *(f"{key}={value}" for key, value in point.items())])
+            loader.compose([*space.fixed, *(f"{key}={value}" for key, value in point.items())])
 
 
 @pytest.mark.parametrize("path", PAGES, ids=lambda path: path.name)

@@ -7,16 +7,11 @@ from pathlib import Path
 import yaml
 from omegaconf import OmegaConf
 
-from cifar_lab.config.compose import CONF_DIR, Composer
-from cifar_lab.config.overrides import key_of
-from cifar_lab.config.settings import is_under
-from cifar_lab.console import notice
+from cifar_lab.config.choices import CONF_DIR, GROUPS
+from cifar_lab.config.completion import print_completion
+from cifar_lab.config.compose import ConfigLoader
 
-_GROUPS = ("experiment", "model", "data", "optimizer", "scheduler", "logger", "search")
-_HONOURED_HYDRA_KEYS = (
-    "hydra.run.dir", "hydra.sweep.dir", "hydra.sweeper.params", "hydra.launcher",
-    "hydra/launcher", "hydra.searchpath", "hydra.mode", "hydra.job.name",
-)  # fmt: skip
+_INFO = ("all", "config", "defaults", "defaults-tree", "plugins", "searchpath")
 _EXAMPLES = """examples:
   python -m cifar_lab.train +experiment=demo
   python -m cifar_lab.train +experiment=wrn_amp trainer.devices=2
@@ -26,16 +21,35 @@ _EXAMPLES = """examples:
 
 @dataclass(frozen=True)
 class Command:
-    composer: Composer
+    loader: ConfigLoader
     overrides: list[str]
     multirun: bool
-    show: str | None
 
 
-def parse_command() -> Command:
-    choices = "\n".join(
-        f"  {group}: {', '.join(Composer().choices_of(group))}" for group in _GROUPS
-    )
+def parse_command() -> Command | None:
+    """None for a flag that only asks a question, which is answered here."""
+    parser = _parser()
+    arguments = parser.parse_intermixed_args()
+    loader = ConfigLoader(arguments.config_dir, arguments.config_path, arguments.config_name)
+    overrides, info = arguments.overrides, arguments.info
+    if info and "=" in info:  # argparse took the first override for the flag's value
+        overrides, info = [info, *overrides], "all"
+    if info and info not in _INFO:
+        parser.error(f"--info takes one of: {', '.join(_INFO)}")
+    if arguments.shell_completion:
+        print_completion(overrides, parser)
+    elif info:
+        _print_info(loader, overrides, info)
+    elif arguments.cfg:
+        _print_config(loader, overrides, arguments.cfg)
+    else:
+        return Command(loader, overrides, arguments.multirun or "hydra.mode=MULTIRUN" in overrides)
+    return None
+
+
+def _parser() -> argparse.ArgumentParser:
+    by_group = {group: ConfigLoader().choices_of(group) for group in GROUPS}
+    choices = "\n".join(f"  {group}: {', '.join(c)}" for group, c in by_group.items() if c)
     parser = argparse.ArgumentParser(
         "python -m cifar_lab.train",
         description="Train an image classifier. `--cfg job` lists every setting.",
@@ -47,21 +61,24 @@ def parse_command() -> Command:
     add("-m", "--multirun", action="store_true", help="sweep over comma-separated values")
     add("-c", "--cfg", choices=["job", "hydra", "all"], help="print the config and stop")
     add("--resolve", action="store_true", help="accepted as in Hydra; `--cfg job` always resolves")
+    add("-i", "--info", nargs="?", const="all", help=f"print Hydra's view: {', '.join(_INFO)}")
+    add("-sc", "--shell-completion", action="store_true", help="with install=bash or install=zsh")
     add("-cd", "--config-dir", type=Path, help="your own folder of model/, experiment/, ...")
     add("-cp", "--config-path", type=Path, default=CONF_DIR, help="a folder in place of conf/")
     add("-cn", "--config-name", default="config", help="the main file in that folder")
-    arguments = parser.parse_intermixed_args()
-    for key in map(key_of, arguments.overrides):
-        if key.startswith(("hydra.", "hydra/")) and not is_under(key, *_HONOURED_HYDRA_KEYS):
-            notice(f"{key} has no effect: cifar_lab keeps its own directories, logs and sweeper.")
-    composer = Composer(arguments.config_dir, arguments.config_path, arguments.config_name)
-    multirun = arguments.multirun or "hydra.mode=MULTIRUN" in arguments.overrides
-    return Command(composer, arguments.overrides, multirun, arguments.cfg)
+    return parser
 
 
-def print_config(command: Command) -> None:
-    composed = command.composer.compose(command.overrides)
-    if command.show != "job":
+def _print_config(loader: ConfigLoader, overrides: list[str], part: str) -> None:
+    composed = loader.compose(overrides)
+    if part != "job":
         print(OmegaConf.to_yaml({"hydra": composed.hydra_config.hydra}), end="")
-    if command.show != "hydra":
+    if part != "hydra":
         print(yaml.safe_dump(composed.config.model_dump(), sort_keys=False), end="")
+
+
+def _print_info(loader: ConfigLoader, overrides: list[str], part: str) -> None:
+    loader.hydra_settings(overrides)  # for its short errors
+    with loader.hydra() as instance:
+        if instance.hydra is not None:
+            instance.hydra.show_info(part, loader.config_name, loader.tidy(overrides))

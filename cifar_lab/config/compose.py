@@ -1,34 +1,51 @@
 """From overrides to a checked Config, through Hydra."""
 
+import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, Self, cast
 
 import hydra
 import yaml
 from hydra.core.config_store import ConfigStore
 from hydra.core.global_hydra import GlobalHydra
 from hydra.core.hydra_config import HydraConfig
+from hydra.core.singleton import Singleton
+from hydra.core.utils import JobRuntime
 from hydra.errors import HydraException
+from hydra.version import VersionBase
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from cifar_lab.config.choices import CONF_DIR, DEFAULT_GROUPS, GROUPS, choices_in
+from cifar_lab.config.inheritance import remove_null_entries, settle_targets
+from cifar_lab.config.layers import SCHEMA, Layer, layers_of
 from cifar_lab.config.overrides import key_of, tidy
 from cifar_lab.config.saved import resumed_config
-from cifar_lab.config.schema import Config
+from cifar_lab.config.schema import Config, DataConfig, LoggerConfig
 from cifar_lab.config.settings import differing_keys, flatten, is_under, parse_config
+from cifar_lab.config.user_files import UserFolderSource, as_experiment
 from cifar_lab.errors import CifarLabError, require_extra
 from cifar_lab.files import user_path
 
-_PACKAGE = Path(__file__).resolve().parents[1]
-# A wheel carries conf/ inside the package; a checkout has it alongside.
-CONF_DIR = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
+Settings = Config | Mapping[str, Any]
+"""A whole config, or any part of one: a dict, or the DictConfig of a user's own Hydra app."""
 _SUBMITIT_CHOICES = ("hydra/launcher=slurm", "hydra/launcher=submitit")
+_HONOURED_HYDRA_KEYS = (
+    "hydra.run.dir", "hydra.sweep.dir", "hydra.sweeper.params", "hydra.launcher",
+    "hydra/launcher", "hydra.searchpath", "hydra.mode", "hydra.job.name",
+)  # fmt: skip
+_GIVEN = "given"  # the group under which Hydra finds settings that came as an object
+_OUTLIVING_A_CHOICE = {
+    "model": {"gradient_checkpointing"},
+    "data": DataConfig.model_fields.keys() - {"name", "download"},
+    "logger": LoggerConfig.model_fields.keys() - {"name"},
+}
 
-ConfigStore.instance().store(name="schema_defaults", node=Config().model_dump())
+ConfigStore.instance().store(name=SCHEMA, node=Config().model_dump())
 
 
 @dataclass(frozen=True)
@@ -45,6 +62,7 @@ class Composed:
     run_dir: Destination
     sweep_dir: Destination
     hydra_config: DictConfig
+    notices: tuple[str, ...] = ()
 
     @property
     def uses_launcher(self) -> bool:
@@ -53,20 +71,53 @@ class Composed:
 
 
 @dataclass(frozen=True)
-class Composer:
+class ConfigLoader:
     """Composes configs from conf/, and from a user's folder of the same shape."""
 
     config_dir: Path | None = None
     config_path: Path = CONF_DIR
     config_name: str = "config"
+    given: Settings | None = None
+    """Settings that count as one more experiment."""
+
+    @classmethod
+    def for_call(
+        cls, arguments: Sequence[str | Settings], config_dir: str | os.PathLike[str] | None
+    ) -> tuple[Self, list[str]]:
+        """The loader and the overrides for the arguments of `fit`, `sweep` or `compose`."""
+        loader = cls(Path(config_dir) if config_dir else None)
+        if arguments and isinstance(given := arguments[0], Config | Mapping):
+            if isinstance(given, DictConfig):  # now, while the caller's own Hydra is in place
+                with _as_short_errors():
+                    given = _resolved(given)
+            loader, arguments = replace(loader, given=given), arguments[1:]
+        if wrong := [argument for argument in arguments if not isinstance(argument, str)]:
+            raise CifarLabError(
+                f"Cannot use {wrong[0]!r} as an override. Give at most one config, and then "
+                "each override as a string of its own."
+            )
+        return loader, cast(list[str], list(arguments))
 
     @contextmanager
     def hydra(self) -> Iterator[GlobalHydra]:
+        """A Hydra of our own. One that the caller has set up is put back afterwards."""
         for folder in (self.config_dir, self.config_path):
             if folder is not None and not folder.is_dir():
                 raise CifarLabError(f"There is no config folder {folder}. Check the path.")
-        with hydra.initialize_config_dir(str(self.config_path.resolve()), "train", "1.3"):
+        kinds, singletons = (
+            (GlobalHydra, HydraConfig, JobRuntime, VersionBase),
+            Singleton._instances,
+        )
+        callers: dict[type, Any] = {
+            kind: singletons.pop(kind) for kind in kinds if kind in singletons
+        }
+        try:
+            hydra.initialize_config_dir(str(self.config_path.resolve()), "train", "1.3")
             yield GlobalHydra.instance()
+        finally:
+            for kind in kinds:
+                singletons.pop(kind, None)
+            singletons.update(callers)
 
     def tidy(self, overrides: Sequence[str]) -> list[str]:
         tidied = [tidy(override, self.choices_of) for override in overrides]
@@ -74,37 +125,24 @@ class Composer:
             require_extra("slurm", "That launcher", "submitit")
         if self.config_dir is not None and "hydra.searchpath" not in map(key_of, tidied):
             folder = str(self.config_dir.resolve()).replace('"', '\\"')
-            tidied.append(f'hydra.searchpath=["file://{folder}"]')
-        for override in overrides if self.config_dir else ():
-            group, _, choice = override.lstrip("+").partition("=")
-            if choice in self.choices_of(group):
-                file = Path(self.config_dir or "", group, f"{choice}.yaml")
-                if file.is_file() and not file.read_bytes().strip():
-                    raise CifarLabError(f"{file} is empty. Write its settings into it.")
-        return tidied
+            tidied.append(f'hydra.searchpath=["{UserFolderSource.scheme()}://{folder}"]')
+        return tidied if self.given is None else [*self._store_given(tidied), *tidied]
 
     def choices_of(self, group: str) -> list[str]:
-        folders = [self.config_path, *([self.config_dir] if self.config_dir else [])]
-        names = {
-            file.relative_to(folder / group).with_suffix("").as_posix()
-            for folder in folders
-            if group.isidentifier()
-            for file in (folder / group).rglob("*.yaml")
-        }
-        return sorted(names)
+        return choices_in(filter(None, (self.config_path, self.config_dir)), group)
 
     def compose(self, overrides: Sequence[str]) -> Composed:
-        with self.hydra(), _as_short_errors():
-            tree = self._compose(overrides)
-            settings = _settings_of(tree)
+        with self.hydra():
+            tree, settings, notices = self._settle(overrides)
             resume = settings.get("resume")
             if isinstance(resume, str) and resume not in ("", "auto"):
-                config = resumed_config(user_path(resume), self._changes(overrides, tree))
+                config = resumed_config(user_path(resume), self._changes(overrides, settings))
             else:
+                remove_null_entries(settings)
                 config = parse_config(settings)
-            return Composed(
-                config, _destination(tree.hydra.run), _destination(tree.hydra.sweep), tree
-            )
+            with _as_short_errors():
+                directories = _destination(tree.hydra.run), _destination(tree.hydra.sweep)
+            return Composed(config, *directories, tree, tuple(notices))
 
     def compose_run(self, overrides: Sequence[str]) -> Composed:
         composed = self.compose(overrides)
@@ -116,43 +154,89 @@ class Composer:
     def hydra_settings(self, overrides: Sequence[str]) -> DictConfig:
         """The unchecked config, for reading how to sweep before any job is known."""
         with self.hydra(), _as_short_errors():
-            return self._compose(overrides)
+            return hydra.compose(self.config_name, self.tidy(overrides), return_hydra_config=True)
 
-    def _compose(self, overrides: Sequence[str]) -> DictConfig:
-        return hydra.compose(self.config_name, self.tidy(overrides), return_hydra_config=True)
+    def _settle(self, overrides: Sequence[str]) -> tuple[DictConfig, dict[str, Any], list[str]]:
+        with _as_short_errors():
+            tidied = self.tidy(overrides)
+            tree = hydra.compose(self.config_name, tidied, return_hydra_config=True)
+            HydraConfig.instance().set_config(tree)  # for ${hydra:...} in users' files
+            own_keys = [str(key) for key in tree if key != "hydra"]
+            settings = _resolved(OmegaConf.masked_copy(tree, own_keys))
+            layers = layers_of(tree, tidied)
+        notices = settle_targets(settings, layers, _typed_groups(tidied))
+        return tree, settings, [*notices, *_idle_hydra_settings(layers, overrides)]
 
-    def _changes(self, overrides: Sequence[str], tree: DictConfig) -> dict[str, Any]:
+    def _store_given(self, overrides: Sequence[str]) -> list[str]:
+        """Make the given settings a file to Hydra, and return the overrides that load it."""
+        removed = []
+        if isinstance(self.given, Config):
+            # A whole config spells out its choices, and they make way for those that were typed.
+            settings, typed = _escaped(self.given.model_dump()), _typed_groups(overrides)
+            removed = [f"~{group}" for group in DEFAULT_GROUPS if group not in typed]
+            for group in typed & settings.keys():
+                kept = _OUTLIVING_A_CHOICE.get(group, ())
+                settings[group] = {k: v for k, v in settings[group].items() if k in kept}
+        else:
+            settings = as_experiment(_escaped(self.given), self.choices_of, "The config")
+        ConfigStore.instance().store("config", settings, _GIVEN)
+        return [*removed, f"+{_GIVEN}@_global_=config"]
+
+    def _changes(self, overrides: Sequence[str], settings: dict[str, Any]) -> dict[str, Any]:
         """What the user asked for: the keys that they named, and those that their choices set."""
-        asked = flatten(_settings_of(tree))
-        changed = differing_keys(asked, flatten(_settings_of(self._compose([]))))
+        asked = flatten(settings)
+        changed = differing_keys(asked, flatten(replace(self, given=None)._settle([])[1]))
         named = [key_of(override) for override in overrides]
         named = [f"{key}.name" if self.choices_of(key) else key for key in named]
+        named += flatten(self.given) if isinstance(self.given, Mapping) else ()
         return {
             key: value for key, value in asked.items() if key in changed or is_under(key, *named)
         }
 
 
-def compose(*overrides: str, config_dir: str | Path | None = None) -> Config:
+def compose(*overrides: str | Settings, config_dir: str | os.PathLike[str] | None = None) -> Config:
     """Return the checked config that the command line would make of these overrides."""
-    return Composer(Path(config_dir) if config_dir else None).compose(overrides).config
+    loader, texts = ConfigLoader.for_call(overrides, config_dir)
+    return loader.compose(texts).config
 
 
 def default_run_dir() -> Destination:
-    return _destination(Composer().hydra_settings([]).hydra.run)
+    return ConfigLoader().compose([]).run_dir
 
 
-def _settings_of(tree: DictConfig) -> dict[str, Any]:
-    HydraConfig.instance().set_config(tree)  # for ${hydra:...} in users' files
-    keys = [str(key) for key in tree if key != "hydra"]
-    plain = OmegaConf.to_container(
-        OmegaConf.masked_copy(tree, keys), resolve=True, throw_on_missing=True
-    )
-    return cast(dict[str, Any], plain)
+def _typed_groups(tidy_overrides: Sequence[str]) -> set[str]:
+    chosen = (override for override in tidy_overrides if not override.startswith(("++", "~")))
+    return set(map(key_of, chosen)) & set(GROUPS)
+
+
+def _idle_hydra_settings(layers: Sequence[Layer], overrides: Sequence[str]) -> Iterator[str]:
+    in_files = [key for layer in layers for key in flatten(layer.section("hydra"), "hydra.")]
+    typed = [key for key in map(key_of, overrides) if key.startswith(("hydra.", "hydra/"))]
+    idle = [key for key in (*in_files, *typed) if not is_under(key, *_HONOURED_HYDRA_KEYS)]
+    for key in dict.fromkeys(
+        "hydra.callbacks" if is_under(k, "hydra.callbacks") else k for k in idle
+    ):
+        yield f"{key} has no effect: cifar_lab keeps its own directories, logs and sweeper."
+
+
+def _resolved(tree: DictConfig) -> dict[str, Any]:
+    return cast(dict[str, Any], OmegaConf.to_container(tree, resolve=True, throw_on_missing=True))
+
+
+def _escaped(value: Any) -> Any:
+    """Text in an object is final, and Hydra must not interpolate it."""
+    if isinstance(value, Mapping):
+        return {key: item if key == "hydra" else _escaped(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(_escaped, value))
+    if isinstance(value, str | os.PathLike):
+        return re.sub(r"(\\*)\$\{", r"\1\1\\${", os.fspath(value))
+    return value
 
 
 def _destination(node: DictConfig) -> Destination:
     unresolved = cast(dict[str, Any], OmegaConf.to_container(node))["dir"]
-    return Destination(user_path(node.dir), from_clock="${now:" in unresolved)
+    return Destination(user_path(node.dir), from_clock="${now:" in str(unresolved))
 
 
 @contextmanager

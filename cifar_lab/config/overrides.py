@@ -7,6 +7,7 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override, Quote, QuotedString
 from hydra.errors import HydraException
 
+from cifar_lab.config.choices import ADDED_GROUPS, find_choice
 from cifar_lab.errors import CifarLabError, did_you_mean
 
 _PATH_KEYS = ("data.root", "resume", "init_from", "hydra.run.dir", "hydra.sweep.dir")
@@ -41,8 +42,9 @@ def tidy(override: str, choices_of: Callable[[str], list[str]], sweeping: bool =
         return override
     value = override.partition("=")[2]
     group = key.removesuffix(".name")
-    if value in choices_of(group):
-        key = group  # reports write model.name=wrn, which must not merely rename another model
+    if choice := find_choice(value, choices_of(group)):
+        # Reports write model.name=wrn, which must not merely rename another model.
+        key, value = group, choice
     choices = choices_of(key)
     if not choices:
         # The schema, not Hydra, refuses unknown keys, since it can suggest the right one.
@@ -54,7 +56,7 @@ def tidy(override: str, choices_of: Callable[[str], list[str]], sweeping: bool =
         )
     if key == "experiment":  # whether or not Hydra sees a `# @package` line in the file
         return f"+experiment@_global_={value}"
-    return f"+{key}={value}" if key == "search" else f"{key}={value}"
+    return f"+{key}={value}" if key in ADDED_GROUPS else f"{key}={value}"
 
 
 def _needs_quotes(override: str, sweeping: bool) -> bool:

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 
 from cifar_lab.config.hardware import Hardware
-from cifar_lab.config.schema import Config
+from cifar_lab.config.schema import Config, OptimizerConfig
 from cifar_lab.errors import CifarLabError
 
 
@@ -32,9 +32,7 @@ class Plan:
 
     @property
     def lr_scale(self) -> float:
-        optimizer = self.config.optimizer
-        ratio = self.config.data.batch_size / optimizer.reference_batch_size
-        return ratio if optimizer.scale_lr else 1.0
+        return lr_scale(self.config)
 
     @property
     def peak_lr(self) -> float:
@@ -42,7 +40,9 @@ class Plan:
 
     @property
     def scored_val_images(self) -> int:
-        return self._within(self.config.trainer.limit_val_batches, self.val_images)
+        trainer = self.config.trainer
+        limits = (trainer.limit_val_batches, trainer.overfit_batches or 1.0)
+        return min(self._within(limit, self.val_images) for limit in limits)
 
     @property
     def scored_test_images(self) -> int:
@@ -94,7 +94,8 @@ def make_plan(config: Config, hardware: Hardware, train_images: int, test_images
             f"data.batch_size={batch} is more than the {train_images:,} training images. "
             "Make it smaller."
         )
-    per_epoch = _limited(trainer.limit_train_batches, train_images // batch)
+    limits = (trainer.limit_train_batches, trainer.overfit_batches or 1.0)
+    per_epoch = min(limited(limit, train_images // batch) for limit in limits)
     budgets = [(trainer.max_epochs or -1) * per_epoch, trainer.max_steps or -1]
     steps = min(budget for budget in budgets if budget > 0)
     return Plan(config, hardware, train_images, val_images, test_images, per_epoch, steps)
@@ -118,21 +119,31 @@ def check_settings(config: Config, hardware: Hardware) -> None:
             f"In {hardware.precision}, the small updates of average.decay would round to nothing. "
             "Use trainer.precision=bf16-mixed."
         )
-    uses_momentum = optimizer.name in ("sgd", "muon")
-    if uses_momentum and optimizer.nesterov and optimizer.momentum == 0:
+    if not isinstance(optimizer, OptimizerConfig):
+        if trainer.share_optimizer_state and hardware.workers > 1:
+            raise CifarLabError(
+                "trainer.share_optimizer_state needs a built-in optimizer, whose state exists "
+                "before the first step. Set it to false."
+            )
+    elif optimizer.name in ("sgd", "muon") and optimizer.nesterov and optimizer.momentum == 0:
         raise CifarLabError("optimizer.nesterov=true needs optimizer.momentum above 0.")
+
+
+def lr_scale(config: Config) -> float:
+    ratio = config.data.batch_size / config.optimizer.reference_batch_size
+    return ratio if config.optimizer.scale_lr else 1.0
 
 
 def within_limit(limit: int | float, images: int, batch_size: int) -> int:
     """How many images an evaluation scores under a limit on its batches."""
-    return min(images, _limited(limit, math.ceil(images / batch_size)) * batch_size)
+    return min(images, limited(limit, math.ceil(images / batch_size)) * batch_size)
 
 
 def _chunks(config: Config, hardware: Hardware) -> int:
     return hardware.devices_per_step * config.trainer.accumulate_grad_batches
 
 
-def _limited(limit: int | float, batches: int) -> int:
+def limited(limit: int | float, batches: int) -> int:
     """Apply a count or a fraction. A fraction above 0 keeps at least one batch."""
     if isinstance(limit, int):
         return min(limit, batches)

@@ -6,11 +6,12 @@ from typing import Any
 
 import yaml
 
+from cifar_lab.config.inheritance import name_of, remove_null_entries
 from cifar_lab.config.schema import Config
 from cifar_lab.config.settings import assign, flatten, parse_config, saved_settings
+from cifar_lab.config.trust import require_own_code
 from cifar_lab.errors import CifarLabError
 from cifar_lab.files import write_atomically
-from cifar_lab.models import BUILT_IN_PREFIX
 
 CONFIG_FILE = "config.yaml"
 
@@ -39,31 +40,22 @@ def read_settings(directory: Path) -> dict[str, Any]:
 def resumed_config(directory: Path, changes: Mapping[str, Any]) -> Config:
     """Lay the settings that the user gave, as dotted keys, over those of a saved run."""
     settings = saved_settings(parse_config(read_settings(directory)))
-    unconfirmed = [
-        str(value)
-        for key, value in flatten(settings).items()
-        if _names_outside_code(key, value) and key not in changes
-    ]
-    if unconfirmed and changes.get("trust_code") is not True:
-        raise CifarLabError(
-            f"{directory / CONFIG_FILE} names code from outside cifar_lab: "
-            f"{', '.join(unconfirmed)}. If you trust the run, add trust_code=true."
-        )
+    saved = flatten(settings)
     root = settings["data"]["root"]
     if root is not None and not Path(root).exists():
         settings["data"]["root"] = None  # another machine: look in the usual place
-    if (
-        changes.get("model._target_", settings["model"]["_target_"])
-        != settings["model"]["_target_"]
-    ):
-        settings["model"] = {}
+    changes = dict(changes)
+    for key in [key for key in changes if key.endswith("._target_")]:
+        section = key.removesuffix("._target_")
+        if changes[key] != saved.get(key):
+            assign(settings, section, {})  # the saved arguments were for another target
+        elif changes.get(f"{section}.name") == name_of(changes[key]):
+            del changes[f"{section}.name"]  # naming the target again does not rename the run
     for key, value in changes.items():
         assign(settings, key, value)
+    remove_null_entries(settings)
+
+    unnamed = {key: value for key, value in flatten(settings).items() if key not in changes}
+    if changes.get("trust_code") is not True:
+        require_own_code(unnamed, directory / CONFIG_FILE, "add trust_code=true")
     return parse_config(settings)
-
-
-def _names_outside_code(key: str, value: Any) -> bool:
-    if key == "model._target_":
-        return not value.startswith(BUILT_IN_PREFIX)
-    is_callback = key.startswith("trainer.callbacks.") and key.endswith("._target_")
-    return is_callback or (key.startswith("trainer.ddp.env.") and "PLUGIN" in key)

@@ -2,34 +2,37 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StringConstraints
+from pydantic import Field, StringConstraints
 
-Count = Annotated[int, Field(ge=1, lt=2**31)]
-CountOrZero = Annotated[int, Field(ge=0, lt=2**31)]
-Positive = Annotated[float, Field(gt=0, le=1e9)]
-NonNegative = Annotated[float, Field(ge=0, le=1e9)]
-Fraction = Annotated[float, Field(ge=0, le=1)]
-BelowOne = Annotated[float, Field(ge=0, lt=1)]
-Text = Annotated[str, StringConstraints(min_length=1)]
-Spelled = BeforeValidator(lambda value: str(value) if type(value) is int else value)
-Portion = Annotated[float, Field(gt=0, le=1)]
+from cifar_lab.config.fields import (
+    BelowOne,
+    ByTarget,
+    Component,
+    Count,
+    CountOrZero,
+    Duration,
+    Fraction,
+    Name,
+    NonNegative,
+    OwnChoice,
+    Portion,
+    Positive,
+    Section,
+    Spelled,
+    StockChoice,
+    Text,
+)
+
 Precision = Literal[
     "auto", "32", "32-true", "bf16", "bf16-mixed", "bf16-true", "16", "16-mixed", "16-true",
     "64", "64-true",
 ]  # fmt: skip
 Views = Literal["none", "mirror", "six", "adaptive"]
+CLASSIFIER = "cifar_lab.Classifier"
 
 
-class Section(BaseModel):
-    model_config = ConfigDict(
-        extra="forbid", strict=True, frozen=True, allow_inf_nan=False, use_attribute_docstrings=True
-    )
-
-
-class ModelConfig(Section):
+class ModelConfig(Component):
     """Further keys, such as `depth`, are the arguments of the network's constructor."""
-
-    model_config = ConfigDict(extra="allow", serialize_by_alias=True)
 
     name: str = "custom"
     """The name shown in plans and reports."""
@@ -38,9 +41,10 @@ class ModelConfig(Section):
     gradient_checkpointing: bool = False
     """Recompute each block in the backward pass instead of storing its activations."""
 
-    @property
-    def arguments(self) -> dict[str, Any]:
-        return dict(self.model_extra or {})
+
+class ModuleConfig(Component):
+    target: str = Field(default=CLASSIFIER, alias="_target_")
+    """The LightningModule: `Classifier`, or a subclass of your own."""
 
 
 class AugmentConfig(Section):
@@ -66,6 +70,8 @@ class AugmentConfig(Section):
     """Training image sizes in pixels, each for an equal share of the steps. Evaluation is at 32."""
     antialias: bool = False
     """Smooth the images as `resolutions` shrinks them."""
+    transforms: dict[Name, Component] = {}
+    """Transforms of one image by a name of your choice, each with a `_target_`, in this order."""
 
 
 class DownloadConfig(Section):
@@ -108,22 +114,35 @@ class DataConfig(Section):
 
 class GroupConfig(Section):
     lr: Positive | None = None
-    """This group's peak rate; null for `optimizer.lr`."""
+    """This group's peak learning rate; null for `optimizer.lr`."""
     weight_decay: NonNegative | None = None
     """This group's decay; null for `optimizer.weight_decay`."""
 
 
-class OptimizerConfig(Section):
-    name: Literal["sgd", "adam", "adamw", "muon"] = "adam"
-    """The optimizer; choose it with `optimizer=`."""
+class LearningRates(Section):
+    """What applies to every optimizer, built-in or not."""
+
+    name: str
     lr: Positive = 0.003
     """The peak learning rate."""
     scale_lr: bool = False
-    """Multiply all rates by `data.batch_size / optimizer.reference_batch_size`."""
+    """Multiply all learning rates by `data.batch_size / optimizer.reference_batch_size`."""
     reference_batch_size: Count = 128
     """The batch size at which `scale_lr` changes nothing."""
     weight_decay: NonNegative = 0.0
     """L2 penalty; decoupled for adamw and for muon's filters."""
+    filters: GroupConfig = GroupConfig()
+    matrices: GroupConfig = GroupConfig()
+    biases: GroupConfig = GroupConfig()
+
+
+class OwnOptimizerConfig(LearningRates, Component):
+    model_config = Component.model_config
+
+
+class OptimizerConfig(LearningRates):
+    name: Literal["sgd", "adam", "adamw", "muon"] = "adam"
+    """The optimizer; choose it with `optimizer=`."""
     momentum: BelowOne = 0.9
     """Momentum of sgd, and of muon's SGD on the parameters that are not filters."""
     nesterov: bool = False
@@ -136,30 +155,33 @@ class OptimizerConfig(Section):
     """Nesterov momentum of muon's filters."""
     muon_iterations: Annotated[int, Field(ge=1, le=20)] = 3
     """Newton-Schulz iterations that orthogonalise each of muon's updates."""
-    filters: GroupConfig = GroupConfig()
-    matrices: GroupConfig = GroupConfig()
-    biases: GroupConfig = GroupConfig()
+
+
+class OwnSchedulerConfig(Component):
+    name: str
+    monitor: Text | None = None
+    """The validation column that the scheduler follows; `val/loss` for ReduceLROnPlateau."""
 
 
 class SchedulerConfig(Section):
     name: Literal["onecycle", "multistep", "cosine", "linear", "constant"] = "onecycle"
     """The schedule; choose it with `scheduler=`."""
     warmup_epochs: NonNegative = 0.0
-    """Epochs, whole or not, over which the rate rises in a line."""
+    """Epochs, whole or not, over which the learning rate rises in a line."""
     warmup_steps: CountOrZero | None = None
     """The warm-up in optimizer steps, in place of `warmup_epochs`."""
     milestones: list[Count | Annotated[float, Field(gt=0, lt=1)]] = [0.5, 0.8]
-    """When multistep cuts the rate: whole numbers are epochs, fractions are shares of the run."""
+    """When multistep cuts: whole numbers are epochs, and fractions are shares of the run."""
     gamma: Portion = 0.1
     """The factor of each of multistep's cuts."""
     final_factor: Fraction = 0.0
-    """The share of the peak rate at which cosine and linear end."""
+    """The share of the peak learning rate at which cosine and linear end."""
     pct_start: Fraction = 0.3
     """The share of the run over which onecycle rises."""
     div_factor: Positive = 25.0
-    """onecycle starts at the peak rate divided by this."""
+    """onecycle starts at the peak learning rate divided by this."""
     final_div_factor: Positive = 1e4
-    """onecycle ends at its starting rate divided by this."""
+    """onecycle ends at its starting learning rate divided by this."""
     anneal_strategy: Literal["cos", "linear"] = "cos"
     """The shape of onecycle's two phases."""
     cycle_momentum: bool = False
@@ -214,6 +236,12 @@ class TrainerConfig(Section):
     """Validation batches: a count, or a fraction of all."""
     limit_test_batches: CountOrZero | Fraction = 1.0
     """Test batches: a count, or a fraction of all."""
+    overfit_batches: CountOrZero | Fraction = 0
+    """Train on the same batches in every epoch, and validate on as many: a count, or a fraction."""
+    fast_dev_run: bool | Count = False
+    """Try this many steps, validation batches and test batches (`true` is 1), and keep nothing."""
+    max_time: Duration | None = None
+    """Save and stop after this long, as DD:HH:MM:SS or HH:MM:SS; the run can then be resumed."""
     gradient_clip_val: NonNegative | None = None
     """Clip the gradients of each step to this; null or 0 for no clipping."""
     gradient_clip_algorithm: Literal["norm", "value"] = "norm"
@@ -296,8 +324,10 @@ class SearchConfig(Section):
     """Ranges by setting: `interval(a, b)`, `tag(log, interval(a, b))`, `range(a, b)`, `a,b,c`."""
     trials: Count = 20
     """Trials in all, counting those of a study that is being continued."""
-    metric: Literal["val_accuracy", "best_val_accuracy", "val_loss"] = "val_accuracy"
-    """The validation figure to optimise."""
+    metric: Annotated[str, StringConstraints(pattern=r"^(best_)?val[_/].+$")] = "val_accuracy"
+    """The validation figure to optimise: `best_val_accuracy`, or `val_NAME` for any `val/NAME`."""
+    direction: Literal["auto", "minimize", "maximize"] = "auto"
+    """`auto` knows the built-in figures, and asks a torchmetrics metric."""
     seed: CountOrZero = 0
     """The seed of Optuna's sampler."""
 
@@ -313,11 +343,18 @@ class Config(Section):
     """Let a resumed run's config import the classes that it names from outside cifar_lab."""
     dry_run: bool = False
     """Print the plan and train nothing."""
+    metrics: dict[Name, Component] = {}
+    """Metrics by a name of your choice, each with a `_target_`: `val/NAME` and `test_NAME`."""
     model: ModelConfig = ModelConfig()
     data: DataConfig = DataConfig()
-    optimizer: OptimizerConfig = OptimizerConfig()
-    scheduler: SchedulerConfig = SchedulerConfig()
-    loss: LossConfig = LossConfig()
+    optimizer: Annotated[StockChoice[OptimizerConfig] | OwnChoice[OwnOptimizerConfig], ByTarget] = (
+        OptimizerConfig()
+    )
+    scheduler: Annotated[StockChoice[SchedulerConfig] | OwnChoice[OwnSchedulerConfig], ByTarget] = (
+        SchedulerConfig()
+    )
+    loss: Annotated[StockChoice[LossConfig] | OwnChoice[Component], ByTarget] = LossConfig()
+    module: ModuleConfig = ModuleConfig()
     average: AverageConfig = AverageConfig()
     evaluation: EvaluationConfig = EvaluationConfig()
     trainer: TrainerConfig = TrainerConfig()

@@ -2,22 +2,27 @@
 
 import json
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Annotated, Any, Literal, get_args, get_origin
 
 from pydantic import BaseModel, ValidationError
 from pydantic.fields import FieldInfo
 
+from cifar_lab.config.fields import UNION_TAGS, Component
 from cifar_lab.config.schema import Config
 from cifar_lab.errors import CifarLabError, did_you_mean
 
 # These say what to do with a run, not what the run is, so they are not saved with it.
-COMMAND_KEYS = ("resume", "trust_code", "dry_run", "sweep", "search")
+COMMAND_KEYS = (
+    "resume", "trust_code", "dry_run", "sweep", "search", "trainer.fast_dev_run",
+    "trainer.max_time",
+)  # fmt: skip
 BUDGET_KEYS = ("trainer.max_epochs", "trainer.max_steps")
 _TRAINER_RECIPE_KEYS = (
     *BUDGET_KEYS,
     "trainer.limit_train_batches",
     "trainer.limit_val_batches",
     "trainer.limit_test_batches",
+    "trainer.overfit_batches",
     "trainer.gradient_clip_val",
     "trainer.gradient_clip_algorithm",
 )
@@ -70,10 +75,15 @@ def assign(tree: dict[str, Any], key: str, value: Any) -> None:
     tree[leaf] = value
 
 
-def with_setting(config: Config, key: str, value: Any) -> Config:
+def with_settings(config: Config, changes: Mapping[str, Any]) -> Config:
     settings = config.model_dump()
-    assign(settings, key, value)
+    for key, value in changes.items():
+        assign(settings, key, value)
     return parse_config(settings)
+
+
+def with_setting(config: Config, key: str, value: Any) -> Config:
+    return with_settings(config, {key: value})
 
 
 def differing_keys(first: Mapping[str, Any], second: Mapping[str, Any]) -> list[str]:
@@ -87,8 +97,17 @@ def spell(value: Any) -> str:
     return value if isinstance(value, str) else json.dumps(value, separators=(",", ":"))
 
 
-def saved_settings(config: Config) -> dict[str, Any]:
-    return config.model_dump(exclude=set(COMMAND_KEYS))
+def saved_settings(config: Config, with_defaults: bool = True) -> dict[str, Any]:
+    excluded: dict[str, Any] = {}
+    for key in COMMAND_KEYS:
+        assign(excluded, key, True)
+    return config.model_dump(exclude=excluded, exclude_defaults=not with_defaults)
+
+
+def recipe_of(config: Config) -> dict[str, Any]:
+    """The recipe as dotted keys, which by themselves would lose the order of the transforms."""
+    recipe = {k: v for k, v in flatten(saved_settings(config)).items() if is_recipe(k)}
+    return recipe | {"data.augment.transforms": list(config.data.augment.transforms)}
 
 
 def idle_settings(config: Config) -> Iterator[str]:
@@ -98,7 +117,8 @@ def idle_settings(config: Config) -> Iterator[str]:
     for choices, keys in _ONLY_FOR.items():
         for key in filter(changed.__contains__, keys):
             group = key.split(".")[0]
-            if (choice := values[f"{group}.name"]) not in choices:
+            is_argument = isinstance(getattr(config, group), Component)
+            if not is_argument and (choice := values[f"{group}.name"]) not in choices:
                 yield f"{key} has no effect with {group}={choice}."
 
 
@@ -110,6 +130,15 @@ def schema_fields(
             yield from schema_fields(type(field.default), f"{prefix}{name}.")
         else:
             yield f"{prefix}{field.alias or name}", field
+
+
+def listed_values(annotation: Any) -> list[str]:
+    """The values of a setting that takes one of a few."""
+    if get_origin(annotation) is Annotated:
+        return listed_values(get_args(annotation)[0])
+    if annotation is bool:
+        return ["true", "false"]
+    return list(map(str, get_args(annotation))) if get_origin(annotation) is Literal else []
 
 
 def parse_config(settings: Any) -> Config:
@@ -125,20 +154,30 @@ def _explain(error: ValidationError, settings: Any) -> str:
     lines: list[str] = []
     wants: dict[str, list[str]] = {}
     for problem in error.errors():
-        place = ".".join(map(str, problem["loc"]))
+        parts = [str(part) for part in problem["loc"] if part not in UNION_TAGS]
+        place = ".".join(parts)
         key = next((key for key in fields if is_under(place, key)), None)
-        if key is not None:
+        if parts[-1:] == ["_target_"] and place not in fields:
+            lines.append(f"{place} must be the import path of a class or a function.")
+        elif parts[-1:] == ["[key]"] and not place.startswith("trainer."):
+            lines.append(f"{place[:-6]} needs a name of letters, digits, _ and - alone.")
+        elif problem["type"] == "extra_forbidden" and "." in parts[-1]:
+            lines.append(f"The key {parts[-1]} has a dot. In this file, nest its parts instead.")
+        elif key is not None:
             want = problem["msg"].replace("Input should be ", "").replace("a valid ", "a ")
-            wants.setdefault(key, []).append(want.replace("a integer", "an integer"))
+            want = want.removeprefix("Value error, ").replace("a integer", "an integer")
+            wants.setdefault(key, []).append(want)
         elif problem["type"] == "extra_forbidden":
             typed = next(iter(flatten({place: problem["input"]})), place)
             lines.append(f"There is no setting {typed}.{_nearest_setting(typed, fields)}")
+        elif place == "scheduler.monitor":
+            lines.append(f"{place} must name a column, such as val/loss.")
         else:
             lines.append(f"{place or 'The config'} is a group of settings; set its keys instead.")
     for key, expected in wants.items():
         value = settings
         for part in key.split("."):
-            value = value[part]
+            value = value.get(part)
         wanted = ", or ".join(dict.fromkeys(expected))
         hint = did_you_mean(value, wanted.split("'")[1::2]) if isinstance(value, str) else ""
         if isinstance(value, str) and value[-1:].isdigit() and not hint:

@@ -1,24 +1,38 @@
 """An epoch's training images, each a function of (seed, epoch, position) alone."""
 
-from typing import NamedTuple
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from cifar_lab.config.schema import DataConfig
 from cifar_lab.data import transforms
-from cifar_lab.data.dataset import SIDE
+from cifar_lab.data.batch import Batch
+from cifar_lab.data.dataset import SIDE, Dataset
+from cifar_lab.data.per_image import Transform, apply_transforms
 from cifar_lab.data.preparation import Normalize
 from cifar_lab.data.sampler import random_stream
 
 
-class Examples(NamedTuple):
+@dataclass(frozen=True)
+class StoredImages:
+    """A split as tensors on one device."""
+
     images: Tensor
     labels: Tensor
-    partner_labels: Tensor | None = None
-    partner_weights: Tensor | None = None
-    """With mixup or CutMix: how much of each image is its partner."""
+    source_index: Tensor
+    classes: int
+
+    @classmethod
+    def of(cls, dataset: Dataset, split: str, device: torch.device | str = "cpu") -> "StoredImages":
+        part, index = getattr(dataset, split), getattr(dataset, f"{split}_source_index")
+        images, labels, index = (
+            torch.from_numpy(array).to(device) for array in (part.images, part.labels, index)
+        )
+        return cls(images, labels, index, len(dataset.classes))
 
 
 class AugmentedEpoch:
@@ -26,47 +40,55 @@ class AugmentedEpoch:
 
     def __init__(
         self,
-        images: Tensor,
-        labels: Tensor,
+        stored: StoredImages,
         normalize: Normalize,
         config: DataConfig,
+        per_image: Mapping[str, Transform],
         order: np.ndarray,
         seed: int,
         epoch: int,
     ) -> None:
-        self.images, self.labels, self.normalize = images, labels, normalize
+        self.stored, self.normalize, self.per_image = stored, normalize, per_image
         self.augment, self.batch_size = config.augment, config.batch_size
+        choices = _draw_choices(config, per_image, order, len(stored.images), seed, epoch)
         self.choices = {
-            name: torch.from_numpy(values).to(images.device)
-            for name, values in _draw_choices(config, order, len(images), seed, epoch).items()
+            name: torch.from_numpy(values).to(stored.images.device)
+            for name, values in choices.items()
         }
 
-    def examples(self, start: int, stop: int, side: int = SIDE) -> Examples:
-        positions = torch.arange(start, stop, device=self.images.device)
+    def batch(self, start: int, stop: int, side: int = SIDE) -> Batch:
+        positions = torch.arange(start, stop, device=self.stored.images.device)
         images, labels = self._unmixed(positions)
-        if "weight" not in self.choices:
-            return Examples(transforms.resize(images, side, self.augment.antialias), labels)
+        batch = Batch(images, labels, self.stored.source_index[self.choices["index"][start:stop]])
+        if "weight" in self.choices:
+            self._mix(batch, positions, start - start % self.batch_size)
+        batch.images = transforms.resize(batch.images, side, self.augment.antialias)
+        return batch
 
+    def _mix(self, batch: Batch, positions: Tensor, step_start: int) -> None:
         # The partner comes from the whole step's batch, whichever rank holds it.
-        batch_start = start - start % self.batch_size
-        partners, partner_labels = self._unmixed(2 * batch_start + self.batch_size - 1 - positions)
+        partners, partner_labels = self._unmixed(2 * step_start + self.batch_size - 1 - positions)
         weights, uses_cutmix, centres = (
             self.choices[name][positions] for name in ("weight", "uses_cutmix", "cutmix_centre")
         )
         patches = transforms.square_masks(centres, (weights.sqrt() * SIDE).round().long())
         blend = torch.where(uses_cutmix.view(-1, 1, 1, 1), patches, weights.view(-1, 1, 1, 1))
-        images = transforms.resize(images.lerp(partners, blend), side, self.augment.antialias)
-        return Examples(images, labels, partner_labels, blend.mean((1, 2, 3)))
+        own, other = (
+            functional.one_hot(labels, self.stored.classes).float()
+            for labels in (batch.labels, partner_labels)
+        )
+        batch.images = batch.images.lerp(partners, blend)
+        batch.probabilities = own.lerp(other, blend.mean((1, 2, 3))[:, None])
 
     def _unmixed(self, positions: Tensor) -> tuple[Tensor, Tensor]:
         augment = self.augment
         chosen = {name: values[positions] for name, values in self.choices.items()}
         reflect = augment.crop_fill == "reflect" or not augment.crop_padding
         pixels = transforms.gather_shifted(
-            self.images, chosen["index"], chosen["shift"], chosen["flip"], reflect
+            self.stored.images, chosen["index"], chosen["shift"], chosen["flip"], reflect
         )
-        if augment.policy != "none":
-            pixels = transforms.apply_policy(pixels, augment.policy, chosen["policy"].tolist())
+        if self.per_image:
+            pixels = apply_transforms(pixels, self.per_image, chosen)
         if augment.brightness:
             pixels = transforms.adjust_brightness(pixels, chosen["brightness"])
         if augment.contrast:
@@ -74,11 +96,16 @@ class AugmentedEpoch:
         images = self.normalize(pixels)
         if augment.cutout:
             images.masked_fill_(transforms.square_masks(chosen["cutout"], augment.cutout), 0)
-        return images, self.labels[chosen["index"]]
+        return images, self.stored.labels[chosen["index"]]
 
 
 def _draw_choices(
-    config: DataConfig, order: np.ndarray, stored: int, seed: int, epoch: int
+    config: DataConfig,
+    seeded: Collection[str],
+    order: np.ndarray,
+    stored: int,
+    seed: int,
+    epoch: int,
 ) -> dict[str, np.ndarray]:
     augment, count = config.augment, len(order)
 
@@ -93,8 +120,7 @@ def _draw_choices(
     if augment.flip == "alternating":
         first_flips = random_stream(seed, 0, "first flip").randint(0, 2, stored, np.int64)
         choices["flip"] = (first_flips[order] + epoch) % 2 == 1
-    if augment.policy != "none":
-        choices["policy"] = integers("policy", 0, 2**32)
+    choices |= {name: integers(name, 0, 2**32) for name in seeded}
     if augment.cutout:
         choices["cutout"] = integers("cutout", 0, SIDE, 2)
     for name, spread in (("brightness", augment.brightness), ("contrast", augment.contrast)):

@@ -48,8 +48,9 @@ class Dataset:
     test: Split
     classes: tuple[str, ...]
     fingerprint: dict[str, str]
+    train_source_index: NDArray[np.int64]
     test_source_index: NDArray[np.int64]
-    """Each test image's position in the files that it was read from."""
+    """Each image's position in the files that it was read from."""
     origin: str | None
     """Where it was read; None for generated images."""
     notices: tuple[str, ...] = field(default=())
@@ -101,10 +102,11 @@ def make_dataset(contents: Contents, origin: str | None) -> Dataset:
             f"{origin} has {len(contents.classes):,} classes; from 2 to {MAX_CLASSES:,} are needed."
         )
     label_bytes = 1 if len(contents.classes) <= 256 else 2
-    train, _, train_digest = _canonical(contents.train, label_bytes)
+    train, train_order, train_digest = _canonical(contents.train, label_bytes)
     test, test_order, test_digest = _canonical(contents.test, label_bytes)
     fingerprint = {"train": train_digest, "test": test_digest}
-    return Dataset(train, test, contents.classes, fingerprint, test_order, origin, contents.notices)
+    orders = (train_order, test_order)
+    return Dataset(train, test, contents.classes, fingerprint, *orders, origin, contents.notices)
 
 
 def _canonical(split: Split, label_bytes: int) -> tuple[Split, NDArray[np.int64], str]:

@@ -5,10 +5,10 @@ from pathlib import Path
 
 from cifar_lab.config.schema import DataConfig
 from cifar_lab.data.dataset import Dataset, family_of, make_dataset
-from cifar_lab.data.download import download
-from cifar_lab.data.names import entries, reading
+from cifar_lab.data.readers.download import download
+from cifar_lab.data.readers.names import entries, reading
+from cifar_lab.data.readers.sources import Source, choose_source, find_sources, read_source
 from cifar_lab.data.shapes import generate_shapes
-from cifar_lab.data.sources import Source, choose_source, find_sources, read_source
 from cifar_lab.errors import CifarLabError
 from cifar_lab.files import cache_folder, user_path
 

@@ -1,38 +1,36 @@
 """The LightningDataModule: all images as uint8 on the training device, and no loader workers."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from functools import partial
-from typing import Generic, NamedTuple, TypeVar
+import os
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from typing import Any, Self
 
+import numpy as np
 import torch
 from lightning.pytorch import LightningDataModule
 from torch import Tensor
 
+from cifar_lab.config.compose import compose
 from cifar_lab.config.plan import Plan
-from cifar_lab.data.augment import AugmentedEpoch, Examples
+from cifar_lab.config.schema import Config
+from cifar_lab.data.augment import AugmentedEpoch, StoredImages
+from cifar_lab.data.batch import Batch
 from cifar_lab.data.dataset import Dataset
-from cifar_lab.data.preparation import Normalization, Normalize, split_validation
-from cifar_lab.data.sampler import Share, StepSampler
-
-Batch = TypeVar("Batch")
-
-
-class TrainBatch(NamedTuple):
-    share: Share
-    examples: Examples | None
-    """None when a Hogwild worker sits a turn out."""
-
-
-class EvalBatch(NamedTuple):
-    split: str
-    positions: Tensor
-    """Where the images stand in their split. A rank's part of the last batch may be empty."""
-    images: Tensor
+from cifar_lab.data.load import load_dataset
+from cifar_lab.data.per_image import Transform, build_transforms
+from cifar_lab.data.preparation import (
+    Normalization,
+    Normalize,
+    measure_normalization,
+    split_validation,
+)
+from cifar_lab.data.sampler import StepSampler, evaluation_parts
+from cifar_lab.data.trainer_plan import plan_without_trainer, plans_of_trainer
 
 
 @dataclass(frozen=True)
-class Batches(Generic[Batch]):
+class Batches:
     """A lazy loader with a length, which keeps Lightning from fetching ahead."""
 
     length: int
@@ -46,89 +44,194 @@ class Batches(Generic[Batch]):
 
 
 class ImageDataModule(LightningDataModule):
+    """Batches for any LightningModule. Ranks and accumulation split `batch_size` between them."""
+
     def __init__(
         self,
-        dataset: Dataset,
-        normalization: Normalization,
-        plan: Plan,
-        device: torch.device,
-        rank: int = 0,
-        first_step: int = 0,
+        name: str = "cifar10",
+        root: str | os.PathLike[str] | None = None,
+        *,
+        seed: int = 0,
+        eval_batch_size: int = 128,
+        transforms: Sequence[Transform] = (),
+        config: Config | None = None,
+        **settings: Any,
     ) -> None:
+        """`settings` are those under `data`, such as `batch_size`. A `config` stands for all."""
         super().__init__()
-        self.plan, self.rank, self.first_step = plan, rank, first_step
-        self.normalize = Normalize(normalization).to(device)
-        self.images = torch.from_numpy(dataset.train.images).to(device)
-        self.labels = torch.from_numpy(dataset.train.labels).to(device)
-        self.train_indices, held_out = split_validation(dataset.train.labels, plan.val_images)
-        val, test = held_out[: plan.scored_val_images], slice(plan.scored_test_images)
-        self.eval_images = {
-            "val": self.images[val],
-            "test": torch.from_numpy(dataset.test.images[test]).to(device),
-        }
-        self.eval_labels = {
-            "val": torch.from_numpy(dataset.train.labels[val]),
-            "test": torch.from_numpy(dataset.test.labels[test]),
-        }
+        data = {"name": name, "root": root, **settings}
+        given = {"seed": seed, "data": data, "evaluation": {"batch_size": eval_batch_size}}
+        self.config = config or compose(given)
+        self.transforms = build_transforms(self.config.data.augment)
+        self.transforms |= {f"transforms[{i}]": each for i, each in enumerate(transforms)}
+        self.steps_done = 0
+        """As far as batches have been handed out."""
+        self._first_step = 0
+        self._given_plan: Plan | None = None
+        self._stored: dict[tuple[str, torch.device], StoredImages] = {}
+        self._normalizers: dict[torch.device, Normalize] = {}
 
-    def sample(self, count: int) -> Tensor:
-        """The first training images, normalised and not augmented."""
-        return self._as_input(self.images[self.train_indices[:count]])
+    @classmethod
+    def from_config(cls, config: Config) -> Self:
+        return cls(config=config)
 
-    def train_dataloader(self) -> Batches[TrainBatch]:
-        """The rest of the current epoch. The Trainer asks again for every epoch."""
-        epoch = self.trainer.current_epoch if self.trainer else 0
-        first_step = max(self.first_step, epoch * self.plan.steps_per_epoch)
-        sampler = StepSampler(self.plan, self.rank, first_step)
-        return Batches(len(sampler), partial(self._train_batches, sampler))
+    @classmethod
+    def for_run(
+        cls, plan: Plan, dataset: Dataset, normalization: Normalization, first_step: int = 0
+    ) -> Self:
+        """For cifar_lab's own Trainer, which follows a plan instead of making one."""
+        data = cls(config=plan.config)
+        data.dataset, data.normalization, data._given_plan = dataset, normalization, plan
+        data.load_state_dict({"steps_done": first_step})
+        return data
 
-    def val_dataloader(self) -> Batches[EvalBatch]:
-        with_curve = self.plan.config.evaluation.test_curve
-        return self._eval_batches(["val", "test"] if with_curve else ["val"])
+    @cached_property
+    def dataset(self) -> Dataset:
+        return load_dataset(self.config.data)
 
-    def test_dataloader(self) -> Batches[EvalBatch]:
-        return self._eval_batches(["test"])
+    @cached_property
+    def normalization(self) -> Normalization:
+        return measure_normalization(self.config.data, self.dataset.train.images)
+
+    @property
+    def classes(self) -> tuple[str, ...]:
+        return self.dataset.classes
+
+    @property
+    def num_classes(self) -> int:
+        return len(self.classes)
+
+    @property
+    def plan(self) -> Plan:
+        if self._given_plan is None and self.trainer is not None:
+            return plans_of_trainer(self.config, self.dataset, self.trainer)[0]
+        return self._given_plan or plan_without_trainer(self.config, self.dataset)
+
+    def sample(self, count: int) -> Batch:
+        """The first training images on the CPU, normalised and not augmented."""
+        return self._plain_batch("train", self._split(self.plan)[0][:count], torch.device("cpu"))
+
+    def first_batch(self, count: int) -> Batch:
+        """The run's first training images on the CPU, as augmented."""
+        plan = self.plan
+        return self._epoch(StepSampler(plan, 0, 0), torch.device("cpu")).batch(0, count)
+
+    def prepare_data(self) -> None:
+        _ = self.dataset  # so that one process alone downloads it
+
+    def setup(self, stage: str) -> None:
+        if stage == "fit" and self._given_plan is None:
+            self.load_state_dict({"steps_done": 0})  # a checkpoint, if any, is loaded after this
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"steps_done": self.steps_done}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self.steps_done = self._first_step = state_dict["steps_done"]
 
     def transfer_batch_to_device(
-        self, batch: Batch, device: torch.device, dataloader_idx: int
-    ) -> Batch:
-        return batch  # it was made there
+        self, batch: Any, device: torch.device, dataloader_idx: int
+    ) -> Any:
+        if isinstance(batch, Batch):
+            return batch  # it was made there
+        return super().transfer_batch_to_device(batch, device, dataloader_idx)
 
-    def _train_batches(self, sampler: StepSampler) -> Iterator[TrainBatch]:
-        config, order = self.plan.config, self.train_indices[sampler.order()]
-        epoch = AugmentedEpoch(
-            self.images, self.labels, self.normalize, config.data, order, config.seed, sampler.epoch
+    def train_dataloader(self) -> Batches:
+        plan = self.plan
+        if self._given_plan is not None:  # its Trainer asks again for every epoch
+            length = len(self._sampler(plan))
+        elif self.trainer is not None:  # which applies its own limit to this length
+            whole = plans_of_trainer(self.config, self.dataset, self.trainer)[1]
+            length = whole.steps_per_epoch * self.trainer.accumulate_grad_batches
+        else:
+            length = plan.steps_per_epoch
+        return Batches(length, partial(self._train_batches, plan))
+
+    def val_dataloader(self) -> Batches | list[Batches]:
+        with_curve = self.plan.config.evaluation.test_curve and self._given_plan is not None
+        batches = self._eval_batches(["val", "test"] if with_curve else ["val"])
+        return batches if len(batches) else []
+
+    def test_dataloader(self) -> Batches:
+        return self._eval_batches(["test"])
+
+    def predict_dataloader(self) -> Batches:
+        return self.test_dataloader()
+
+    def _sampler(self, plan: Plan) -> StepSampler:
+        """For what is left of the current epoch."""
+        if self.trainer is None:  # a plain loop, which may go on for any number of epochs
+            epoch = -(-self.steps_done // plan.steps_per_epoch)
+            plan = replace(plan, steps=max(plan.steps, (epoch + 1) * plan.steps_per_epoch))
+            return StepSampler(plan, 0, epoch * plan.steps_per_epoch)
+        epoch = self.trainer.current_epoch
+        first_step = max(self._first_step, epoch * plan.steps_per_epoch)
+        sampler = StepSampler(plan, self.trainer.global_rank, first_step)
+        sampler.set_epoch(epoch)  # nothing is left after a checkpoint of its last batch
+        return sampler
+
+    def _epoch(self, sampler: StepSampler, device: torch.device) -> AugmentedEpoch:
+        config, order = self.config, self._split(sampler.plan)[0][sampler.order()]
+        stored, normalize = self._stored_on("train", device), self._normalize_on(device)
+        return AugmentedEpoch(
+            stored, normalize, config.data, self.transforms, order, config.seed, sampler.draw
         )
-        for share in sampler:
-            if share.is_idle:
-                yield TrainBatch(share, None)
+
+    def _train_batches(self, plan: Plan) -> Iterator[Batch]:
+        sampler, device = self._sampler(plan), self._device
+        epoch = self._epoch(sampler, device)
+        for place in sampler:
+            if place.is_idle:
+                batch = self._plain_batch("train", np.arange(0), device)
             else:
-                examples = epoch.examples(share.start, share.stop, self.plan.resolution(share.step))
-                yield TrainBatch(share, examples._replace(images=self._laid_out(examples.images)))
+                batch = epoch.batch(place.start, place.stop, sampler.plan.resolution(place.step))
+            self.steps_done = place.done_after or self.steps_done
+            # Without a Trainer of its own it cannot know how its batches make up steps.
+            batch.place = place if self.trainer else None
+            batch.images = self.laid_out(batch.images)
+            yield batch
 
-    def _eval_batches(self, splits: list[str]) -> Batches[EvalBatch]:
-        """Every rank takes a part of every batch: nothing is padded, and the counts are equal."""
-        size, ranks = self.plan.config.evaluation.batch_size, self.plan.hardware.processes
-        parts = [
-            (split, batch.tensor_split(ranks)[self.rank])
-            for split in splits
-            for batch in torch.arange(len(self.eval_labels[split])).split(size)
-            if len(batch)
-        ]
+    def _eval_batches(self, splits: list[str]) -> Batches:
+        plan, rank = self.plan, self.trainer.global_rank if self.trainer else 0
+        indices = {
+            "val": self._split(plan)[1][: plan.scored_val_images],
+            "test": np.arange(plan.scored_test_images),
+        }
+        size, ranks = plan.config.evaluation.batch_size, plan.hardware.processes
+        parts = [(s, p) for s in splits for p in evaluation_parts(indices[s], size, ranks, rank)]
 
-        def generate() -> Iterator[EvalBatch]:
-            for split, positions in parts:
-                yield EvalBatch(
-                    split, positions, self._as_input(self.eval_images[split][positions])
-                )
+        def generate() -> Iterator[Batch]:
+            for split, part in parts:
+                batch = self._plain_batch("train" if split == "val" else split, part, self._device)
+                yield replace(batch, split=split)
 
         return Batches(len(parts), generate)
 
-    def _as_input(self, stored: Tensor) -> Tensor:
-        return self._laid_out(self.normalize(stored.permute(0, 3, 1, 2)))
+    def _split(self, plan: Plan) -> tuple[np.ndarray, np.ndarray]:
+        return split_validation(self.dataset.train.labels, plan.val_images)
 
-    def _laid_out(self, images: Tensor) -> Tensor:
-        channels_last = self.plan.config.trainer.channels_last
-        return images.contiguous(
-            memory_format=torch.channels_last if channels_last else torch.contiguous_format
-        )
+    def _plain_batch(self, split: str, indices: np.ndarray, device: torch.device) -> Batch:
+        stored, chosen = self._stored_on(split, device), torch.from_numpy(indices).to(device)
+        images = self._normalize_on(device)(stored.images[chosen].permute(0, 3, 1, 2))
+        return Batch(self.laid_out(images), stored.labels[chosen], stored.source_index[chosen])
+
+    @property
+    def _device(self) -> torch.device:
+        return self.trainer.strategy.root_device if self.trainer else torch.device("cpu")
+
+    def _stored_on(self, split: str, device: torch.device) -> StoredImages:
+        if (split, device) not in self._stored:
+            self._stored[split, device] = StoredImages.of(self.dataset, split, device)
+        return self._stored[split, device]
+
+    def _normalize_on(self, device: torch.device) -> Normalize:
+        if device not in self._normalizers:
+            self._normalizers[device] = Normalize(self.normalization).to(device)
+        return self._normalizers[device]
+
+    def laid_out(self, images: Tensor) -> Tensor:
+        """Channels-last only for a module that asks, since it breaks the common `view`."""
+        module = self.trainer.lightning_module if self.trainer else None
+        if getattr(module, "channels_last", False):
+            return images.contiguous(memory_format=torch.channels_last)
+        return images.contiguous()

@@ -18,7 +18,7 @@ def random_stream(seed: int, epoch: int, purpose: str) -> np.random.RandomState:
     return np.random.RandomState([seed, epoch, zlib.crc32(purpose.encode())])
 
 
-class Share(NamedTuple):
+class MicroBatch(NamedTuple):
     """One micro-batch: the positions `start` to `stop` of an epoch's order."""
 
     step: int
@@ -32,11 +32,11 @@ class Share(NamedTuple):
         return self.start == self.stop
 
 
-class StepSampler(DistributedSampler[Share]):
+class StepSampler(DistributedSampler[MicroBatch]):
     """One rank's micro-batches, from `first_step` to the end of that step's epoch.
 
     Ranks divide each step's batch. Hogwild's workers take whole steps in turn instead, and get
-    an idle share when too few steps remain before a pause, so that all reach it together.
+    an idle micro-batch when too few steps remain before a pause, so that all reach it together.
     """
 
     def __init__(self, plan: Plan, rank: int, first_step: int) -> None:
@@ -46,11 +46,16 @@ class StepSampler(DistributedSampler[Share]):
         self.first_step = first_step
         self.set_epoch(first_step // plan.steps_per_epoch)
 
+    @property
+    def draw(self) -> int:
+        """The epoch whose random numbers this one uses."""
+        return 0 if self.plan.config.trainer.overfit_batches else self.epoch
+
     def order(self) -> np.ndarray:
         """The index of the image at each position of the epoch."""
-        return random_stream(self.seed, self.epoch, "order").permutation(self.plan.train_images)
+        return random_stream(self.seed, self.draw, "order").permutation(self.plan.train_images)
 
-    def __iter__(self) -> Iterator[Share]:
+    def __iter__(self) -> Iterator[MicroBatch]:
         plan, workers = self.plan, self.plan.hardware.workers
         batch = plan.config.data.batch_size
         micro_batches = plan.config.trainer.accumulate_grad_batches
@@ -62,7 +67,18 @@ class StepSampler(DistributedSampler[Share]):
             for micro in range(micro_batches):
                 start = step % plan.steps_per_epoch * batch + (part * micro_batches + micro) * size
                 stop = start + size if step < done else start
-                yield Share(step, start, stop, done if micro == micro_batches - 1 else None)
+                yield MicroBatch(step, start, stop, done if micro == micro_batches - 1 else None)
 
     def __len__(self) -> int:
         return sum(1 for _ in self)
+
+
+def evaluation_parts(indices: np.ndarray, size: int, ranks: int, rank: int) -> list[np.ndarray]:
+    """A rank's part of every batch: nothing is padded, and all ranks have as many batches.
+
+    No part is empty, unless there are fewer images than ranks.
+    """
+    size = max(size, ranks)
+    ends = range(size, len(indices) - ranks + 1, size)
+    batches = np.split(indices, ends) if len(indices) else []
+    return [np.array_split(batch, ranks)[rank] for batch in batches]

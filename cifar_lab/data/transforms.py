@@ -3,12 +3,10 @@
 import torch
 from torch import Tensor
 from torch.nn import functional
-from torchvision.transforms import v2
 
 from cifar_lab.data.dataset import SIDE
 
 _LUMA = (0.2989, 0.587, 0.114)  # torchvision's weights for grey
-POLICIES = {"trivial": v2.TrivialAugmentWide, "rand": v2.RandAugment}
 
 
 def gather_shifted(
@@ -30,17 +28,6 @@ def gather_shifted(
         batch *= (rows == inner_rows)[:, :, None]
         batch *= (columns == inner_columns).repeat_interleave(3, dim=1)[:, None, :]
     return batch.view(-1, SIDE, SIDE, 3).permute(0, 3, 1, 2)
-
-
-def apply_policy(pixels: Tensor, policy: str, seeds: list[int]) -> Tensor:
-    """Run one of torchvision's policies on each uint8 image, on the CPU, from that image's seed."""
-    transform = POLICIES[policy]()
-    results = []
-    with torch.random.fork_rng(devices=[]):
-        for image, seed in zip(pixels.cpu().contiguous(), seeds, strict=True):
-            torch.default_generator.manual_seed(seed)
-            results.append(transform(image))
-    return torch.stack(results).to(pixels.device, memory_format=torch.channels_last)
 
 
 def adjust_brightness(pixels: Tensor, factors: Tensor) -> Tensor:

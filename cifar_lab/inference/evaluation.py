@@ -4,12 +4,14 @@ import numpy as np
 
 from cifar_lab import console
 from cifar_lab.config.plan import within_limit
+from cifar_lab.config.trust import outside_code
 from cifar_lab.data.dataset import Dataset
 from cifar_lab.data.load import load_again, load_dataset
 from cifar_lab.errors import CifarLabError
 from cifar_lab.inference.scoring import Scorer
 from cifar_lab.runs.model import TrainedModel
 from cifar_lab.runs.predictions import Predictions
+from cifar_lab.runs.scoring import Metrics, build_metrics, scores_of
 
 
 def evaluate(
@@ -43,15 +45,25 @@ def evaluate(
     return Predictions(np.concatenate(plain), labels, index, model.classes, logits_tta)
 
 
-def evaluation_text(predictions: Predictions) -> str:
-    correct = predictions.correct
-    rows = [("Accuracy", f"{correct.mean():.2%} ({correct.sum():,} of {len(correct):,})")]
-    if predictions.logits_tta is not None:
-        augmented = predictions.logits_tta.argmax(1) == predictions.labels
-        rows.append(("With test-time augmentation", f"{augmented.mean():.2%}"))
+def own_metrics(model: TrainedModel, trust_code: bool) -> Metrics:
+    """The run's `metrics`. Scores do not depend on them, so without trust they are left out."""
+    if not trust_code and any(outside_code(model.config.model_dump(include={"metrics"}))):
+        console.notice(
+            f"For the run's own metrics ({', '.join(model.config.metrics)}), add --trust-code."
+        )
+        return {}
+    return build_metrics(model.config, len(model.classes))
+
+
+def evaluation_text(predictions: Predictions, metrics: Metrics | None = None) -> str:
+    scores, correct = scores_of(predictions, metrics or {}), predictions.correct
+    rows = [("Accuracy", f"{scores['accuracy']:.2%} ({correct.sum():,} of {len(correct):,})")]
+    if "accuracy_tta" in scores:
+        rows.append(("With test-time augmentation", f"{scores['accuracy_tta']:.2%}"))
     rows += [
-        ("Loss", f"{predictions.loss:.4f}"),
-        ("Expected calibration error", f"{predictions.calibration().expected_error:.2%} (15 bins)"),
+        ("Loss", f"{scores['loss']:.4f}"),
+        ("Expected calibration error", f"{scores['calibration_error']:.2%} (15 bins)"),
+        *((name, f"{scores[name]:.4g}") for name in metrics or ()),
         *((f"  {name}", f"{share:.2%}") for name, share in predictions.accuracy_by_class().items()),
     ]
     return console.format_table(rows)

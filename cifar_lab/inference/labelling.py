@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from cifar_lab.data.images import decode_image, is_image_name
-from cifar_lab.data.names import files_below
+from cifar_lab.data.readers.images import decode_image, is_image_name
+from cifar_lab.data.readers.names import files_below
 from cifar_lab.errors import CifarLabError
 from cifar_lab.inference.scoring import Scorer
 from cifar_lab.runs.model import TrainedModel

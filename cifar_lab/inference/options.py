@@ -14,6 +14,6 @@ def model_parser(command: str, description: str | None) -> argparse.ArgumentPars
         "best is by validation",
     )
     parser.add_argument(
-        "--trust-code", action="store_true", help="let the run import a model class of your own"
+        "--trust-code", action="store_true", help="let the run import the classes of your own"
     )
     return parser

@@ -6,9 +6,9 @@ from numpy.typing import NDArray
 
 from cifar_lab.config.hardware import resolve_hardware
 from cifar_lab.config.schema import TrainerConfig
-from cifar_lab.models.views import augmented_logits
-from cifar_lab.runs.model import TrainedModel
 from cifar_lab.kernels.modules import use_winograd
+from cifar_lab.runs.model import TrainedModel
+from cifar_lab.runs.scoring import batch_logits
 
 _DTYPES = {"32": torch.float32, "64": torch.float64, "bf16": torch.bfloat16, "16": torch.float16}
 Logits = NDArray[np.float32]
@@ -23,7 +23,7 @@ class Scorer:
                 "accelerator": "cpu" if trainer.accelerator == "cpu" else "auto",
                 "precision": model.precision,
                 "emulate_precision": trainer.emulate_precision,
-                "channels_last": trainer.channels_last,
+                "channels_last": model.channels_last,
                 "winograd": trainer.winograd,
             }
         )
@@ -42,9 +42,6 @@ class Scorer:
         device, network = self.hardware.accelerator, self.model.network
         inputs = self.model.preprocess(torch.from_numpy(images).to(device)).to(self._stored_dtype)
         with torch.autocast(device, self._dtype if self._mixed else None, enabled=self._mixed):
-            plain = network(inputs).float()
-            if self._views == "none":
-                return plain.cpu().numpy(), None
             margin = self.model.config.evaluation.tta_margin
-            augmented = augmented_logits(network, inputs, plain, self._views, margin)
-        return plain.cpu().numpy(), augmented.float().cpu().numpy()
+            plain, augmented = batch_logits(network, inputs, self._views, margin)
+        return plain.cpu().numpy(), None if augmented is None else augmented.cpu().numpy()

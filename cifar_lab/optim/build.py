@@ -1,101 +1,128 @@
-"""Optimizers from their config, with rates and decay by group of parameters."""
+"""Optimizers from their config, with learning rates and decay by group of parameters."""
 
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import nn
-from torch.optim import SGD, Adam, AdamW, Optimizer
+from torch.optim import Optimizer
 
-from cifar_lab.config.schema import OptimizerConfig
-from cifar_lab.optim.muon import Muon
-from cifar_lab.optim.schedule import Schedule
+from cifar_lab.config.build import build
+from cifar_lab.config.schema import GroupConfig, OptimizerConfig, OwnOptimizerConfig
+from cifar_lab.errors import CifarLabError
+
+Group = dict[str, Any]
+_GROUPS = ("filters", "matrices", "biases")
+
+
+@dataclass(frozen=True)
+class BuiltIn:
+    target: str
+    arguments: Callable[[OptimizerConfig], dict[str, Any]]
+    state: tuple[str, ...]
+    """The tensors that it keeps of each parameter's size."""
+    filters: Callable[[OptimizerConfig], Group] = lambda _: {}
+    """What the group of filters has apart from the others."""
+
+
+def _momentum(config: OptimizerConfig) -> dict[str, Any]:
+    return {"momentum": config.momentum, "nesterov": config.nesterov}
+
+
+def _moments(config: OptimizerConfig) -> dict[str, Any]:
+    return {"betas": config.betas, "eps": config.eps}
+
+
+BUILT_IN = {
+    "sgd": BuiltIn("torch.optim.SGD", _momentum, ("momentum_buffer",)),
+    "adam": BuiltIn("torch.optim.Adam", _moments, ("exp_avg", "exp_avg_sq")),
+    "adamw": BuiltIn("torch.optim.AdamW", _moments, ("exp_avg", "exp_avg_sq")),
+    "muon": BuiltIn(
+        "cifar_lab.optim.muon.Muon",
+        lambda config: _momentum(config) | {"iterations": config.muon_iterations},
+        ("momentum_buffer",),
+        lambda config: {"orthogonal": True, "momentum": config.muon_momentum, "nesterov": True},
+    ),
+}
 
 
 def build_optimizer(
-    network: nn.Module,
-    config: OptimizerConfig,
+    parameters: Iterable[nn.Parameter],
+    config: OptimizerConfig | OwnOptimizerConfig,
     lr_scale: float = 1.0,
     fused: bool = False,
-    muon_dtype: torch.dtype = torch.float32,
+    may_fuse: bool = True,
+    compute_dtype: torch.dtype = torch.float32,
 ) -> Optimizer:
-    groups = _parameter_groups(network, config, lr_scale)
-    optimizer: Optimizer
-    if config.name == "muon":
-        optimizer = Muon(
-            groups, config.momentum, config.nesterov, config.muon_iterations, muon_dtype
-        )
-    elif config.name == "sgd":
-        optimizer = SGD(groups, momentum=config.momentum, nesterov=config.nesterov, fused=fused)
-    else:
-        kind = Adam if config.name == "adam" else AdamW
-        betas = (config.betas[0], config.betas[1])
-        optimizer = kind(groups, betas=betas, eps=config.eps, fused=fused)
-    _allocate_state(optimizer)
-    optimizer.register_load_state_dict_pre_hook(_keep_own_groups)
-    optimizer.register_load_state_dict_post_hook(_match_layouts)
+    """`fused` is the user's wish, and `may_fuse` whether the Trainer allows it."""
+    groups = _parameter_groups([p for p in parameters if p.requires_grad], config, lr_scale)
+    rates = {"lr": config.lr * lr_scale, "weight_decay": config.weight_decay}
+    if isinstance(config, OwnOptimizerConfig):
+        return _build_own(config, groups, rates)
+    choice = BUILT_IN[config.name]
+    for group in groups:
+        group.update(choice.filters(config) if group["name"] == "filters" else {})
+    node = {"_target_": choice.target, **choice.arguments(config)}
+    offers = rates | {"fused": fused and may_fuse, "compute_dtype": compute_dtype}
+    optimizer: Optimizer = build(node, "optimizer", offers, subject=("params", groups))
+    optimizer.defaults.setdefault("lr", rates["lr"])  # for groups that are added later
+    _allocate_state(optimizer, choice)
     return optimizer
 
 
-def apply_schedule(optimizer: Optimizer, schedule: Schedule, step: int) -> None:
-    factor, momentum = schedule.factor(step), schedule.momentum(step)
-    for group in optimizer.param_groups:
-        group["lr"] = group["peak_lr"] * factor
-        if momentum is not None and "betas" in group:
-            group["betas"] = (momentum, group["betas"][1])
-        elif momentum is not None and not group.get("orthogonal"):
-            group["momentum"] = momentum
+def state_copies(config: OptimizerConfig | OwnOptimizerConfig) -> int | None:
+    """How many tensors of each parameter's size the optimizer keeps, where that is known."""
+    return len(BUILT_IN[config.name].state) if isinstance(config, OptimizerConfig) else None
 
 
-def state_copies(config: OptimizerConfig) -> int:
-    """How many tensors of each parameter's size the optimizer keeps."""
-    return 2 if config.name in ("adam", "adamw") else 1
+def _build_own(
+    config: OwnOptimizerConfig, groups: list[Group], rates: Mapping[str, float]
+) -> Optimizer:
+    if all(getattr(config, name) == GroupConfig() for name in _GROUPS):
+        # Some optimizers, such as LBFGS, take one group alone.
+        groups = [{"params": [p for group in groups for p in group["params"]], **rates}]
+    decays = any(group["weight_decay"] for group in groups)
+    keywords = {name: value for name, value in rates.items() if value}
+    optimizer = build(
+        config.node, "optimizer", rates, subject=("params", groups), keywords=keywords
+    )
+    if not isinstance(optimizer, Optimizer):
+        raise CifarLabError(f"optimizer._target_={config.target} must make a torch optimizer.")
+    # One of the user's own may read its decay from the groups, but torch's name what they read.
+    is_torchs = type(optimizer).__module__.startswith("torch.")
+    if decays and is_torchs and "weight_decay" not in optimizer.defaults:
+        raise CifarLabError(f"{config.target} has no weight decay. Set optimizer.weight_decay=0.")
+    return optimizer
 
 
 def _parameter_groups(
-    network: nn.Module, config: OptimizerConfig, lr_scale: float
-) -> list[dict[str, Any]]:
-    trainable = [parameter for parameter in network.parameters() if parameter.requires_grad]
-    members = {
-        "filters": [parameter for parameter in trainable if parameter.ndim > 2],
-        "matrices": [parameter for parameter in trainable if parameter.ndim == 2],
-        "biases": [parameter for parameter in trainable if parameter.ndim < 2],
-    }
+    trainable: list[nn.Parameter], config: OptimizerConfig | OwnOptimizerConfig, lr_scale: float
+) -> list[Group]:
     groups = []
-    for name, parameters in members.items():
-        own = getattr(config, name)
+    for name in _GROUPS:
+        own: GroupConfig = getattr(config, name)
+        members = [parameter for parameter in trainable if _group_of(parameter) == name]
         lr = (own.lr or config.lr) * lr_scale
         decay = config.weight_decay if own.weight_decay is None else own.weight_decay
-        group = {"name": name, "params": parameters, "lr": lr, "peak_lr": lr, "weight_decay": decay}
-        if name == "filters" and config.name == "muon":
-            group |= {"orthogonal": True, "momentum": config.muon_momentum, "nesterov": True}
-        if parameters:
-            groups.append(group)
+        if members:
+            groups.append({"name": name, "params": members, "lr": lr, "weight_decay": decay})
     return groups
 
 
-def _allocate_state(optimizer: Optimizer) -> None:
+def _group_of(parameter: nn.Parameter) -> str:
+    return "filters" if parameter.ndim > 2 else "matrices" if parameter.ndim == 2 else "biases"
+
+
+def _allocate_state(optimizer: Optimizer, choice: BuiltIn) -> None:
     """Create the state before the first step.
 
     Hogwild must share it from the start, and fused SGD would leave its momentum uninitialised
-    if the fp16 scaler skipped the first update.
+    if the fp16 scaler skipped the first update. Other optimizers may need an empty state to start.
     """
     for group in optimizer.param_groups:
-        names = ["exp_avg", "exp_avg_sq"] if "betas" in group else ["momentum_buffer"]
         for parameter in group["params"]:
             state = optimizer.state[parameter]
-            state.update({name: torch.zeros_like(parameter) for name in names})
+            state.update({name: torch.zeros_like(parameter) for name in choice.state})
             if "betas" in group:
                 state["step"] = torch.zeros((), device=parameter.device if group["fused"] else None)
-
-
-def _keep_own_groups(optimizer: Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
-    """A checkpoint brings state alone: whether to fuse is up to today's hardware."""
-    return saved | {"param_groups": optimizer.state_dict()["param_groups"]}
-
-
-def _match_layouts(optimizer: Optimizer) -> None:
-    """Fused kernels walk raw memory, so state saved in another layout would be scrambled."""
-    for parameter, state in optimizer.state.items():
-        for name, value in state.items():
-            if name != "step":
-                state[name] = torch.empty_like(parameter).copy_(value)

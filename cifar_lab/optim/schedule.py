@@ -22,7 +22,7 @@ class Schedule:
 
     @property
     def milestones(self) -> list[int]:
-        """The first step after each of multistep's cuts. Step 0 always has the full rate."""
+        """The first step after each of multistep's cuts. None comes before step 1."""
         return [
             mark * self.steps_per_epoch
             if isinstance(mark, int)
@@ -31,7 +31,7 @@ class Schedule:
         ]
 
     def factor(self, step: int) -> float:
-        """The share of the peak rate that `step` uses, for steps from 0 to `steps` - 1."""
+        """The share of the peak learning rate that `step` uses, for steps from 0 to `steps` - 1."""
         warmup = min(1.0, (step + 1) / max(self.warmup_steps, 1))
         return warmup * self._shape(step)
 

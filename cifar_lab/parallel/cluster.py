@@ -10,7 +10,7 @@ from cifar_lab.errors import CifarLabError
 
 
 @dataclass(frozen=True)
-class Seat:
+class RankInfo:
     rank: int = 0
     local_rank: int = 0
     started_by: Literal["cifar_lab", "torchrun", "srun"] = "cifar_lab"
@@ -18,16 +18,16 @@ class Seat:
     """Where ranks that cifar_lab started find each other."""
 
 
-def external_seat(trainer: TrainerConfig, hardware: Hardware) -> Seat | None:
+def external_rank(trainer: TrainerConfig, hardware: Hardware) -> RankInfo | None:
     """Return None when it is up to us to start the processes."""
     env = os.environ
     if trainer.launcher == "local":
         found = None
     elif all(name in env for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_ADDR")):
-        found = Seat(int(env["RANK"]), int(env["LOCAL_RANK"]), "torchrun")
+        found = RankInfo(int(env["RANK"]), int(env["LOCAL_RANK"]), "torchrun")
         world, local = int(env["WORLD_SIZE"]), env.get("LOCAL_WORLD_SIZE")
     elif _started_by_srun():
-        found = Seat(int(env["SLURM_PROCID"]), int(env.get("SLURM_LOCALID", 0)), "srun")
+        found = RankInfo(int(env["SLURM_PROCID"]), int(env.get("SLURM_LOCALID", 0)), "srun")
         world = int(env["SLURM_NTASKS"])
         nodes = int(env.get("SLURM_STEP_NUM_NODES", env.get("SLURM_NNODES", hardware.nodes)))
         local = str(world // nodes)

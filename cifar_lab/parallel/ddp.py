@@ -8,42 +8,64 @@ from lightning.pytorch.strategies import DDPStrategy
 from torch import Tensor, distributed
 from torch.nn.parallel import DistributedDataParallel
 
-from cifar_lab.parallel.cluster import Seat
+from cifar_lab.parallel.cluster import RankInfo
+from cifar_lab.parallel.ranks import RankGroup
 
 
-class SeatEnvironment(LightningEnvironment):
+class RankEnvironment(LightningEnvironment):
     """Keeps Lightning from reading a place of its own out of the environment's variables."""
 
-    def __init__(self, seat: Seat, devices: int) -> None:
+    def __init__(self, rank_info: RankInfo, devices: int) -> None:
         super().__init__()
-        self._seat, self._devices = seat, devices
+        self._rank_info, self._devices = rank_info, devices
 
     @property
     def creates_processes_externally(self) -> bool:
         return True
 
     def local_rank(self) -> int:
-        return self._seat.local_rank
+        return self._rank_info.local_rank
 
     def node_rank(self) -> int:
-        return self._seat.rank // self._devices
+        return self._rank_info.rank // self._devices
 
     def global_rank(self) -> int:
-        return self._seat.rank
+        return self._rank_info.rank
 
     def teardown(self) -> None:
         """The variables are the launcher's, and stay."""
 
 
 class StartedDDPStrategy(DDPStrategy):
+    def __init__(self, ranks: RankGroup, find_unused_parameters: bool) -> None:
+        super().__init__(find_unused_parameters=find_unused_parameters)
+        self.ranks = ranks
+        self._trainable: list[bool] = []
+        self._parameters: list[Tensor] = []
+
     def _configure_launcher(self) -> None:
         """No launcher: even an idle one would change the number of threads."""
 
     def configure_ddp(self) -> None:
         super().configure_ddp()
-        on_cpu = self.root_device.type == "cpu"
-        if on_cpu and self.world_size > 2 and isinstance(self.model, DistributedDataParallel):
-            self.model.register_comm_hook(None, _mean_in_rank_order)
+        if isinstance(self.model, DistributedDataParallel):
+            self._parameters = list(self.model.parameters())
+            self._trainable = [parameter.requires_grad for parameter in self._parameters]
+            if self.root_device.type == "cpu" and self.world_size > 2:
+                self.model.register_comm_hook(None, _mean_in_rank_order)
+
+    def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
+        """DDP exchanges only what trained when it was built, so unfreezing must build it again."""
+        changed = self._trainable != [parameter.requires_grad for parameter in self._parameters]
+        if changed and isinstance(self.model, DistributedDataParallel):
+            self.model._remove_autograd_hooks()
+            self.model = self.model.module
+            self.configure_ddp()
+
+    def on_validation_start(self) -> None:
+        """Score the statistics that get saved, which are the first rank's."""
+        for buffer in self.lightning_module.buffers() if self.lightning_module else ():
+            distributed.broadcast(buffer, src=0)
 
 
 def _mean_in_rank_order(

@@ -1,9 +1,10 @@
 """The `dp` strategy, which Lightning 2 dropped: one process that spreads each batch."""
 
-from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import torch
+from lightning.pytorch import Trainer
 from lightning.pytorch.strategies import SingleDeviceStrategy
 from torch import Tensor, nn
 
@@ -17,17 +18,23 @@ class DataParallelStrategy(SingleDeviceStrategy):
         super().__init__(device)
         self._gpus, self._devices = gpus, devices
 
-    def spread(self, network: nn.Module) -> Callable[[Tensor], Tensor]:
-        """The network as a function over all devices. The LightningModule calls through this."""
-        if not self._gpus:
-            return partial(_chunk_by_chunk, network, self._devices)
-        replicated = nn.DataParallel(_WithAutocast(network), list(self._gpus))
+    def setup(self, trainer: Trainer) -> None:
+        super().setup(trainer)
+        module: Any = trainer.lightning_module
+        if self._gpus:
+            module.call_network = partial(_over_gpus, self._gpus)
+        else:
+            module.call_network = partial(_chunk_by_chunk, self._devices)
 
-        def forward(images: Tensor) -> Tensor:
-            enabled = torch.is_autocast_enabled("cuda")
-            return replicated(images, torch.get_autocast_dtype("cuda"), enabled)
+    def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
+        """The module has seeded the first GPU for this batch; the others follow."""
+        for offset, gpu in enumerate(self._gpus[1:], 1):
+            torch.cuda.default_generators[gpu].manual_seed(torch.initial_seed() + offset)
 
-        return forward
+
+def _over_gpus(gpus: tuple[int, ...], network: nn.Module, images: Tensor) -> Tensor:
+    autocast = (torch.get_autocast_dtype("cuda"), torch.is_autocast_enabled("cuda"))
+    return nn.parallel.data_parallel(_WithAutocast(network), (images, *autocast), list(gpus))
 
 
 class _WithAutocast(nn.Module):
@@ -42,7 +49,7 @@ class _WithAutocast(nn.Module):
             return self.network(images)
 
 
-def _chunk_by_chunk(network: nn.Module, devices: int, images: Tensor) -> Tensor:
+def _chunk_by_chunk(devices: int, network: nn.Module, images: Tensor) -> Tensor:
     """DataParallel's result on a CPU: statistics by chunk, and only the first chunk's are kept."""
     first, *others = images.chunk(devices)
     logits = [network(first)]

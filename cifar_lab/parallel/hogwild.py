@@ -2,17 +2,18 @@
 
 import shutil
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
-from lightning.pytorch import Trainer
+from lightning.pytorch import LightningModule
 from lightning.pytorch.strategies import SingleDeviceStrategy
 from torch import Tensor
+from torch.optim import Optimizer
 
 from cifar_lab.errors import CifarLabError
-from cifar_lab.parallel.team import Team
+from cifar_lab.parallel.ranks import RankGroup
 
 _MEMORY_FOLDER = Path("/dev/shm")
 
@@ -22,42 +23,62 @@ class HogwildStrategy(SingleDeviceStrategy):
 
     strategy_name = "cpu-multiprocess"
 
-    def __init__(self, team: Team, share_optimizer_state: bool) -> None:
+    def __init__(self, ranks: RankGroup, share_optimizer_state: bool) -> None:
         super().__init__("cpu")
-        self._team, self._share_optimizer_state = team, share_optimizer_state
-        self.global_rank = self.local_rank = team.rank
+        self.ranks, self._share_optimizer_state = ranks, share_optimizer_state
+        self.global_rank = self.local_rank = ranks.rank
+        self._is_sharing = self._is_idle = False
 
     @property
     def is_global_zero(self) -> bool:
-        return self._team.leads
+        return self.ranks.is_first
 
     def barrier(self, *args: Any, **kwargs: Any) -> None:
-        self._team.wait()
+        self.ranks.wait()
 
-    def share(self, trainer: Trainer) -> None:
-        """Call this once the checkpoint, if any, has been restored."""
-        tensors = [*trainer.lightning_module.parameters(), *trainer.lightning_module.buffers()]
-        if self._share_optimizer_state:
-            (optimizer,) = trainer.optimizers
-            for group in optimizer.param_groups:
-                for parameter in group["params"]:
-                    tensors += [value for _, value in sorted(optimizer.state[parameter].items())]
-        share_tensors(tensors, self._team)
+    def on_validation_start(self) -> None:
+        self.ranks.wait()  # for a model at rest
+
+    def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
+        self._is_idle = batch.is_idle
+        if not self._is_sharing:  # only now has a checkpoint, if any, been restored in full
+            self._is_sharing = True
+            share_tensors(self._shared_tensors(), self.ranks)
+
+    def training_step(self, *args: Any, **kwargs: Any) -> Any:
+        if self._is_idle:
+            return torch.zeros((), requires_grad=True)  # a loss that reaches no parameter
+        return super().training_step(*args, **kwargs)
+
+    def optimizer_step(
+        self, optimizer: Optimizer, closure: Callable[[], Any], *args: Any, **kwargs: Any
+    ) -> Any:
+        if self._is_idle:
+            return closure()
+        return super().optimizer_step(optimizer, closure, *args, **kwargs)
+
+    def _shared_tensors(self) -> list[Tensor]:
+        module = cast(LightningModule, self.lightning_module)
+        tensors = [*module.parameters(), *module.buffers()]
+        for optimizer in self.optimizers if self._share_optimizer_state else ():
+            for parameter in (p for group in optimizer.param_groups for p in group["params"]):
+                tensors += [value for _, value in sorted(optimizer.state[parameter].items())]
+        return tensors
 
 
-def share_tensors(tensors: Sequence[Tensor], team: Team) -> None:
+def share_tensors(tensors: Sequence[Tensor], ranks: RankGroup) -> None:
     """Rebind each tensor, in place, to memory that all members map, with the leader's values."""
     needed = sum(tensor.nbytes + 4096 for tensor in tensors)
-    folder = team.gather(_make_folder(needed) if team.leads else "")[0]
+    folder = ranks.gather(_make_folder(needed) if ranks.is_first else "")[0]
     try:
-        if team.leads:
+        if ranks.is_first:
             _map(tensors, folder, fill=True)
-        team.wait()
-        if not team.leads:
+        ranks.wait()
+        if not ranks.is_first:
             _map(tensors, folder, fill=False)
-        team.wait()
+        ranks.wait()
     finally:
-        if team.leads:  # the mappings outlive the names, and vanish with the last worker
+        if ranks.is_first:  # the mappings outlive the names, and vanish with the last worker
             shutil.rmtree(folder)
 
 

@@ -88,7 +88,7 @@ class Child:
 
 
 @contextmanager
-def family() -> Iterator[tuple[list[Child], Path]]:
+def child_processes() -> Iterator[tuple[list[Child], Path]]:
     """A list for children, none of which outlives the block, and a private folder for them."""
     children: list[Child] = []
     with tempfile.TemporaryDirectory(prefix="cifar_lab-") as scratch:

@@ -11,11 +11,9 @@ from cifar_lab.console import plural
 from cifar_lab.errors import CifarLabError, did_you_mean
 from cifar_lab.runs.run import Run
 from cifar_lab.runs.statistics import Estimate, difference, estimate
-from cifar_lab.runs.table import FIGURES, setting_columns
+from cifar_lab.runs.summary import COSTS, FIGURES, is_figure
+from cifar_lab.runs.table import setting_columns
 
-COSTS = (
-    "total_seconds", "epoch_seconds", "images_per_second", "peak_memory_bytes", "activation_bytes",
-)  # fmt: skip
 # These change neither the result nor, to speak of, its cost.
 _IMMATERIAL = (
     "seed", "data.root", "data.download", "logger", "trainer.enable_progress_bar",
@@ -88,13 +86,9 @@ def compare(
 ) -> Comparison:
     """Group a table from `load_runs` over seeds.
 
+    `metric` is a figure of the summary, or a column of metrics.csv, whose last value counts.
     `baseline` is such as "optimizer.lr=0.1 model.name=wrn"; by default it is the first group.
     """
-    if metric not in FIGURES:
-        raise CifarLabError(
-            f"There is no metric {metric}.{did_you_mean(metric, FIGURES)} "
-            f"The choices are: {', '.join(FIGURES)}."
-        )
     finished = runs[runs["status"] == "finished"].sort_values("started", kind="stable")
     left_out = runs[runs["status"] != "finished"]
     notes = [
@@ -105,6 +99,7 @@ def compare(
     if finished.empty:
         raise CifarLabError("\n".join(["There is no finished run to compare.", *notes]))
 
+    finished = _with_metric(finished, metric)
     values = _spelled_settings(finished)
     keys, tagging_along = _telling_keys(values)
     if tagging_along:
@@ -125,11 +120,29 @@ def compare(
     return Comparison(metric, groups, _baseline(groups, baseline), notes + _cautions(groups))
 
 
+def _with_metric(runs: pandas.DataFrame, metric: str) -> pandas.DataFrame:
+    """The table holds the summaries' figures. Anything else is read from each run."""
+    if metric in FIGURES and metric != "test_calibration_error":
+        return runs
+    opened = [Run(path) for path in runs["path"]]
+    values = [run.figure(metric) for run in opened]
+    if metric in setting_columns(runs) or (metric not in FIGURES and all(map(math.isnan, values))):
+        columns = (c for run in opened for c in run.metrics.dropna(axis=1, how="all").columns[2:])
+        known = list(dict.fromkeys([*filter(is_figure, runs.columns), *columns]))
+        raise CifarLabError(
+            f"There is no metric {metric}.{did_you_mean(metric, known)} "
+            f"The choices are: {', '.join(known)}."
+        )
+    return runs.assign(**{metric: values})
+
+
 def _spelled_settings(runs: pandas.DataFrame) -> pandas.DataFrame:
     """With what the runs really met, which the same settings do not make the same."""
     keys = [key for key in setting_columns(runs) if not is_under(key, *_IMMATERIAL)]
-    keys.sort(key=lambda key: not key.endswith(".name"))
+    keys.sort(key=lambda key: (not key.endswith(".name"), not key.endswith("._target_")))
     values = runs[[*keys, "precision", "test_images"]].map(_spell_cell)
+    if "loss._target_" in values:  # the built-in loss has no target; it sorts first, as a baseline
+        values["loss._target_"] = values["loss._target_"].replace("-", "(cross-entropy)")
     return values.assign(data=runs["data"] + " " + runs["fingerprint"])
 
 
@@ -145,9 +158,14 @@ def _telling_keys(values: pandas.DataFrame) -> tuple[list[str], list[str]]:
         if (split := len(values[[*telling, key]].drop_duplicates())) > groups:
             telling.append(key)
             groups = split
-        elif "." in key and key != "model._target_" and len(set(values[key]) - {"-"}) > 1:
+        elif "." in key and not _is_named(key, values) and len(set(values[key]) - {"-"}) > 1:
             tagging_along.append(key)
     return telling, tagging_along
+
+
+def _is_named(key: str, values: pandas.DataFrame) -> bool:
+    """Whether this is a `_target_` that a name beside it already stands for."""
+    return key.endswith("._target_") and key.replace("._target_", ".name") in values
 
 
 def _order(spelled: tuple[str, ...]) -> list[tuple[bool, float, str]]:

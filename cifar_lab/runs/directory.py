@@ -13,7 +13,7 @@ from cifar_lab.config.saved import CONFIG_FILE
 from cifar_lab.errors import CifarLabError
 from cifar_lab.files import write_atomically, writing
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 SUMMARY_FILE = "summary.json"
 METRICS_FILE = "metrics.csv"
 PREDICTIONS_FILE = "predictions.npz"

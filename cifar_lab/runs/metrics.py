@@ -1,7 +1,9 @@
 """metrics.csv: at most one row a step, appended while the run goes."""
 
+import csv
+import io
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 from cifar_lab.files import write_atomically, writing
@@ -16,27 +18,51 @@ Row = dict[str, float]
 
 
 class MetricsFile:
+    """Further columns follow the fixed ones, in the order of their first values."""
+
     def __init__(self, directory: Path, test_curve: bool) -> None:
         self.path = directory / METRICS_FILE
-        self.columns = COLUMNS + (TEST_CURVE_COLUMNS if test_curve else ())
+        self._fixed = COLUMNS + (TEST_CURVE_COLUMNS if test_curve else ())
+        self._columns = list(self._fixed)
 
     def rewind(self, steps_done: int) -> None:
         """Drop the rows past a checkpoint, which the run is about to write again."""
-        with writing(self.path):
-            text = self.path.read_text("utf-8-sig", "replace") if self.path.exists() else ""
-        whole_lines = text.split("\n")[:-1]
         kept = [
-            line
-            for line in whole_lines
-            if (step := line.partition(",")[0]).isdecimal() and int(step) <= steps_done
+            row
+            for row in self._read()
+            if row.get("step", "").isdecimal() and int(row["step"]) <= steps_done
         ]
-        write_atomically(self.path, "\n".join([",".join(self.columns), *kept, ""]).encode())
+        self._columns = list(self._fixed)
+        self._widen(kept)
+        self._rewrite(kept)
 
-    def append(self, rows: Iterable[Mapping[str, float]], sync: bool = False) -> None:
+    def append(self, rows: Sequence[Row], sync: bool = False) -> None:
         """`sync` before a checkpoint, so that no power cut keeps it and loses its rows."""
+        if self._widen(rows):
+            self._rewrite(self._read())
         with writing(self.path), self.path.open("a", encoding="utf-8", newline="") as file:
-            for row in rows:
-                file.write(",".join(repr(row[c]) if c in row else "" for c in self.columns) + "\n")
+            file.write(self._as_text(rows))
             if sync:
                 file.flush()
                 os.fsync(file.fileno())
+
+    def _widen(self, rows: Iterable[Mapping[str, object]]) -> bool:
+        before = len(self._columns)
+        for row in rows:
+            self._columns += sorted(row.keys() - self._columns)
+        return len(self._columns) > before
+
+    def _read(self) -> list[dict[str, str]]:
+        with writing(self.path):
+            text = self.path.read_text("utf-8-sig", "replace") if self.path.exists() else ""
+        rows = csv.DictReader(text.split("\n")[:-1])  # the last line is empty, or half written
+        return [{name: cell for name, cell in row.items() if name and cell} for row in rows]
+
+    def _rewrite(self, rows: Sequence[Mapping[str, object]]) -> None:
+        header = {name: name for name in self._columns}
+        write_atomically(self.path, self._as_text([header, *rows]).encode())
+
+    def _as_text(self, rows: Sequence[Mapping[str, object]]) -> str:
+        text = io.StringIO()
+        csv.DictWriter(text, self._columns, lineterminator="\n").writerows(rows)
+        return text.getvalue()

@@ -6,12 +6,13 @@ from typing import Any, Literal, get_args
 import torch
 from torch import Tensor, nn
 
+from cifar_lab.config.networks import build_network
 from cifar_lab.config.schema import Config
 from cifar_lab.config.settings import parse_config
+from cifar_lab.config.targets import Target
+from cifar_lab.config.trust import require_own_code
 from cifar_lab.data.preparation import Normalization, Normalize
 from cifar_lab.errors import CifarLabError
-from cifar_lab.models import BUILT_IN_PREFIX
-from cifar_lab.models.build import build_network
 from cifar_lab.runs.checkpoints import OWN_KEY, network_weights, read_checkpoint, resolve_checkpoint
 
 Weights = Literal["final", "last", "best", "averaged"]
@@ -31,13 +32,14 @@ class TrainedModel(nn.Module):
         self.fingerprint: dict[str, str] = record["data"]["fingerprint"]
         self.precision: str = record["precision"]
         self.steps = steps
+        self.channels_last: bool = record["channels_last"]
 
     def forward(self, images: Tensor) -> Tensor:
         return self.network(self.preprocess(images))
 
     def preprocess(self, images: Tensor) -> Tensor:
         prepared = self.normalize(images.permute(0, 3, 1, 2))
-        return prepared if self.config.trainer.channels_last else prepared.contiguous()
+        return prepared if self.channels_last else prepared.contiguous()
 
 
 def load_model(
@@ -55,19 +57,26 @@ def load_model(
     path = resolve_checkpoint(source, "best" if weights == "best" else "last")
     checkpoint = read_checkpoint(path)
     record = checkpoint[OWN_KEY]
-    config = parse_config(record["config"])
-    if not (trust_code or config.model.target.startswith(BUILT_IN_PREFIX)):
+    if "config" not in record:
         raise CifarLabError(
-            f"{path} names code from outside cifar_lab: {config.model.target}. "
-            "If you trust the run, add --trust-code (in Python, trust_code=True)."
+            f"{path} is of a Classifier that was not made from a config. "
+            "Load it with Classifier.load_from_checkpoint(path, network=...)."
         )
+    config = parse_config(record["config"])
+    if not trust_code:
+        built = config.model_dump(include={"model", *["module"] * record["own_forward"]})
+        require_own_code(built, path, "add --trust-code (in Python, trust_code=True)")
+    chosen = network_weights(checkpoint, {"averaged": True, "last": False}.get(weights))
     with torch.random.fork_rng(devices=[]):
         classes = len(record["data"]["classes"])
         network = build_network(config.model.target, config.model.arguments, classes)
-    averaged = {"averaged": True, "last": False}.get(weights)
-    load_weights(network, network_weights(checkpoint, averaged), path)
-    if config.trainer.channels_last:
+    load_weights(network, chosen, path)
+    if record["channels_last"]:
         network.to(memory_format=torch.channels_last)
+    if record["own_forward"]:  # the network alone would give other logits than the run's
+        kind: Any = Target(config.module.target, "module").callee
+        module = kind.load_from_checkpoint(path, trust_code=True)
+        module.network, module.average, network = network, None, module
     return TrainedModel(network, config, record, checkpoint["global_step"]).eval()
 
 

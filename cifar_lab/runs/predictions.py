@@ -1,6 +1,7 @@
 """predictions.npz: the final model's logits on the test images."""
 
 import io
+import math
 import zipfile
 from dataclasses import dataclass
 from pathlib import Path
@@ -42,6 +43,18 @@ class Predictions:
         logits = self.logits.astype(np.float64)
         true = logits[np.arange(len(logits)), self.labels]
         return float((np.logaddexp.reduce(logits, axis=1) - true).mean())
+
+    def scores(self) -> dict[str, float]:
+        """Accuracy is correct / total. A diverged network has no loss and no calibration."""
+        finite = bool(np.isfinite(self.logits).all())
+        scores = {
+            "accuracy": float(self.correct.mean()),
+            "loss": self.loss if finite else math.nan,
+            "calibration_error": self.calibration().expected_error if finite else math.nan,
+        }
+        if self.logits_tta is not None:
+            scores["accuracy_tta"] = float((self.logits_tta.argmax(1) == self.labels).mean())
+        return scores
 
     def accuracy_by_class(self) -> dict[str, float]:
         """For the classes that have test images."""

@@ -12,6 +12,7 @@ from cifar_lab.console import format_bytes, format_table
 from cifar_lab.errors import CifarLabError
 from cifar_lab.files import write_atomically, writing_csv
 from cifar_lab.runs.comparison import Comparison
+from cifar_lab.runs.summary import is_share
 
 _Rows = list[list[str]]
 _STYLE = """
@@ -46,6 +47,7 @@ def write_html(comparison: Comparison, path: Path) -> None:
         f"<h1>cifar_lab report</h1><p>{escape(_heading(comparison))}</p>",
         _html_table(_results(comparison)),
         *(f"<p>Note: {escape(note)}</p>" for note in comparison.notes),
+        _picture(plots.metric, comparison),
         "<h2>Cost</h2>",
         _html_table(_costs(comparison)),
         _picture(plots.costs, comparison),
@@ -54,6 +56,9 @@ def write_html(comparison: Comparison, path: Path) -> None:
         _picture(plots.curves, comparison),
         _picture(plots.rates, comparison),
     ]
+    column = comparison.metric.replace("val_", "val/", 1)
+    if any(column in run.metrics for group in comparison.groups for run in group.runs[:1]):
+        parts.append(_picture(plots.curves, comparison, column))
     run = comparison.baseline.runs[0]
     parts.append(f"<h2>One run of the baseline</h2><p>{escape(str(run.path))}</p>")
     of_one_run = (plots.confusion, plots.per_class, plots.calibration, plots.mistakes)
@@ -63,7 +68,7 @@ def write_html(comparison: Comparison, path: Path) -> None:
 
 def _heading(comparison: Comparison) -> str:
     data = dict.fromkeys(group.rows["data"].iloc[0] for group in comparison.groups)
-    unit = " in %" if "accuracy" in comparison.metric else ""
+    unit = " in %" if is_share(comparison.metric) else ""
     return (
         f"{comparison.metric}{unit} on {' and on '.join(data)}: means over seeds, with 95% "
         "intervals from Student's t."
@@ -71,7 +76,7 @@ def _heading(comparison: Comparison) -> str:
 
 
 def _results(comparison: Comparison) -> _Rows:
-    scale, digits = (100, 2) if "accuracy" in comparison.metric else (1, 3)
+    scale, digits = (100, 2) if is_share(comparison.metric) else (1, _digits(comparison))
 
     def number(value: float, sign: str = "") -> str:
         return "-" if math.isnan(value) else f"{value * scale:{sign}.{digits}f}"
@@ -98,6 +103,12 @@ def _results(comparison: Comparison) -> _Rows:
         )
         columns["verdict"] = verdict
     return _rows(comparison, columns)
+
+
+def _digits(comparison: Comparison) -> int:
+    """Three decimals, or as many as give a small figure three digits."""
+    largest = comparison.table["mean"].abs().max()
+    return min(max(3, 2 - math.floor(math.log10(largest))), 12) if 0 < largest < math.inf else 3
 
 
 def _costs(comparison: Comparison) -> _Rows:
@@ -129,11 +140,11 @@ def _html_table(rows: _Rows) -> str:
     return f"<div><table>{''.join(lines)}</table></div>"
 
 
-def _picture(plot: Callable[[Any], Any], subject: object) -> str:
+def _picture(plot: Callable[..., Any], *arguments: object) -> str:
     name = plot.__name__.replace("_", " ")
     picture = io.BytesIO()
     try:
-        plot(subject).savefig(picture, format="png")
+        plot(*arguments).savefig(picture, format="png")
     except CifarLabError as error:
         return f"<p>No plot of {name}: {escape(str(error))}</p>"
     encoded = base64.b64encode(picture.getvalue()).decode()

@@ -1,6 +1,7 @@
 """One run directory, read."""
 
 import io
+import math
 import os
 from dataclasses import dataclass
 from functools import cached_property
@@ -57,6 +58,15 @@ class Run:
         """The metrics, indexed by the epochs done, whole or not."""
         epochs = self.metrics["step"] / self.summary["steps_per_epoch"]
         return self.metrics.set_index(epochs.rename("epochs"))
+
+    def figure(self, name: str) -> float:
+        """A number of the summary, or a column's last value; NaN if the run has neither."""
+        if isinstance(value := self.summary.get(name), int | float):
+            return float(value)
+        if name == "test_calibration_error" and self.summary.get("test_images"):
+            return self.predictions.scores()["calibration_error"]  # format 1 did not record it
+        values = list(self.metrics[name].dropna()) if name in self.metrics else []
+        return values[-1] if values else math.nan
 
     @cached_property
     def predictions(self) -> Predictions:

@@ -9,17 +9,13 @@ import pandas
 
 from cifar_lab.config.saved import CONFIG_FILE
 from cifar_lab.config.schema import Config
-from cifar_lab.config.settings import flatten, saved_settings, spell
+from cifar_lab.config.settings import flatten, is_under, saved_settings, spell
 from cifar_lab.errors import CifarLabError
 from cifar_lab.files import user_path
 from cifar_lab.runs.directory import CHECKPOINTS, LOG_FILE, SUMMARY_FILE
 from cifar_lab.runs.run import Run
+from cifar_lab.runs.summary import FIGURES, is_figure
 
-FIGURES = (
-    "test_accuracy", "test_accuracy_tta", "test_loss", "test_images", "val_accuracy", "val_loss",
-    "best_val_accuracy", "steps", "planned_steps", "parameters", "total_seconds", "epoch_seconds",
-    "images_per_second", "peak_memory_bytes", "activation_bytes",
-)  # fmt: skip
 FACTS = (
     "path", "status", "error", "started", "data", "fingerprint", "hardware", "strategy", "devices",
     "precision",
@@ -28,19 +24,19 @@ _DEFAULTS = flatten(saved_settings(Config()))
 
 
 def load_runs(*paths: str | os.PathLike[str]) -> pandas.DataFrame:
-    """A row for each run at or below the paths: its FACTS, its FIGURES, and every setting.
+    """A row for each run at or below the paths: its facts, its figures, and every setting.
 
     A run that cannot be read has the status `damaged`, and the reason under `error`.
     """
     found = {path.resolve(): path for root in paths for path in _find(user_path(root))}
     # As objects, so that a setting of 1 does not turn into 1.0 beside a missing one.
     table = pandas.DataFrame([_row(Run(path)) for path in found.values()], dtype=object)
-    table = table.reindex(columns=[*FACTS, *FIGURES, *setting_columns(table)])
-    return table.astype(dict.fromkeys(FIGURES, float))
+    figures = dict.fromkeys([*FIGURES, *filter(is_figure, table.columns)], float)
+    return table.reindex(columns=[*FACTS, *figures, *setting_columns(table)]).astype(figures)
 
 
 def setting_columns(table: pandas.DataFrame) -> list[str]:
-    return [column for column in table.columns if column not in (*FACTS, *FIGURES)]
+    return [column for column in table.columns if column.split(".")[0] in Config.model_fields]
 
 
 def _find(root: Path) -> Iterator[Path]:
@@ -57,10 +53,21 @@ def _row(run: Run) -> dict[str, Any]:
     row: dict[str, Any] = {"path": run.path}
     try:
         # A run from before a setting existed had what is now its default.
-        settings = _DEFAULTS | flatten(run.config)
+        own = [
+            key
+            for key in ("optimizer", "scheduler", "loss")
+            if "_target_" in run.config.get(key, ())
+        ]
+        settings = {k: v for k, v in _DEFAULTS.items() if not is_under(k, *own)} | flatten(
+            run.config
+        )
         row |= {key: spell(v) if isinstance(v, list) else v for key, v in settings.items()}
         summary = run.summary
-        row |= {key: float(summary[key]) for key in FIGURES if summary.get(key) is not None}
+        row |= {
+            key: float(summary[key])
+            for key in filter(is_figure, summary)
+            if summary[key] is not None
+        }
         row |= {key: summary.get(key) for key in ("error", "started", "strategy", "devices")}
         row |= {"precision": summary.get("precision"), "status": run.status}
         if "data" in summary or run.status == "finished":

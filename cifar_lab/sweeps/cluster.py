@@ -12,25 +12,25 @@ from hydra.types import HydraContext
 from omegaconf import DictConfig
 
 from cifar_lab import console
-from cifar_lab.config.compose import Composer
+from cifar_lab.config.compose import ConfigLoader
 from cifar_lab.config.settings import with_setting
 from cifar_lab.errors import CifarLabError, Interrupted
 from cifar_lab.sweeps.jobs import SweepJob, record_failure, run_job
 
 
 def run_on_cluster(
-    jobs: Sequence[SweepJob], composer: Composer, fixed: Sequence[str], sweep_dir: Path
+    jobs: Sequence[SweepJob], loader: ConfigLoader, fixed: Sequence[str], sweep_dir: Path
 ) -> list[SweepJob]:
     """Return the jobs that did not finish."""
     quiet = ["hydra.output_subdir=null", "hydra/job_logging=none"]
-    tree = composer.hydra_settings([*fixed, *quiet, f"hydra.sweep.dir={sweep_dir}"])
+    tree = loader.hydra_settings([*fixed, *quiet, f"hydra.sweep.dir={sweep_dir}"])
     tasks = tree.hydra.launcher.get("tasks_per_node", 1) * tree.hydra.launcher.get("nodes", 1)
     if tasks == 1:  # the job's one task starts its ranks
         jobs = [
             replace(j, config=with_setting(j.config, "trainer.launcher", "local")) for j in jobs
         ]
     console.say(f"Launching {console.plural(len(jobs), 'job')}; their output is in {sweep_dir}")
-    with composer.hydra() as hydra:
+    with loader.hydra() as hydra:
         context = HydraContext(hydra.config_loader(), Callbacks(tree))
         launcher = Plugins.instance().instantiate_launcher(context, partial(_task, jobs), tree)
         shared = list(tree.hydra.overrides.task)

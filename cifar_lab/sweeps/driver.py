@@ -7,24 +7,24 @@ from pathlib import Path
 from omegaconf import OmegaConf
 
 from cifar_lab import console
-from cifar_lab.config.compose import Composer
+from cifar_lab.config.compose import ConfigLoader
 from cifar_lab.errors import CifarLabError, require_extra
 from cifar_lab.parallel.signals import StopRequest
 from cifar_lab.runs import Run
 from cifar_lab.runs.directory import create_unique, locked
-from cifar_lab.sweeps.jobs import SweepJob, config_hash, make_job
+from cifar_lab.sweeps.jobs import SweepJob, config_hash, keeps_nothing, make_job
 from cifar_lab.sweeps.local import run_locally
 from cifar_lab.sweeps.space import Space
 
 
-def sweep(composer: Composer, overrides: Sequence[str]) -> Path:
+def sweep(loader: ConfigLoader, overrides: Sequence[str]) -> Path:
     """Run what has not finished yet, and return the sweep's directory."""
-    space = Space.of(composer, overrides)
-    first = composer.compose(space.fixed)
+    space = Space.of(loader, overrides)
+    first = loader.compose(space.fixed)
     hydra = first.hydra_config.hydra
     in_files = {**(OmegaConf.select(hydra, "sweeper.params") or {}), **first.config.search.space}
-    space = Space.of(composer, [*(f"{key}={value}" for key, value in in_files.items()), *overrides])
-    base = composer.compose(space.fixed).config
+    space = Space.of(loader, [*(f"{key}={value}" for key, value in in_files.items()), *overrides])
+    base = loader.compose(space.fixed).config
     searches = bool(base.search.space) or space.has_intervals
     if searches:
         require_extra("search", "A search", "optuna")
@@ -35,14 +35,14 @@ def sweep(composer: Composer, overrides: Sequence[str]) -> Path:
     destination = first.sweep_dir
     # Every job is checked before the first one starts.
     points = [{}] if searches else list(space.grid())
-    grid = [make_job(composer, space.fixed, point, destination.path) for point in points]
-    if base.dry_run:
+    grid = [make_job(loader, space.fixed, point, destination.path) for point in points]
+    if keeps_nothing(base):
         with StopRequest().listening() as stop:
             _fail_if_any(run_locally(grid, 1, stop), len(grid))
         return destination.path
     path = create_unique(destination.path) if destination.from_clock else destination.path
     if path != destination.path:
-        grid = [make_job(composer, space.fixed, point, path) for point in points]
+        grid = [make_job(loader, space.fixed, point, path) for point in points]
     done: dict[Path, SweepJob] = {}
     failed: list[SweepJob] = []
 
@@ -59,7 +59,7 @@ def sweep(composer: Composer, overrides: Sequence[str]) -> Path:
         elif due:
             from cifar_lab.sweeps.cluster import run_on_cluster
 
-            failed.extend(run_on_cluster(due, composer, space.fixed, path))
+            failed.extend(run_on_cluster(due, loader, space.fixed, path))
 
     with locked(path):
         console.say(f"Sweep directory: {path}")

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from cifar_lab import console
 from cifar_lab.errors import CifarLabError, Interrupted
 from cifar_lab.imports import quick_imports
-from cifar_lab.parallel.launcher import POLL_SECONDS, Child, family, start_importing
+from cifar_lab.parallel.launcher import POLL_SECONDS, Child, child_processes, start_importing
 from cifar_lab.parallel.signals import StopRequest
 from cifar_lab.sweeps.jobs import SweepJob, record_failure
 
@@ -17,7 +17,7 @@ def run_locally(jobs: Sequence[SweepJob], at_once: int, stop: StopRequest) -> li
     start_importing("cifar_lab.training.fit")
     waiting, failed = list(enumerate(jobs, 1)), []
     slots: dict[int, tuple[SweepJob, Child]] = {}
-    with family() as (children, scratch):
+    with child_processes() as (children, scratch):
         while slots or (waiting and not stop.signal_number):
             for slot in range(at_once):
                 if slot not in slots and waiting and not stop.signal_number:

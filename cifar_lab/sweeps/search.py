@@ -3,7 +3,7 @@
 import shlex
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import optuna
 from hydra.core.override_parser.types import IntervalSweep, RangeSweep
@@ -14,10 +14,12 @@ from cifar_lab import console
 from cifar_lab.config.schema import Config
 from cifar_lab.errors import CifarLabError
 from cifar_lab.runs import Run
-from cifar_lab.sweeps.jobs import SweepJob, config_hash, make_job
+from cifar_lab.runs.summary import lower_is_better
+from cifar_lab.sweeps.jobs import SweepJob, config_hash, known_hashes, make_job
 from cifar_lab.sweeps.space import Space
 
 STUDY_FILE = "study.db"
+_ANY_CLASSES = 100  # which way a metric points does not depend on them
 
 
 def check_search(space: Space, base: Config) -> None:
@@ -29,10 +31,11 @@ def check_search(space: Space, base: Config) -> None:
             "A search needs validation images, since it never selects on the test set. "
             "Set data.val_size=5000, and leave trainer.limit_val_batches above 0."
         )
+    _direction(base)
     for key in space.varied:
         span: Any = _distribution(space, key)
         for value in getattr(span, "choices", None) or (span.low, span.high):
-            space.composer.compose([*space.fixed, f"{key}={value}"])
+            space.loader.compose([*space.fixed, f"{key}={value}"])
 
 
 def run_search(
@@ -53,11 +56,10 @@ def run_search(
         if not trials:
             break
         swept = [{key: _spell(value) for key, value in trial.params.items()} for trial in trials]
-        jobs = [make_job(space.composer, space.fixed, values, sweep_dir) for values in swept]
+        jobs = [make_job(space.loader, space.fixed, values, sweep_dir) for values in swept]
         execute(jobs)
         for trial, job in zip(trials, jobs, strict=True):
-            finished = job.status == "finished"
-            value = Run(job.directory).summary[base.search.metric] if finished else None
+            value = _figure(job, base.search.metric) if job.status == "finished" else None
             state = TrialState.FAIL if value is None else TrialState.COMPLETE
             study.tell(trial.number, value, state)
 
@@ -70,11 +72,49 @@ def run_search(
     )
 
 
+def _figure(job: SweepJob, metric: str) -> float | None:
+    summary, key = Run(job.directory).summary, _summary_key(metric)
+    if key not in summary:
+        known = [name for name in summary if name.startswith(("val_", "best_val_"))]
+        raise CifarLabError(
+            f"search.metric={metric} was not logged in validation. "
+            f"The choices are: {', '.join(known)}."
+        )
+    return summary[key]
+
+
+def _summary_key(metric: str) -> str:
+    return metric.replace("val/", "val_", 1)
+
+
+def _direction(base: Config) -> Literal["minimize", "maximize"]:
+    metric, name = base.search.metric, _summary_key(base.search.metric).partition("val_")[2]
+    built_in = ("accuracy", "loss", "calibration_error")
+    may_log_more = base.trainer.callbacks or base.module != Config().module
+    if name not in (*built_in, *base.metrics) and not may_log_more:
+        known = [f"val_{each}" for each in (*built_in, *base.metrics)]
+        raise CifarLabError(
+            f"There is no search.metric {metric}. The choices are: {', '.join(known)}."
+        )
+    if base.search.direction != "auto":
+        return base.search.direction
+    higher = not lower_is_better(name) if name in built_in else None
+    if name in base.metrics:
+        from cifar_lab.runs.scoring import build_metrics
+
+        higher = getattr(build_metrics(base, _ANY_CLASSES)[name], "higher_is_better", None)
+    if higher is None:
+        raise CifarLabError(
+            f"Is more {metric} better, or less? Set search.direction to maximize or minimize."
+        )
+    return "maximize" if higher else "minimize"
+
+
 def _open_study(sweep_dir: Path, base: Config, spans: dict[str, Any]) -> optuna.Study:
     study = optuna.create_study(
         storage=f"sqlite:///{(sweep_dir / STUDY_FILE).absolute()}",
         study_name="cifar_lab",
-        direction="minimize" if base.search.metric == "val_loss" else "maximize",
+        direction=_direction(base),
         load_if_exists=True,
     )
     question = {
@@ -83,6 +123,10 @@ def _open_study(sweep_dir: Path, base: Config, spans: dict[str, Any]) -> optuna.
         "space": {key: distributions.distribution_to_json(span) for key, span in spans.items()},
     }
     asked = study.user_attrs.get("question", question)
+    if asked["settings"] in known_hashes(base):
+        question["settings"] = asked["settings"]
+    if study.direction.name.lower() != _direction(base) and asked["metric"] == question["metric"]:
+        raise CifarLabError(f"The study in {sweep_dir} was begun in the other search.direction.")
     if changed := [part for part in question if asked[part] != question[part]]:
         raise CifarLabError(
             f"The study in {sweep_dir} was begun with other {' and '.join(changed)}. "

@@ -7,28 +7,28 @@ from fnmatch import fnmatchcase
 
 from hydra.core.override_parser.types import Glob, Override
 
-from cifar_lab.config.compose import Composer
+from cifar_lab.config.compose import ConfigLoader
 from cifar_lab.config.overrides import key_of, parse, tidy
 from cifar_lab.errors import CifarLabError
 
 
 @dataclass(frozen=True)
 class Space:
-    composer: Composer
+    loader: ConfigLoader
     fixed: list[str]
     varied: dict[str, Override]
 
     @classmethod
-    def of(cls, composer: Composer, overrides: Sequence[str]) -> "Space":
+    def of(cls, loader: ConfigLoader, overrides: Sequence[str]) -> "Space":
         """A later override replaces an earlier one of the same key."""
         fixed, varied = [], {}
         for key, override in {key_of(override): override for override in overrides}.items():
-            parsed = parse(tidy(override, composer.choices_of, sweeping=True))
+            parsed = parse(tidy(override, loader.choices_of, sweeping=True))
             if parsed.is_sweep_override():
                 varied[key] = parsed
             else:
                 fixed.append(override)
-        return cls(composer, fixed, varied)
+        return cls(loader, fixed, varied)
 
     @property
     def has_intervals(self) -> bool:
@@ -39,7 +39,7 @@ class Space:
         if isinstance(sweep, Glob):
             values = [
                 choice
-                for choice in self.composer.choices_of(key)
+                for choice in self.loader.choices_of(key)
                 if any(fnmatchcase(choice, pattern) for pattern in sweep.include)
                 and not any(fnmatchcase(choice, pattern) for pattern in sweep.exclude)
             ]

@@ -41,6 +41,7 @@ def loop_state(steps_done: int, steps_per_epoch: int) -> dict[str, Any]:
     return {
         "fit_loop": {
             "epoch_progress": epochs,
+            "epoch_loop.state_dict": {"_batches_that_stepped": steps_done},  # what loggers count by
             "epoch_loop.automatic_optimization.optim_progress": {"optimizer": optimizer},
         },
         **{name: {} for name in ("validate_loop", "test_loop", "predict_loop")},

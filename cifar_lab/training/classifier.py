@@ -1,175 +1,243 @@
-"""The LightningModule that trains and scores any network."""
+"""The LightningModule that trains and scores any network, in any Trainer."""
 
 import copy
-import hashlib
-from collections import defaultdict
+import operator
+import os
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any, cast
+from functools import partial
+from typing import Any, Self
 
 import torch
 from lightning.pytorch import LightningModule
-from torch import Tensor, distributed, nn
-from torch.nn import functional
+from lightning.pytorch.callbacks import BaseFinetuning
+from torch import Tensor, nn
 from torch.optim import Optimizer
-from torchmetrics.functional.classification import multiclass_stat_scores
 
-from cifar_lab.data.augment import Examples
-from cifar_lab.data.module import EvalBatch, ImageDataModule, TrainBatch
-from cifar_lab.data.sampler import Share
-from cifar_lab.models.views import augmented_logits
-from cifar_lab.optim.build import apply_schedule, build_optimizer
-from cifar_lab.parallel.dp import DataParallelStrategy
-from cifar_lab.parallel.hogwild import HogwildStrategy
-from cifar_lab.parallel.team import Team
-from cifar_lab.training.job import Job
-from cifar_lab.training.memory import activation_bytes
-
-
-@dataclass(frozen=True)
-class Score:
-    logits: Tensor
-    loss: float
-    accuracy: float
-
-    @classmethod
-    def of(cls, logits: Tensor, labels: Tensor) -> "Score":
-        # From the counts, since torchmetrics' own quotient is rounded to 32 bits.
-        counts = multiclass_stat_scores(logits.argmax(1), labels, logits.shape[1], average="micro")
-        loss = functional.cross_entropy(logits.double(), labels).item()
-        return cls(logits, loss, int(counts[0]) / len(labels))
+from cifar_lab.config.schema import Config, OptimizerConfig, SchedulerConfig, Views
+from cifar_lab.data.batch import Batch
+from cifar_lab.data.module import ImageDataModule
+from cifar_lab.data.randomness import seed_generators, seed_of
+from cifar_lab.optim.average import update_average
+from cifar_lab.optim.build import build_optimizer
+from cifar_lab.optim.scheduler import StepScheduler, build_scheduler
+from cifar_lab.parallel.ranks import ranks_of
+from cifar_lab.runs.checkpoints import OWN_KEY
+from cifar_lab.runs.directory import FORMAT_VERSION
+from cifar_lab.runs.predictions import Predictions
+from cifar_lab.runs.scoring import Metrics, batch_logits, check_metric_names, scores_of
+from cifar_lab.training import assembly, optimization
+from cifar_lab.training.evaluation import Evaluation
 
 
 class Classifier(LightningModule):
-    def __init__(self, network: nn.Module, job: Job, data: ImageDataModule, team: Team) -> None:
-        super().__init__()
-        self.job, self.data, self.team = job, data, team
-        self.network = network
-        averages = job.config.average.decay > 0
-        self.average = copy.deepcopy(network).requires_grad_(False) if averages else None
-        self.scores: dict[str, Score] = {}
-        """By split, from the latest evaluation; `test_tta` is with test-time augmentation."""
-        self.activation_bytes = 0
-        self.overflowed: Tensor | None = None
-        """Whether the fp16 scaler skipped the latest update. It stays on the device."""
-        self._logits: dict[str, list[tuple[Tensor, Tensor]]] = defaultdict(list)
+    """Trains a network that maps images to logits. docs/python.md describes the arguments."""
 
-    def configure_optimizers(self) -> Optimizer:
-        trainer, precision = self.job.config.trainer, self.job.plan.hardware.precision
-        # A fused optimizer unscales gradients too late for clipping; Lightning refuses bf16 too.
-        clips_scaled = precision.endswith("mixed") and bool(trainer.gradient_clip_val)
-        return build_optimizer(
-            self.network,
-            self.job.config.optimizer,
-            self.job.plan.lr_scale,
-            fused=trainer.fused_optimizer and not clips_scaled,
-            muon_dtype=torch.bfloat16 if precision.startswith("bf16") else torch.float32,
+    def __init__(
+        self,
+        network: nn.Module,
+        *,
+        loss: Callable[[Tensor, Tensor], Tensor] | None = None,
+        optimizer: Callable[..., Optimizer] | None = None,
+        scheduler: Callable[..., Any] | None = None,
+        monitor: str | None = None,
+        metrics: Metrics | None = None,
+        average_decay: float = 0.0,
+        tta: Views = "none",
+        tta_margin: float = 0.5,
+        gradient_clipping: tuple[float, str] | None = None,
+        channels_last: bool = False,
+        seed: int | None = None,
+    ) -> None:
+        super().__init__()
+        check_metric_names(metrics or {})
+        self.network = network.to(memory_format=torch.channels_last) if channels_last else network
+        self.average = copy.deepcopy(network).requires_grad_(False) if average_decay else None
+        self.loss = nn.CrossEntropyLoss() if loss is None else loss
+        self.call_network: Callable[[nn.Module, Tensor], Tensor] = operator.call
+        """A strategy that spreads one batch over several devices replaces this."""
+        self.channels_last = channels_last
+        self.predictions: dict[str, Predictions] = {}
+        """By split, from the latest validation or test."""
+        self.provenance: dict[str, Any] = {}
+        """The config and the data that it was made from, for its checkpoints."""
+        self.make_optimizer = optimizer or partial(build_optimizer, config=OptimizerConfig())
+        self.make_scheduler = scheduler or partial(build_scheduler, config=SchedulerConfig())
+        self.monitor, self.metrics = monitor, dict(metrics or {})
+        self._average_decay, self._gradient_clipping = average_decay, gradient_clipping
+        self._views, self._seed = (tta, tta_margin), seed
+        self._evaluation = Evaluation()
+        self._step_under_way: tuple[int, int] | None = None
+        """The run's step, and this process's count of updates before it."""
+        self._has_validated = False
+
+    @classmethod
+    def from_config(cls, config: Config, data: ImageDataModule, **arguments: Any) -> Self:
+        """As the command line builds it. `arguments` go to the constructor, before the config's."""
+        return assembly.from_config(cls, config, data, arguments)
+
+    @classmethod
+    def load_from_checkpoint(  # type: ignore[override]
+        cls,
+        checkpoint_path: str | os.PathLike[str],
+        map_location: Any = None,
+        *,
+        strict: bool = True,
+        trust_code: bool = False,
+        **arguments: Any,
+    ) -> Self:
+        """From a checkpoint or a run directory. Nothing that the file holds is run as code."""
+        model = assembly.from_checkpoint(cls, checkpoint_path, strict, trust_code, arguments)
+        return model if map_location is None else model.to(map_location)
+
+    @property
+    def backbone(self) -> nn.Module:
+        """For BackboneFinetuning: the network's own, or else all but its last layer."""
+        own = getattr(self.network, "backbone", None)
+        layers = [layer for layer in self.network.children() if list(layer.parameters())]
+        return own if isinstance(own, nn.Module) else nn.ModuleList(layers[:-1])
+
+    def forward(self, images: Tensor) -> Tensor:
+        """The logits of normalised images; in eval mode by the averaged weights, if any."""
+        network = self.network if self.training or self.average is None else self.average
+        return self.call_network(network, images)
+
+    def compute_loss(self, logits: Tensor, batch: Batch) -> Tensor:
+        """The training loss, as a mean over the images. Scores always use plain cross-entropy."""
+        targets = batch.targets
+        return self.loss(
+            logits, targets.to(logits.dtype) if targets.is_floating_point() else targets
         )
 
-    def on_train_start(self) -> None:
-        if isinstance(self.trainer.strategy, HogwildStrategy):
-            self.trainer.strategy.share(self.trainer)
-        precision = self.trainer.precision_plugin
-        images = precision.convert_input(self.data.sample(self.job.plan.micro_batch))
-        with precision.forward_context():
-            self.activation_bytes = activation_bytes(self.network, images)
-        if self.job.config.trainer.compile:
-            self.network.compile()  # in place, so the weights keep their keys
+    def training_step(self, batch: Any, batch_idx: int = 0) -> Tensor:
+        batch = Batch.of(batch)
+        self.start_step(batch)
+        logits = self(batch.images)
+        loss = self.compute_loss(logits.to(torch.promote_types(logits.dtype, torch.float32)), batch)
+        assembly.check_loss(loss, self)
+        accuracy = (logits.detach().argmax(1) == batch.labels).float().mean()
+        for name, value in (("loss", loss), ("accuracy", accuracy)):
+            self.log(f"train/{name}", value, prog_bar=True)
+            self.log(f"train/epoch_{name}", value, on_step=False, on_epoch=True, sync_dist=True)
+        return loss
 
-    def training_step(self, batch: TrainBatch) -> dict[str, Tensor]:
-        share, examples = batch
-        if examples is None:
-            return {"loss": torch.zeros((), requires_grad=True)}  # reaches no parameter
-        apply_schedule(self.trainer.optimizers[0], self.job.schedule, share.step)
-        self._seed_dropout(share)
-        logits = self._spread(self.network)(examples.images)
-        correct = logits.detach().argmax(1) == examples.labels
-        return {"loss": self._loss(logits, examples), "accuracy": correct.float().mean()}
+    def validation_step(self, batch: Any, batch_idx: int = 0, dataloader_idx: int = 0) -> None:
+        self._score_batch(Batch.of(batch), "val", dataloader_idx, views="none")
+
+    def test_step(self, batch: Any, batch_idx: int = 0, dataloader_idx: int = 0) -> None:
+        self._score_batch(Batch.of(batch), "test", dataloader_idx, self._views[0])
+
+    def predict_step(self, batch: Any, batch_idx: int = 0, dataloader_idx: int = 0) -> Tensor:
+        """The logits of a batch of images, with or without labels."""
+        return self(batch if isinstance(batch, Tensor) else batch[0])
+
+    def configure_optimizers(self) -> Any:
+        clips = bool(self.trainer.gradient_clip_val or self._gradient_clipping)
+        optimizer = optimization.make_optimizer(
+            self.make_optimizer, self, self.trainer.precision, clips
+        )
+        scheduler = optimization.make_scheduler(
+            self.make_scheduler, optimizer, *optimization.planned_steps(self.trainer), self.monitor
+        )
+        return [optimizer], [{"scheduler": scheduler, "interval": "step"}]
+
+    def configure_gradient_clipping(
+        self,
+        optimizer: Optimizer,
+        gradient_clip_val: float | None = None,
+        gradient_clip_algorithm: str | None = None,
+    ) -> None:
+        if gradient_clip_val is None and self._gradient_clipping:
+            gradient_clip_val, gradient_clip_algorithm = self._gradient_clipping
+        self.clip_gradients(optimizer, gradient_clip_val, gradient_clip_algorithm)
+
+    # Each piece of bookkeeping is called from two places, and may be repeated, so that it survives
+    # a subclass that replaces a hook without calling super().
+
+    def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
+        self.start_step(batch)
 
     def on_before_optimizer_step(self, optimizer: Optimizer) -> None:
-        gradients = [p.grad for p in self.network.parameters() if p.grad is not None]
-        if self.job.plan.hardware.precision == "16-mixed" and gradients:
-            self.overflowed = ~nn.utils.get_total_norm(gradients, float("inf")).isfinite()
+        if self._seed is not None and self._step_under_way:
+            # All ranks must draw the same noise in their copies of the optimizer.
+            seed_generators(seed_of(self._seed, self._step_under_way[0], "update"), self.device)
 
-    def configure_gradient_clipping(self, optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:
-        if any(parameter.grad is not None for parameter in self.network.parameters()):  # not idle
-            self.clip_gradients(optimizer, *args, **kwargs)
+    def lr_scheduler_step(self, scheduler: Any, metric: Any) -> None:
+        if isinstance(scheduler, StepScheduler):
+            self.finish_step()
+        else:  # from a subclass's own configure_optimizers
+            super().lr_scheduler_step(scheduler, metric)
 
-    @torch.no_grad()
-    def update_average(self, step: int) -> None:
-        if self.average is None:
-            return
-        # The cap lets the average forget the random start quickly.
-        decay = min(self.job.config.average.decay, (1 + step) / (10 + step))
-        sources = self.network.state_dict().values()
-        for kept, source in zip(self.average.state_dict().values(), sources, strict=True):
-            kept.lerp_(source, 1 - decay) if kept.is_floating_point() else kept.copy_(source)
-
-    def on_validation_start(self) -> None:
-        self.team.wait()
-        if self.job.plan.hardware.strategy == "ddp":  # score the statistics that get saved
-            for buffer in self.buffers():
-                distributed.broadcast(buffer, src=0)
-
-    def validation_step(self, batch: EvalBatch) -> None:
-        self._evaluate(batch, views="none")
-
-    def test_step(self, batch: EvalBatch) -> None:
-        self._evaluate(batch, self.job.config.evaluation.tta)
+    def on_train_batch_end(self, outputs: Any, batch: Any, batch_idx: int) -> None:
+        self.finish_step()
 
     def on_validation_epoch_end(self) -> None:
-        self._score()
-        if score := self.scores.get("val"):  # for callbacks such as EarlyStopping
-            self.log_dict({"val/loss": score.loss, "val/accuracy": score.accuracy}, logger=False)
+        self.finish_evaluation()
+
+    def on_validation_end(self) -> None:
+        self.finish_step()
 
     def on_test_epoch_end(self) -> None:
-        self._score()
+        self.finish_evaluation()
 
-    def _loss(self, logits: Tensor, examples: Examples) -> Tensor:
-        smoothing = self.job.config.loss.label_smoothing
-        logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
-        if examples.partner_labels is None:
-            return functional.cross_entropy(logits, examples.labels, label_smoothing=smoothing)
-        own, partners = (
-            functional.cross_entropy(logits, labels, reduction="none", label_smoothing=smoothing)
-            for labels in (examples.labels, examples.partner_labels)
-        )
-        return own.lerp(partners, cast(Tensor, examples.partner_weights).to(own.dtype)).mean()
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        checkpoint[OWN_KEY] = self.checkpoint_record() | checkpoint.get(OWN_KEY, {})
 
-    def _seed_dropout(self, share: Share) -> None:
-        """Masks that follow the micro-batch's place need no random state in a checkpoint."""
-        place = f"{self.job.config.seed} {share.step} {share.start}"
-        seed = int.from_bytes(hashlib.blake2b(place.encode(), digest_size=7).digest())
-        torch.default_generator.manual_seed(seed)
-        for offset, gpu in enumerate(self.job.plan.hardware.gpus):
-            torch.cuda.default_generators[gpu].manual_seed(seed + offset)
-
-    def _spread(self, network: nn.Module) -> Callable[[Tensor], Tensor]:
-        strategy = self.trainer.strategy
-        return strategy.spread(network) if isinstance(strategy, DataParallelStrategy) else network
-
-    def _evaluate(self, batch: EvalBatch, views: str) -> None:
-        if not len(batch.positions):
+    def start_step(self, batch: Any) -> None:
+        """Bring the schedule to a training batch's step, and seed what the batch will draw."""
+        self.finish_step()
+        place = batch.place if isinstance(batch, Batch) else None
+        if place is not None and place.is_idle:
             return
-        network = self._spread(self.network if self.average is None else self.average)
-        logits = network(batch.images).float()
-        self._logits[batch.split].append((batch.positions, logits))
-        if views != "none":
-            margin = self.job.config.evaluation.tta_margin
-            logits = augmented_logits(network, batch.images, logits, views, margin).float()
-            self._logits[f"{batch.split}_tta"].append((batch.positions, logits))
+        step = self.trainer.global_step if place is None else place.step
+        self._step_under_way = (step, self.trainer.global_step)
+        self._advance_schedule(step)
+        if self._seed is not None:
+            # Masks that follow the micro-batch's place need no random state in a checkpoint.
+            start = place.start if place else (self.global_rank, self.trainer.fit_loop.batch_idx)
+            seed_generators(seed_of(self._seed, step, start), self.device)
 
-    def _score(self) -> None:
-        """Put all ranks' logits in order, so that each image counts once on any number of ranks."""
-        own = {
-            name: [torch.cat(column).cpu().numpy() for column in zip(*pairs, strict=True)]
-            for name, pairs in self._logits.items()
+    def finish_step(self) -> None:
+        """After an update, move the average and the schedule; after validation, tell the latter."""
+        if self._step_under_way and self.trainer.global_step > self._step_under_way[1]:
+            step, self._step_under_way = self._step_under_way[0], None
+            if self.average is not None:
+                update_average(self.average, self.network, self._average_decay, step)
+            self._advance_schedule(step + 1)
+        if self._has_validated:
+            self._has_validated = False
+            optimization.report_validation(self.trainer)
+
+    def finish_evaluation(self) -> None:
+        """Score all ranks' logits together, and log the scores."""
+        if not self._evaluation.is_empty:
+            self.predictions = self._evaluation.gather(ranks_of(self.trainer))
+            for split, predictions in self.predictions.items():
+                prefix = "test_curve" if split == "test" and not self.trainer.testing else split
+                for name, value in scores_of(predictions, self.metrics).items():
+                    shown = name in ("loss", "accuracy")
+                    self.log(f"{prefix}/{name}", value, prog_bar=shown, sync_dist=True)
+        self._has_validated = self.trainer.validating and self.trainer.state.fn == "fit"
+
+    def checkpoint_record(self) -> dict[str, Any]:
+        """Plain types from which the module can be built again."""
+        return self.provenance | {
+            "format_version": FORMAT_VERSION,
+            "precision": self.trainer.precision,
+            "average_decay": self._average_decay,
+            "channels_last": self.channels_last,
+            "own_forward": type(self).forward is not Classifier.forward,
         }
-        self._logits.clear()
-        ranks = self.team.gather(own)
-        self.scores = {}
-        for name in ranks[0]:  # the first rank has a part of every batch
-            columns = zip(*(rank[name] for rank in ranks if name in rank), strict=True)
-            positions, logits = (torch.cat(list(map(torch.from_numpy, c))) for c in columns)
-            labels = self.data.eval_labels[name.removesuffix("_tta")]
-            self.scores[name] = Score.of(logits[positions.argsort()], labels)
+
+    def _advance_schedule(self, step: int) -> None:
+        for scheduler in optimization.step_schedulers(self.trainer):
+            # Lightning's fine-tuning callbacks derive a new group's rate from the current one.
+            finetunes = any(isinstance(c, BaseFinetuning) for c in self.trainer.callbacks)  # type: ignore[attr-defined]
+            scheduler.advance_to(step, added_at_peak=not finetunes)
+
+    def _score_batch(self, batch: Batch, split: str, loader: int, views: str) -> None:
+        split = batch.split or (f"{split}_{loader}" if loader else split)
+        # A rank has no images only when there are more ranks than images.
+        logits = (
+            batch_logits(self, batch.images, views, self._views[1]) if len(batch.labels) else None
+        )
+        self._evaluation.add(split, batch, logits)

@@ -1,4 +1,4 @@
-"""A job in words, for the console, and as the summary with which its run starts."""
+"""A run in words, for the console, and as the summary with which its run starts."""
 
 import platform
 import subprocess
@@ -11,18 +11,17 @@ from typing import Any
 
 from torch import nn
 
+from cifar_lab.config.fields import Component
 from cifar_lab.config.hardware import usable_cores
+from cifar_lab.config.inheritance import name_of
+from cifar_lab.config.schema import CLASSIFIER, Config, SchedulerConfig
 from cifar_lab.config.settings import spell
 from cifar_lab.console import format_bytes, format_seconds, format_table, plural
 from cifar_lab.optim.build import state_copies
+from cifar_lab.optim.schedule import Schedule
 from cifar_lab.runs.directory import FORMAT_VERSION
-from cifar_lab.training.job import Job
-
-_RESULT_KEYS = (
-    "test_accuracy", "test_accuracy_tta", "test_loss", "test_images", "val_accuracy", "val_loss",
-    "best_val_accuracy", "best_step", "skipped_steps", "total_seconds", "train_seconds",
-    "images_per_second", "peak_memory_bytes", "activation_bytes", "stopped_early", "error",
-)  # fmt: skip
+from cifar_lab.runs.summary import SCORES, UNKNOWN_AT_THE_START
+from cifar_lab.training.prepare import PreparedRun
 
 
 @dataclass(frozen=True)
@@ -36,22 +35,23 @@ class Size:
         return cls(sum(size for size, _ in sizes), sum(size for size, trains in sizes if trains))
 
 
-def plan_text(job: Job, size: Size, directory: Path | None) -> str:
-    plan, config, hardware = job.plan, job.config, job.plan.hardware
-    arguments = [f"{name} {spell(value)}" for name, value in config.model.arguments.items()]
+def plan_text(prepared: PreparedRun, size: Size, directory: Path | None) -> str:
+    plan, config, hardware = prepared.plan, prepared.config, prepared.plan.hardware
+    arguments = _arguments(config.model)
     arguments += ["gradient checkpointing"] * config.model.gradient_checkpointing
     width = hardware.bytes_per_weight
     kept = {
         "parameters": size.parameters * (2 if config.average.decay else 1),
         "gradients": size.trainable,
-        "optimizer state": size.trainable * state_copies(config.optimizer),
     }
+    if copies := state_copies(config.optimizer):
+        kept["optimizer state"] = size.trainable * copies
     kind = "GPU" if hardware.gpus else "CPU device"
     threads = "" if hardware.gpus else f", {plural(hardware.threads, 'thread')} a process"
-    origin = f", from {job.dataset.origin}" if job.dataset.origin else ""
+    origin = f", from {prepared.dataset.origin}" if prepared.dataset.origin else ""
     rows = [
-        ("Data", f"{job.dataset.description}{origin}"),
-        ("", _data_sizes(job)),
+        ("Data", f"{prepared.dataset.description}{origin}"),
+        ("", _data_sizes(prepared)),
         ("Model", ", ".join([config.model.name, *arguments, f"{size.parameters:,} parameters"])),
         (
             "Hardware",
@@ -65,7 +65,9 @@ def plan_text(job: Job, size: Size, directory: Path | None) -> str:
             f"{config.data.batch_size} = {plural(hardware.devices_per_step, 'device')} x "
             f"{plural(config.trainer.accumulate_grad_batches, 'micro-batch')} x {plan.micro_batch}",
         ),
-        ("Optimizer", f"{config.optimizer.name}, peak rate {plan.peak_lr:g}, {_schedule(job)}"),
+        ("Optimizer", _optimizer(prepared)),
+        ("Schedule", _schedule(prepared)),
+        *_own_parts(config),
         ("Steps", f"{plan.steps:,} in {plural(plan.epochs, 'epoch')} of {plan.steps_per_epoch:,}"),
         ("Run", str(directory or "none, as this is a dry run")),
     ]
@@ -81,6 +83,8 @@ def result_text(summary: dict[str, Any]) -> str:
             + (f" ({augmented:.2%} with test-time augmentation)" if augmented is not None else "")
             + f" on {summary['test_images']:,} images; data: {summary['data']['description']}"
         )
+    own = {k: v for k, v in summary.items() if k.startswith("test_") and k not in SCORES}
+    lines += [f"{key} {value:.4g}" for key, value in own.items() if value is not None]
     lines.append(
         f"{plural(summary['steps'], 'step')} in {format_seconds(summary['total_seconds'])}, "
         f"{summary['images_per_second']:,.0f} images/s in training, "
@@ -92,8 +96,8 @@ def result_text(summary: dict[str, Any]) -> str:
     return "\n".join(lines)
 
 
-def starting_summary(job: Job, size: Size, steps_done: int) -> dict[str, Any]:
-    plan, hardware = job.plan, job.plan.hardware
+def starting_summary(prepared: PreparedRun, size: Size, steps_done: int) -> dict[str, Any]:
+    plan, hardware = prepared.plan, prepared.plan.hardware
     packages = ("cifar-lab", "torch", "torchvision", "lightning", "hydra-core", "numpy")
     return {
         "format_version": FORMAT_VERSION,
@@ -106,8 +110,8 @@ def starting_summary(job: Job, size: Size, steps_done: int) -> dict[str, Any]:
         "devices": hardware.devices,
         "num_nodes": hardware.nodes,
         "precision": hardware.precision,
-        **dict.fromkeys(_RESULT_KEYS),
-        "data": job.dataset.record()
+        **dict.fromkeys(UNKNOWN_AT_THE_START),
+        "data": prepared.dataset.record()
         | {"train_images": plan.train_images, "val_images": plan.val_images},
         "hardware": {
             "accelerator": hardware.accelerator,
@@ -123,20 +127,51 @@ def starting_summary(job: Job, size: Size, steps_done: int) -> dict[str, Any]:
     }
 
 
-def _data_sizes(job: Job) -> str:
+def _data_sizes(prepared: PreparedRun) -> str:
     def part(scored: int, held: int) -> str:
         return f"{held:,}" if scored == held else f"{scored:,} of {held:,}"
 
-    plan = job.plan
+    plan = prepared.plan
     return (
         f"{plan.train_images:,} training, {part(plan.scored_val_images, plan.val_images)} "
         f"validation and {part(plan.scored_test_images, plan.test_images)} test images, "
-        f"{len(job.dataset.classes)} classes"
+        f"{len(prepared.dataset.classes)} classes"
     )
 
 
-def _schedule(job: Job) -> str:
-    schedule = job.schedule
+def _arguments(component: Component) -> list[str]:
+    return [f"{name} {spell(value)}" for name, value in component.arguments.items()]
+
+
+def _in_words(component: Component, name: str | None = None) -> str:
+    return ", ".join([name or name_of(component.target), *_arguments(component)])
+
+
+def _own_parts(config: Config) -> list[tuple[str, str]]:
+    rows = [("Loss", _in_words(config.loss))] if isinstance(config.loss, Component) else []
+    rows += [("Module", _in_words(config.module))] * (config.module.target != CLASSIFIER)
+    callbacks = {name: Component(**node) for name, node in config.trainer.callbacks.items()}
+    titled = {"Transform": config.data.augment.transforms, "Metric": config.metrics}
+    for title, entries in (titled | {"Callback": callbacks}).items():
+        rows += [(title, f"{name}: {_in_words(entry)}") for name, entry in entries.items()]
+    return rows
+
+
+def _optimizer(prepared: PreparedRun) -> str:
+    config, plan = prepared.config.optimizer, prepared.plan
+    name = _in_words(config, config.name) if isinstance(config, Component) else config.name
+    groups = {key: getattr(config, key).lr for key in ("filters", "matrices", "biases")}
+    own = ", ".join(f"{key} {lr * plan.lr_scale:g}" for key, lr in groups.items() if lr)
+    return f"{name}, peak learning rate {plan.peak_lr:g}" + f" ({own})" * bool(own)
+
+
+def _schedule(prepared: PreparedRun) -> str:
+    config, plan = prepared.config.scheduler, prepared.plan
+    if not isinstance(config, SchedulerConfig):
+        return _in_words(config, config.name) + f", following {config.monitor}" * bool(
+            config.monitor
+        )
+    schedule = Schedule(config, plan.steps, plan.steps_per_epoch)
     words: list[str] = [schedule.config.name]
     if schedule.warmup_steps:
         words.append(f"warm-up of {plural(schedule.warmup_steps, 'step')}")

@@ -1,132 +1,134 @@
 """What each rank does: fit, test, and on the first rank write the results."""
 
 import time
+from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
-import torch
+from lightning.pytorch import Callback
+from lightning.pytorch.callbacks import LambdaCallback
 from lightning.pytorch.utilities import rank_zero_only
-from torch import nn
 
-from cifar_lab.config.settings import flatten, is_recipe, saved_settings
+from cifar_lab.config.settings import recipe_of
 from cifar_lab.data.module import ImageDataModule
+from cifar_lab.data.randomness import keeping_random_states
 from cifar_lab.errors import CifarLabError
-from cifar_lab.parallel.cluster import Seat
+from cifar_lab.parallel.cluster import RankInfo
+from cifar_lab.parallel.ranks import RankGroup, join_ranks
 from cifar_lab.parallel.signals import StopRequest
-from cifar_lab.parallel.team import Team, join_team
 from cifar_lab.runs import Run
 from cifar_lab.runs.checkpoints import OWN_KEY, read_checkpoint
 from cifar_lab.runs.directory import update_summary
+from cifar_lab.runs.metrics import MetricsFile
 from cifar_lab.runs.plots.training import save_curves
-from cifar_lab.runs.predictions import Predictions, write_predictions
-from cifar_lab.training.classifier import Classifier, Score
-from cifar_lab.training.conductor import Conductor, finite_or_none
-from cifar_lab.training.display import Display
-from cifar_lab.training.extensions import close_logger, explaining_callback_errors
-from cifar_lab.training.job import Job
-from cifar_lab.training.ledger import Progress
-from cifar_lab.training.memory import reset_peak_memory
-from cifar_lab.training.trainer import build_trainer, device_of, without_library_chatter
+from cifar_lab.runs.predictions import write_predictions
+from cifar_lab.runs.summary import summary_entries
+from cifar_lab.training import assembly
+from cifar_lab.training.callbacks.configured import build_callbacks, explaining_refusals
+from cifar_lab.training.callbacks.costs import Costs
+from cifar_lab.training.callbacks.display import Display
+from cifar_lab.training.callbacks.logged_values import LoggedValues
+from cifar_lab.training.callbacks.optimizer_watch import OptimizerWatch
+from cifar_lab.training.callbacks.restoring import Restoring
+from cifar_lab.training.callbacks.saving import Saving
+from cifar_lab.training.callbacks.step_boundary import StepBoundary
+from cifar_lab.training.callbacks.step_metrics import StepMetrics
+from cifar_lab.training.classifier import Classifier
+from cifar_lab.training.loggers import open_logger
+from cifar_lab.training.prepare import PreparedRun
+from cifar_lab.training.progress import Progress
+from cifar_lab.training.trainer import build_trainer, without_library_chatter
 from cifar_lab.training.tuning import tuned
-from cifar_lab.kernels.modules import use_winograd
-
-_IMAGES_FOR_INITIALIZING = 5000
 
 
 def fit_and_test(
-    job: Job, directory: Path, checkpoint: Path | None, seat: Seat, stop: StopRequest
+    prepared: PreparedRun,
+    directory: Path,
+    checkpoint: Path | None,
+    rank_info: RankInfo,
+    stop: StopRequest,
 ) -> None:
-    plan, trainer_config = job.plan, job.config.trainer
-    with (
-        join_team(seat, plan.hardware, trainer_config.ddp) as team,
-        tuned(trainer_config, plan.hardware),
-        without_library_chatter(),
-        explaining_callback_errors(job.config),
-        torch.random.fork_rng(devices=[]),
-    ):
+    plan, config = prepared.plan, prepared.config
+    with ExitStack() as stack:
+        ranks = stack.enter_context(join_ranks(rank_info, plan.hardware, config.trainer.ddp))
+        stack.enter_context(tuned(config.trainer, plan.hardware))
+        stack.enter_context(without_library_chatter())
+        stack.enter_context(explaining_refusals(config))
+        stack.enter_context(keeping_random_states())
         started = time.perf_counter()
-        rank_zero_only.rank = team.rank  # type: ignore[attr-defined]
-        reset_peak_memory(plan.hardware.gpus)
-        saved = read_checkpoint(checkpoint)[OWN_KEY]["progress"] if checkpoint else {}
-        progress = Progress(**saved)
-        _check_agreement(job, progress.steps, team)
-        data = ImageDataModule(
-            job.dataset, job.normalization, plan, device_of(plan, seat), team.rank, progress.steps
+        rank_zero_only.rank = ranks.rank  # type: ignore[attr-defined]
+        progress = Progress(
+            **read_checkpoint(checkpoint)[OWN_KEY]["progress"] if checkpoint else {}
         )
-        model = Classifier(_network(job, data, is_new=checkpoint is None), job, data, team)
-        with Display(plan, progress.steps, progress.train_seconds, team.leads) as display:
-            conductor = Conductor(model, directory, progress, display, stop, started)
-            trainer = build_trainer(plan, directory, seat, team, [display, conductor])
-            for logger in trainer.loggers:
-                logger.log_hyperparams(flatten(saved_settings(job.config)))
-            if progress.steps < plan.steps and not progress.stopped_early:
-                trainer.fit(model, datamodule=data, ckpt_path=checkpoint)
-                checkpoint = None
-            model.scores = {}
-            if plan.scored_test_images:
-                trainer.test(model, datamodule=data, ckpt_path=checkpoint, verbose=False)
-        results = conductor.measure() | _test_results(model.scores)
-        for logger in trainer.loggers:
-            scores = {k: v for k, v in results.items() if k.startswith("test_") and v is not None}
-            logger.log_metrics(scores, progress.steps)
-            close_logger(logger)
-    if team.leads:
-        if model.scores:
-            write_predictions(directory, _predictions(job, model.scores))
+        costs = Costs(plan, ranks, progress, started)
+        _check_agreement(prepared, progress.steps, ranks)
+        data = ImageDataModule.for_run(
+            plan, prepared.dataset, prepared.normalization, progress.steps
+        )
+        model = _model(prepared, data, is_new=checkpoint is None)
+
+        logged = LoggedValues(ranks, progress.steps)
+        metrics = StepMetrics(plan, model, logged, progress)
+        saving = Saving(plan, model, directory, progress, logged)
+        file = MetricsFile(directory, config.evaluation.test_curve)
+        logger = stack.enter_context(open_logger(config, directory, logged.log_metrics))
+        display = stack.enter_context(Display(plan, progress, ranks.is_first))
+        writers = (file.append, logger.write, display.show_rows)
+        callbacks: list[Callback] = [
+            StepBoundary(plan, progress, stop, metrics, costs, saving, writers),
+            *(Restoring(plan, model, logged), saving, logged, costs, metrics, display),
+            # The user's callbacks then meet the step's learning rate and its random numbers.
+            LambdaCallback(on_train_batch_start=lambda _t, _m, batch, _i: model.start_step(batch)),
+            *build_callbacks(config, data.num_classes),
+            OptimizerWatch(plan, logged),
+        ]
+        if config.trainer.compile:  # late, as `costs` must see the plain network; and in place
+            callbacks.append(LambdaCallback(on_train_start=lambda *_: model.network.compile()))
+        trainer = build_trainer(plan, directory, rank_info, ranks, callbacks, logger.logger)
+        logged.attach(trainer, model)
+
+        if ranks.is_first:
+            file.rewind(progress.steps)
+        if progress.steps < plan.steps and not progress.stopped_early:
+            trainer.fit(model, datamodule=data, ckpt_path=checkpoint)
+            checkpoint = None
+        model.predictions = {}
+        if plan.scored_test_images:
+            trainer.test(model, datamodule=data, ckpt_path=checkpoint, verbose=False)
+            metrics.settle()
+        costs.measure()
+        results = summary_entries(metrics.test, "test") | {"test_images": plan.scored_test_images}
+        logger.send({k: v for k, v in results.items() if v is not None}, progress.steps)
+    if ranks.is_first:
+        if predictions := model.predictions.get("test"):
+            write_predictions(directory, replace(predictions, classes=data.classes))
         save_curves(Run(directory))
-        update_summary(directory, status="finished", **results)
+        figures = progress.for_summary(config.data.batch_size) | results
+        update_summary(directory, status="finished", **figures)
 
 
-def _network(job: Job, data: ImageDataModule, is_new: bool) -> nn.Module:
-    network = job.new_network()
-    initialize = getattr(network, "initialize_from_data", None)
-    if is_new and job.config.init_from:
-        job.load_initial_weights(network, job.config.init_from)
-    elif is_new and initialize:
-        initialize(data.sample(_IMAGES_FOR_INITIALIZING).cpu())
-    if job.config.trainer.channels_last:
-        network.to(memory_format=torch.channels_last)
-    if job.plan.hardware.winograd:
-        use_winograd(network)
-    return network
+def _model(prepared: PreparedRun, data: ImageDataModule, is_new: bool) -> Classifier:
+    config = prepared.config
+    network = assembly.initial_network(config, data) if is_new else prepared.new_network()
+    arguments = {"network": network, "channels_last": config.trainer.channels_last}
+    kernels = prepared.plan.hardware.winograd
+    model: Classifier = assembly.assemble(Classifier, config, data.num_classes, kernels, arguments)
+    model.provenance = assembly.provenance_of(config, data)
+    return model
 
 
-def _check_agreement(job: Job, steps_done: int, team: Team) -> None:
+def _check_agreement(prepared: PreparedRun, steps_done: int, ranks: RankGroup) -> None:
     """Nodes read their own data and their own command line, and might differ in silence."""
-    recipe = {k: v for k, v in flatten(saved_settings(job.config)).items() if is_recipe(k)}
-    own = recipe | {
-        "the data": job.dataset.fingerprint,
-        "the precision": job.plan.hardware.precision,
-        "the micro-batch": job.plan.micro_batch,
+    own = recipe_of(prepared.config) | {
+        "the data": prepared.dataset.fingerprint,
+        "the precision": prepared.plan.hardware.precision,
+        "the micro-batch": prepared.plan.micro_batch,
         "the step to resume from": steps_done,
     }
-    first, *others = team.gather(own)
+    first, *others = ranks.gather(own)
     for rank, other in enumerate(others, 1):
         if differing := [key for key in first if other.get(key) != first[key]]:
             raise CifarLabError(
                 f"Ranks 0 and {rank} disagree about {', '.join(differing)}. Give every node the "
                 "same command and data, and to resume, the same run directory."
             )
-
-
-def _test_results(scores: dict[str, Score]) -> dict[str, Any]:
-    if "test" not in scores:
-        return {"test_images": 0}
-    plain, augmented = scores["test"], scores.get("test_tta")
-    return {
-        "test_accuracy": plain.accuracy,
-        "test_accuracy_tta": augmented.accuracy if augmented else None,
-        "test_loss": finite_or_none(plain.loss),
-        "test_images": len(plain.logits),
-    }
-
-
-def _predictions(job: Job, scores: dict[str, Score]) -> Predictions:
-    dataset, count = job.dataset, len(scores["test"].logits)
-    return Predictions(
-        logits=scores["test"].logits.numpy(),
-        labels=dataset.test.labels[:count],
-        source_index=dataset.test_source_index[:count],
-        classes=dataset.classes,
-        logits_tta=scores["test_tta"].logits.numpy() if "test_tta" in scores else None,
-    )

@@ -1,5 +1,6 @@
 """Deciding whether a run directory may be continued, and from where."""
 
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,21 +11,19 @@ from cifar_lab.config.schema import Config
 from cifar_lab.config.settings import (
     BUDGET_KEYS,
     differing_keys,
-    flatten,
-    is_recipe,
     parse_config,
-    saved_settings,
+    recipe_of,
     spell,
 )
 from cifar_lab.errors import CifarLabError
 from cifar_lab.files import writing
 from cifar_lab.runs.checkpoints import OWN_KEY, DamagedCheckpointError, read_checkpoint
 from cifar_lab.runs.directory import NewerFormatError, checkpoint_path, read_summary
-from cifar_lab.training.job import Job
+from cifar_lab.training.prepare import PreparedRun
 
 
 @dataclass(frozen=True)
-class Start:
+class ResumePoint:
     checkpoint: Path | None = None
     steps_done: int = 0
     finished: bool = False
@@ -39,9 +38,10 @@ class Start:
 
 
 def check_recipe(directory: Path, config: Config, saved: dict[str, Any] | None = None) -> None:
-    old = flatten(saved_settings(parse_config(saved or read_settings(directory))))
-    new = flatten(saved_settings(config))
-    changed = [k for k in differing_keys(old, new) if is_recipe(k) and k not in BUDGET_KEYS]
+    old, new = recipe_of(parse_config(saved or read_settings(directory))), recipe_of(config)
+    changed = [key for key in differing_keys(old, new) if key not in BUDGET_KEYS]
+    if changed == ["model.name"]:  # the same network; the first release misnamed users' own
+        return
     if changed:
         lines = "".join(f"\n  {k}: {spell(old.get(k))} -> {spell(new.get(k))}" for k in changed)
         raise CifarLabError(
@@ -51,7 +51,7 @@ def check_recipe(directory: Path, config: Config, saved: dict[str, Any] | None =
         )
 
 
-def find_start(directory: Path, job: Job) -> Start:
+def find_resume_point(directory: Path, prepared: PreparedRun) -> ResumePoint:
     """Read, and change nothing."""
     summary: dict[str, Any] = {}
     try:
@@ -60,9 +60,9 @@ def find_start(directory: Path, job: Job) -> Start:
         raise
     except CifarLabError:
         pass  # the checkpoint holds all that a summary is rebuilt from
-    if summary.get("status") == "finished" and summary.get("planned_steps") == job.plan.steps:
-        _check_data(directory, summary["data"], job)
-        return Start(steps_done=summary["steps"], finished=True)
+    if summary.get("status") == "finished" and summary.get("planned_steps") == prepared.plan.steps:
+        _check_data(directory, summary["data"], prepared)
+        return ResumePoint(steps_done=summary["steps"], finished=True)
 
     path, record, damaged = _newest_good_checkpoint(directory)
     notices = [f"{bad} is damaged, so {path} is used." for bad in damaged]
@@ -73,26 +73,36 @@ def find_start(directory: Path, job: Job) -> Start:
                 "Restore them, or start a new run in another directory."
             )
         with suppress(KeyError):
-            _check_data(directory, summary["data"], job)
-        return Start(
+            _check_data(directory, summary["data"], prepared)
+        return ResumePoint(
             notices=("There is no checkpoint yet, so the run starts from its first step.",)
         )
 
-    check_recipe(directory, job.config, record["config"])  # config.yaml may have been edited
-    _check_data(directory, record["data"], job)
+    check_recipe(directory, prepared.config, record["config"])  # config.yaml may have been edited
+    _check_data(directory, record["data"], prepared)
     steps_done, planned = record["progress"]["steps"], record["planned_steps"]
-    if job.plan.steps < planned:
+    if prepared.plan.steps < planned:
         raise CifarLabError(
             f"{directory} was planned for {planned:,} steps, and trainer.max_epochs and "
-            f"trainer.max_steps now allow {job.plan.steps:,}. A budget can only grow."
+            f"trainer.max_steps now allow {prepared.plan.steps:,}. A budget can only grow."
         )
-    if job.plan.steps > planned:
+    if prepared.plan.steps > planned:
         notices.append(
-            f"The budget grows from {planned:,} to {job.plan.steps:,} steps, so the schedule is "
-            "re-planned, and the run continues on the longer one."
+            f"The budget grows from {planned:,} to {prepared.plan.steps:,} steps, so the "
+            "schedule is re-planned, and the run continues on the longer one."
         )
-    notices.append(f"Resuming after step {steps_done:,} of {job.plan.steps:,}.")
-    return Start(path, steps_done, False, tuple(damaged), tuple(notices))
+    notices += _changed_callbacks(parse_config(record["config"]), prepared.config)
+    notices.append(f"Resuming after step {steps_done:,} of {prepared.plan.steps:,}.")
+    return ResumePoint(path, steps_done, False, tuple(damaged), tuple(notices))
+
+
+def _changed_callbacks(old: Config, new: Config) -> Iterator[str]:
+    """They are no part of the recipe, and yet they may bear on what is learned."""
+    before, after = old.trainer.callbacks, new.trainer.callbacks
+    for name in {**before, **after}:
+        was, now = (spell(side[name]) if name in side else "absent" for side in (before, after))
+        if before.get(name) != after.get(name):
+            yield f"trainer.callbacks.{name} changes from {was} to {now}."
 
 
 def _newest_good_checkpoint(directory: Path) -> tuple[Path | None, dict[str, Any], list[Path]]:
@@ -112,8 +122,8 @@ def _newest_good_checkpoint(directory: Path) -> tuple[Path | None, dict[str, Any
     return None, {}, damaged
 
 
-def _check_data(directory: Path, saved: dict[str, Any], job: Job) -> None:
-    dataset = job.dataset
+def _check_data(directory: Path, saved: dict[str, Any], prepared: PreparedRun) -> None:
+    dataset = prepared.dataset
     if (saved["fingerprint"], saved["classes"]) != (dataset.fingerprint, list(dataset.classes)):
         raise CifarLabError(
             f"{directory} was trained on other data ({saved['description']}, from "

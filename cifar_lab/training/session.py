@@ -2,31 +2,34 @@
 
 import os
 import shlex
+import tempfile
 import traceback
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 
 from cifar_lab import console
+from cifar_lab.config.build import check_targets
 from cifar_lab.config.compose import Destination, default_run_dir
 from cifar_lab.config.hardware import Hardware, resolve_hardware
-from cifar_lab.config.saved import write_settings
+from cifar_lab.config.saved import read_settings, write_settings
 from cifar_lab.config.schema import Config
-from cifar_lab.config.settings import idle_settings
-from cifar_lab.errors import CifarLabError, Interrupted
+from cifar_lab.config.settings import idle_settings, with_settings
+from cifar_lab.config.trust import outside_code
+from cifar_lab.errors import CifarLabError, Interrupted, OutOfTime
 from cifar_lab.files import remove_staged_files, user_path, writing
 from cifar_lab.imports import quick_imports
-from cifar_lab.parallel.cluster import Seat, external_seat
-from cifar_lab.parallel.launcher import Child, family, start_importing, wait_for_all
+from cifar_lab.parallel.cluster import RankInfo, external_rank
+from cifar_lab.parallel.launcher import Child, child_processes, start_importing, wait_for_all
 from cifar_lab.parallel.signals import StopRequest
 from cifar_lab.runs import Run
 from cifar_lab.runs import directory as files
 from cifar_lab.training.describe import Size, plan_text, result_text, starting_summary
-from cifar_lab.training.extensions import check_extensions
-from cifar_lab.training.job import Job, check_network, fit_layout, prepare_job
-from cifar_lab.training.memory import check_host_memory, explaining_memory_errors
-from cifar_lab.training.resume import Start, check_recipe, find_start
+from cifar_lab.training.memory import explaining_memory_errors
+from cifar_lab.training.preflight import check_extras, preflight
+from cifar_lab.training.prepare import PreparedRun, prepare_run
+from cifar_lab.training.resume import ResumePoint, check_recipe, find_resume_point
 
 TRAINING_MODULE = "cifar_lab.training.fit"
 
@@ -36,53 +39,78 @@ def run(
     directory: str | os.PathLike[str] | Destination | None = None,
     *,
     stop: StopRequest | None = None,
+    notices: Sequence[str] = (),
 ) -> Run | None:
-    """Train, test, and return the run; or None for a dry run and on a cluster's other ranks.
+    """Train, test, and return the run; or None where nothing is kept, and on other ranks.
 
     Without a `directory`, the run gets a new one under outputs/.
     """
     destination = _destination(config, directory)
+    if config.trainer.fast_dev_run:
+        with tempfile.TemporaryDirectory(prefix="cifar_lab-") as scratch:
+            notices = [*notices, "This is a trainer.fast_dev_run, so nothing of it is kept."]
+            _run(_cut_short(config), Destination(Path(scratch)), stop, notices)
+        return None
+    return _run(config, destination, stop, notices)
+
+
+def _cut_short(config: Config) -> Config:
+    if config.resume not in (None, "auto"):
+        raise CifarLabError("trainer.fast_dev_run starts afresh and keeps nothing. Drop resume=.")
+    count = int(config.trainer.fast_dev_run)
+    limits = {"trainer.max_epochs": -1, "trainer.max_steps": count, "logger.name": "csv"}
+    for key in ("limit_val_batches", "limit_test_batches"):
+        limits[f"trainer.{key}"] = count if getattr(config.trainer, key) else 0
+    return with_settings(config, limits)
+
+
+def _run(
+    config: Config, destination: Destination, stop: StopRequest | None, notices: Sequence[str]
+) -> Run | None:
     hardware = resolve_hardware(config.trainer)
-    seat = external_seat(config.trainer, hardware)
-    leads = seat is None or seat.rank == 0
+    rank_info = external_rank(config.trainer, hardware)
+    leads = rank_info is None or rank_info.rank == 0
     with console.muted(not leads), explaining_memory_errors(), ExitStack() as stack:
-        check_extensions(config)
+        check_extras(config)
         last_change = files.last_change(destination.path)
         # A cluster's other ranks may find the directory that the first has only just made.
         resuming = (leads or config.resume is not None) and _continues(config, destination)
-        has_children = seat is None and hardware.processes > 1
+        has_children = rank_info is None and hardware.processes > 1
         if has_children and not config.dry_run:
             start_importing(TRAINING_MODULE)
-        job = prepare_job(config, hardware)
-        start = find_start(destination.path, job) if resuming else Start()
+        check_targets(config, imported_by="The ranks" if has_children else None)
+        prepared = prepare_run(config, hardware)
+        start = find_resume_point(destination.path, prepared) if resuming else ResumePoint()
         if start.finished:
             console.say(
                 f"{destination.path} has already finished, so there is nothing to do. To train "
                 "longer, raise trainer.max_epochs and trainer.max_steps; the lower one applies."
             )
             return Run(destination.path) if leads else None
-        job, size = _try_network(job, start)
+        prepared, size = preflight(replace(prepared, notices=tuple(notices)), not start.checkpoint)
         if config.dry_run:
-            _announce(job, size, start, None)
+            _announce(prepared, size, start, None)
             return None
 
         if stop is None:
             # A cluster's ranks listen once they train: waiting for a lost node must stay killable.
-            stop = StopRequest() if seat else stack.enter_context(StopRequest().listening())
-        if seat is not None and not leads:
-            _train_here(job, destination.path, start.checkpoint, seat, stop)
+            stop = StopRequest() if rank_info else stack.enter_context(StopRequest().listening())
+        if rank_info is not None and not leads:
+            with suppress(OutOfTime):
+                _train_here(prepared, destination.path, start.checkpoint, rank_info, stop)
             return None
+        stack.enter_context(suppress(OutOfTime))
         path = stack.enter_context(_owning(destination, last_change))
-        _open_directory(path, job, size, start)
-        _announce(job, size, start, path)
+        _open_directory(path, prepared, size, start)
+        _announce(prepared, size, start, path)
         if has_children:
-            config = job.config
-            del job  # each rank reads the images for itself
+            config = prepared.config
+            del prepared  # each rank reads the images for itself
             _train_in_children(config, hardware, path, start.checkpoint, stop)
         else:
-            _train_here(job, path, start.checkpoint, seat or Seat(), stop)
+            _train_here(prepared, path, start.checkpoint, rank_info or RankInfo(), stop)
         console.say(result_text(files.read_summary(path)), style="bold")
-        return Run(path)
+    return Run(path)
 
 
 def _destination(
@@ -128,29 +156,24 @@ def _owning(destination: Destination, last_change: object) -> Iterator[Path]:
             yield path
 
 
-def _try_network(job: Job, start: Start) -> tuple[Job, Size]:
-    network = job.new_network()
-    if job.config.init_from and start.checkpoint is None:
-        job.load_initial_weights(network, job.config.init_from)
-    check_network(job, network)
-    job = replace(job, notices=check_host_memory(network, job.plan))
-    return fit_layout(job, network), Size.of(network)
-
-
-def _open_directory(path: Path, job: Job, size: Size, start: Start) -> None:
+def _open_directory(path: Path, prepared: PreparedRun, size: Size, start: ResumePoint) -> None:
     with writing(path):
         for folder in (path, path / files.CHECKPOINTS):
             remove_staged_files(folder)
         (path / files.PREDICTIONS_FILE).unlink(missing_ok=True)  # those of a shorter budget
     start.set_damaged_aside()
-    write_settings(path, job.config)
-    files.write_summary(path, starting_summary(job, size, start.steps_done))
+    write_settings(path, prepared.config)
+    files.write_summary(path, starting_summary(prepared, size, start.steps_done))
 
 
-def _announce(job: Job, size: Size, start: Start, path: Path | None) -> None:
-    console.say(plan_text(job, size, path))
-    notices = (*job.dataset.notices, *job.plan.hardware.notices, *idle_settings(job.config))
-    for text in (*notices, *job.notices, *start.notices):
+def _announce(prepared: PreparedRun, size: Size, start: ResumePoint, path: Path | None) -> None:
+    console.say(plan_text(prepared, size, path))
+    notices = (
+        *prepared.dataset.notices,
+        *prepared.plan.hardware.notices,
+        *idle_settings(prepared.config),
+    )
+    for text in (*notices, *prepared.notices, *start.notices):
         console.notice(text)
 
 
@@ -159,12 +182,13 @@ def _recording_the_end(path: Path) -> Iterator[None]:
     # The disk may be full, and then the first error is the one to report.
     try:
         yield
-    except Interrupted:
+    except Interrupted as stop:
         with suppress(CifarLabError):
             files.update_summary(path, status="interrupted")
             step = files.read_summary(path)["steps"]
-            command = shlex.join(["python", "-m", "cifar_lab.train", f"resume={path.absolute()}"])
-            console.say(f"Stopped; the run is saved up to step {step:,}. Continue with:\n{command}")
+            command = shlex.join(["python", "-m", "cifar_lab.train", *_resuming(path)])
+            why = "trainer.max_time has passed" if isinstance(stop, OutOfTime) else "Stopped"
+            console.say(f"{why}; the run is saved up to step {step:,}. Continue with:\n{command}")
         raise
     except Exception as error:
         with suppress(CifarLabError):
@@ -174,31 +198,46 @@ def _recording_the_end(path: Path) -> Iterator[None]:
         raise
 
 
+def _resuming(path: Path) -> list[str]:
+    """The user has just run this config's code, so the command that continues it trusts it."""
+    has_own_code = any(outside_code(read_settings(path)))
+    return [f"resume={path.absolute()}", *["trust_code=true"] * has_own_code]
+
+
 def _train_here(
-    job: Job, path: Path, checkpoint: Path | None, seat: Seat, stop: StopRequest
+    prepared: PreparedRun,
+    path: Path,
+    checkpoint: Path | None,
+    rank_info: RankInfo,
+    stop: StopRequest,
 ) -> None:
     with quick_imports():  # late, because only a process that trains needs Lightning
         from cifar_lab.training.fit import fit_and_test
 
     with explaining_memory_errors():
-        fit_and_test(job, path, checkpoint, seat, stop)
+        fit_and_test(prepared, path, checkpoint, rank_info, stop)
 
 
 def _train_in_children(
     config: Config, hardware: Hardware, path: Path, checkpoint: Path | None, stop: StopRequest
 ) -> None:
     env = {"OMP_NUM_THREADS": str(hardware.threads)}
-    with family() as (children, scratch):
+    with child_processes() as (children, scratch):
         for rank in range(hardware.processes):
-            seat = Seat(rank, rank, meeting_file=str(scratch / "meeting"))
-            arguments = {"config": config, "path": path, "checkpoint": checkpoint, "seat": seat}
+            rank_info = RankInfo(rank, rank, meeting_file=str(scratch / "meeting"))
+            arguments = {
+                "config": config,
+                "path": path,
+                "checkpoint": checkpoint,
+                "rank_info": rank_info,
+            }
             children.append(Child(f"Rank {rank}", f"{__name__}:be_rank", arguments, scratch, env))
         wait_for_all(children, stop)
 
 
 def be_rank(
-    stop: StopRequest, config: Config, path: Path, checkpoint: Path | None, seat: Seat
+    stop: StopRequest, config: Config, path: Path, checkpoint: Path | None, rank_info: RankInfo
 ) -> None:
-    with console.muted(seat.rank > 0), console.logging_to(path / files.LOG_FILE):
-        job = prepare_job(config, resolve_hardware(config.trainer))
-        _train_here(job, path, checkpoint, seat, stop)
+    with console.muted(rank_info.rank > 0), console.logging_to(path / files.LOG_FILE):
+        prepared = prepare_run(config, resolve_hardware(config.trainer))
+        _train_here(prepared, path, checkpoint, rank_info, stop)

@@ -10,57 +10,64 @@ from typing import Any, cast
 import torch
 from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.callbacks import Checkpoint
+from lightning.pytorch.loggers import Logger
 from lightning.pytorch.plugins import MixedPrecision
 from lightning.pytorch.profilers import AdvancedProfiler, PyTorchProfiler, SimpleProfiler
 from lightning.pytorch.strategies import SingleDeviceStrategy, Strategy
 
 from cifar_lab.config.plan import Plan
-from cifar_lab.parallel.cluster import Seat
-from cifar_lab.parallel.ddp import SeatEnvironment, StartedDDPStrategy
+from cifar_lab.parallel.cluster import RankInfo
+from cifar_lab.parallel.ddp import RankEnvironment, StartedDDPStrategy
 from cifar_lab.parallel.dp import DataParallelStrategy
 from cifar_lab.parallel.hogwild import HogwildStrategy
-from cifar_lab.parallel.team import Team
+from cifar_lab.parallel.ranks import RankGroup
+from cifar_lab.training.callbacks.validation_schedule import ValidationSchedule
 from cifar_lab.training.checkpoint_io import SafeCheckpointIO
-from cifar_lab.training.extensions import build_callbacks, build_loggers
 
 _PROFILERS = {"simple": SimpleProfiler, "advanced": AdvancedProfiler, "pytorch": PyTorchProfiler}
 # Each of these is either untrue of this Trainer, or about Lightning's own code.
 _NEEDLESS_WARNINGS = (
     r"`isinstance\(treespec, LeafSpec\)` is deprecated",
-    r"It is recommended to use `self\.log\('val/",  # every rank already has the whole score
+    r"Found \d+ module\(s\) in eval mode",  # a teacher or a frozen part
+    r"The provided params to be frozen already exist",  # fine-tuning, on resume
     r"GPU available but not used",  # the plan names the hardware
     r"The `srun` command is available on your system but is not used",
 )
 
 
-def device_of(plan: Plan, seat: Seat) -> torch.device:
+def _device_of(plan: Plan, rank_info: RankInfo) -> torch.device:
     gpus = plan.hardware.gpus
-    return torch.device("cuda", gpus[seat.local_rank]) if gpus else torch.device("cpu")
+    return torch.device("cuda", gpus[rank_info.local_rank]) if gpus else torch.device("cpu")
 
 
 def build_trainer(
-    plan: Plan, directory: Path, seat: Seat, team: Team, callbacks: list[Callback]
+    plan: Plan,
+    directory: Path,
+    rank_info: RankInfo,
+    ranks: RankGroup,
+    callbacks: list[Callback],
+    logger: Logger,
 ) -> Trainer:
     """The plan, and not the Trainer, limits batches and steps and says when to validate."""
     config, hardware = plan.config.trainer, plan.hardware
-    plugins: list[Any] = [SafeCheckpointIO(), SeatEnvironment(seat, hardware.devices)]
+    plugins: list[Any] = [SafeCheckpointIO(), RankEnvironment(rank_info, hardware.devices)]
     precision: Any = hardware.precision
     if precision == "16-mixed" and not hardware.gpus:  # by name, Lightning would make it bf16
         plugins, precision = [*plugins, MixedPrecision("16-mixed", "cpu")], None
-    devices: Any = [device_of(plan, seat).index] if hardware.gpus else 1
+    devices: Any = [_device_of(plan, rank_info).index] if hardware.gpus else 1
     if hardware.strategy == "ddp":
         devices = list(hardware.gpus) or hardware.devices
-    own_callbacks = build_callbacks(plan.config)
+    validation = ValidationSchedule(plan)
     profiler = config.profiler and _PROFILERS[config.profiler](directory, "profile")
     return Trainer(
         accelerator=hardware.accelerator,
         devices=devices,
         num_nodes=hardware.nodes,
-        strategy=_strategy(plan, seat, team),
+        strategy=_strategy(plan, rank_info, ranks),
         precision=precision,
         plugins=plugins,
-        callbacks=[*own_callbacks, *callbacks],  # so that a save holds their newest state
-        logger=build_loggers(plan.config.logger, directory) or False,
+        callbacks=[*callbacks, validation],
+        logger=logger,
         profiler=cast(Any, profiler),
         max_epochs=plan.epochs,
         accumulate_grad_batches=config.accumulate_grad_batches,
@@ -70,16 +77,14 @@ def build_trainer(
         benchmark=config.benchmark and not config.deterministic,
         deterministic=config.deterministic,
         detect_anomaly=config.detect_anomaly,
-        val_check_interval=1,
-        check_val_every_n_epoch=None,
-        limit_val_batches=1.0 if plan.validation_interval else 0,
+        **validation.trainer_arguments(),
         num_sanity_val_steps=0,
         log_every_n_steps=1,
         reload_dataloaders_every_n_epochs=1,
         use_distributed_sampler=False,
         inference_mode=False,
         default_root_dir=directory / "callbacks",  # a ModelCheckpoint must not replace last.ckpt
-        enable_checkpointing=any(isinstance(c, Checkpoint) for c in own_callbacks),
+        enable_checkpointing=any(isinstance(c, Checkpoint) for c in callbacks),
         enable_progress_bar=False,
         enable_model_summary=False,
         enable_autolog_hparams=False,
@@ -103,14 +108,16 @@ def without_library_chatter() -> Iterator[None]:
                 logger.setLevel(level)
 
 
-def _strategy(plan: Plan, seat: Seat, team: Team) -> Strategy:
+def _strategy(plan: Plan, rank_info: RankInfo, ranks: RankGroup) -> Strategy:
     config, hardware = plan.config.trainer, plan.hardware
     match hardware.strategy:
         case "single":
-            return SingleDeviceStrategy(device_of(plan, seat))
+            return SingleDeviceStrategy(_device_of(plan, rank_info))
         case "dp":
-            return DataParallelStrategy(device_of(plan, seat), hardware.gpus, hardware.devices)
+            return DataParallelStrategy(
+                _device_of(plan, rank_info), hardware.gpus, hardware.devices
+            )
         case "cpu-multiprocess":
-            return HogwildStrategy(team, config.share_optimizer_state)
+            return HogwildStrategy(ranks, config.share_optimizer_state)
         case "ddp":
-            return StartedDDPStrategy(find_unused_parameters=config.ddp.find_unused_parameters)
+            return StartedDDPStrategy(ranks, config.ddp.find_unused_parameters)

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 from torchvision.datasets import CIFAR10, CIFAR100
 
-from cifar_lab.config.compose import Composer, compose
+from cifar_lab.config.compose import ConfigLoader, compose
 from cifar_lab.config.schema import Config
 from cifar_lab.config.settings import assign, flatten, idle_settings, parse_config, schema_fields
 from cifar_lab.errors import CifarLabError
@@ -16,7 +16,7 @@ WRONG = [-7, float("nan"), float("inf"), [[1]], {"a": [1]}]
 
 @pytest.mark.parametrize("group", GROUPS)
 def test_every_choice_composes(group):
-    for choice in Composer().choices_of(group):
+    for choice in ConfigLoader().choices_of(group):
         config = compose(f"{group}={choice}")
         assert group == "experiment" or getattr(config, group).name == choice
 
@@ -78,7 +78,7 @@ def test_mistakes_are_explained(override, message):
 
 @pytest.mark.parametrize("path", ["2026_12_25", "a=b/été (1)", "1e3", "it's, here", "true"])
 def test_paths_stay_text(path):
-    composed = Composer().compose([f"data.root={path}", f"hydra.run.dir={path}"])
+    composed = ConfigLoader().compose([f"data.root={path}", f"hydra.run.dir={path}"])
     assert composed.config.data.root == path
     assert composed.run_dir.path == Path(path)
 
@@ -138,7 +138,7 @@ def test_a_setting_that_the_choice_does_not_read_gets_a_notice():
 
 def test_a_search_is_not_run_as_one_job():
     with pytest.raises(CifarLabError, match="Add -m"):
-        Composer().compose_run(["+search=optimizer"])
+        ConfigLoader().compose_run(["+search=optimizer"])
 
 
 def test_a_choice_may_be_spelled_as_reports_spell_it():
@@ -147,4 +147,4 @@ def test_a_choice_may_be_spelled_as_reports_spell_it():
 
 
 def test_an_unknown_users_home_stays_a_plain_name():
-    assert Composer().compose(["hydra.run.dir=~nobody9/x"]).run_dir.path == Path("~nobody9/x")
+    assert ConfigLoader().compose(["hydra.run.dir=~nobody9/x"]).run_dir.path == Path("~nobody9/x")

@@ -5,7 +5,8 @@ from torchvision.transforms import v2
 from torchvision.transforms.v2 import functional as reference
 
 from cifar_lab.config.schema import AugmentConfig, DataConfig
-from cifar_lab.data.augment import AugmentedEpoch
+from cifar_lab.data.augment import AugmentedEpoch, StoredImages
+from cifar_lab.data.per_image import build_transforms
 from cifar_lab.data.preparation import Normalization, Normalize, measure_normalization
 
 COUNT = 48
@@ -19,7 +20,11 @@ def epoch_of(epoch=0, seed=0, order=None, **settings):
     config = DataConfig(batch_size=24, augment=AugmentConfig(**settings))
     order = np.arange(COUNT) if order is None else order
     labels = torch.arange(COUNT)
-    return AugmentedEpoch(IMAGES, labels, Normalize(STATISTICS), config, order, seed, epoch)
+    stored, per_image = (
+        StoredImages(IMAGES, labels, labels, COUNT),
+        build_transforms(config.augment),
+    )
+    return AugmentedEpoch(stored, Normalize(STATISTICS), config, per_image, order, seed, epoch)
 
 
 def normalized(image):
@@ -29,7 +34,7 @@ def normalized(image):
 
 
 def assert_images(epoch, expected, side=32):
-    found = epoch.examples(0, COUNT, side).images
+    found = epoch.batch(0, COUNT, side).images
     torch.testing.assert_close(found, torch.stack(expected), atol=2e-5, rtol=0)
 
 
@@ -101,11 +106,14 @@ def test_policies_are_torchvisions(name, kind):
 
 @pytest.mark.parametrize("mixer", ["mixup", "cutmix"])
 def test_a_mixed_label_weighs_what_the_image_holds_of_its_partner(mixer):
-    mixed = epoch_of(**{mixer: 1.0}, **NOTHING).examples(24, 48)
-    assert mixed.partner_labels.tolist() == list(range(47, 23, -1))
-    own, partners = normalized(PLANAR[mixed.labels]), normalized(PLANAR[mixed.partner_labels])
+    mixed = epoch_of(**{mixer: 1.0}, **NOTHING).batch(24, 48)
+    partner_labels = torch.arange(47, 23, -1)
+    weights = mixed.probabilities[range(24), partner_labels]
+    torch.testing.assert_close(mixed.probabilities[range(24), mixed.labels], 1 - weights)
+    torch.testing.assert_close(mixed.probabilities.sum(1), torch.ones(24))
+    own, partners = normalized(PLANAR[mixed.labels]), normalized(PLANAR[partner_labels])
     shares = ((mixed.images - own) / (partners - own)).mean(1).nan_to_num(0, 0, 0)
-    torch.testing.assert_close(shares.mean((1, 2)), mixed.partner_weights, atol=0.02, rtol=0)
+    torch.testing.assert_close(shares.mean((1, 2)), weights, atol=0.02, rtol=0)
     assert (shares.std((1, 2)).mean() > 0.1) == (mixer == "cutmix")
 
 
@@ -113,13 +121,13 @@ def test_an_image_depends_on_seed_epoch_and_position_alone():
     everything = {"cutout": 8, "brightness": 0.2, "contrast": 0.2, "policy": "trivial"}
     everything |= {"mixup": 0.5, "cutmix": 1.0}
     torch.manual_seed(1)
-    whole = epoch_of(3, **everything).examples(24, 48, 28)
+    whole = epoch_of(3, **everything).batch(24, 48, 28)
     torch.manual_seed(2)
-    parts = [epoch_of(3, **everything).examples(start, start + 6, 28) for start in range(24, 48, 6)]
+    parts = [epoch_of(3, **everything).batch(start, start + 6, 28) for start in range(24, 48, 6)]
     for expected, *pieces in zip(whole, *parts, strict=True):
         assert torch.equal(torch.cat(pieces), expected)
     for other in (epoch_of(4, **everything), epoch_of(3, seed=1, **everything)):
-        assert not torch.equal(other.examples(24, 48, 28).images, whole.images)
+        assert not torch.equal(other.batch(24, 48, 28).images, whole.images)
 
 
 def test_normalisation_is_measured_given_or_off():

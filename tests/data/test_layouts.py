@@ -7,11 +7,11 @@ import pytest
 from PIL import Image
 
 from cifar_lab.config.schema import DataConfig
-from cifar_lab.data import sources
 from cifar_lab.data.dataset import make_dataset
-from cifar_lab.data.images import decode_image
 from cifar_lab.data.load import load_dataset
 from cifar_lab.data.preparation import measure_normalization
+from cifar_lab.data.readers import sources
+from cifar_lab.data.readers.images import decode_image
 from cifar_lab.errors import CifarLabError
 from tests.data import layouts
 from tests.data.layouts import HUNDRED, WRITERS, load, sample

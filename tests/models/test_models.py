@@ -5,11 +5,11 @@ import torch
 from torch.nn import functional
 
 from cifar_lab import fit
-from cifar_lab.config.compose import Composer, compose
+from cifar_lab.config.compose import ConfigLoader, compose
+from cifar_lab.config.networks import build_network
 from cifar_lab.data.load import load_dataset
 from cifar_lab.errors import CifarLabError
 from cifar_lab.inference.onnx import export_onnx
-from cifar_lab.models.build import build_network
 from cifar_lab.models.checkpointing import enable_checkpointing
 from cifar_lab.models.speednet import SpeedNet
 from cifar_lab.models.views import augmented_logits
@@ -43,7 +43,7 @@ def build(*overrides):
 
 
 def test_every_model_is_listed():
-    assert sorted(MODELS) == Composer().choices_of("model")
+    assert sorted(MODELS) == ConfigLoader().choices_of("model")
 
 
 @pytest.mark.parametrize("name", MODELS)

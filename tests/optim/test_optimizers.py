@@ -7,6 +7,7 @@ from torch import nn
 from cifar_lab.config.schema import GroupConfig, OptimizerConfig
 from cifar_lab.optim.build import build_optimizer
 from cifar_lab.optim.muon import orthogonalize
+from cifar_lab.optim.state import load_across_hardware
 
 
 def network(memory_format=torch.channels_last):
@@ -37,24 +38,27 @@ def descend(model, optimizer, steps=4):
 def test_updates_equal_torchs_own(name, kind, settings, fused):
     settings = settings | {"lr": 0.01, "weight_decay": 0.1}
     ours, theirs = network(), network()
-    optimizer = build_optimizer(ours, OptimizerConfig(name=name, **settings), fused=fused)
+    optimizer = build_optimizer(
+        ours.parameters(), OptimizerConfig(name=name, **settings), fused=fused
+    )
     expected = descend(theirs, kind(theirs.parameters(), **settings))
     torch.testing.assert_close(descend(ours, optimizer), expected)
 
 
 def test_groups_have_their_own_scaled_rates_and_decay():
     config = OptimizerConfig(lr=0.1, weight_decay=0.5, biases=GroupConfig(lr=3, weight_decay=0))
-    groups = build_optimizer(network(), config, lr_scale=2).param_groups
+    groups = build_optimizer(network().parameters(), config, lr_scale=2).param_groups
     found = {g["name"]: (g["lr"], g["weight_decay"], len(g["params"])) for g in groups}
     assert found == {"filters": (0.2, 0.5, 1), "matrices": (0.2, 0.5, 1), "biases": (6, 0, 2)}
 
 
 def test_state_survives_a_change_of_memory_format_and_fusing():
     old = network(torch.contiguous_format)
-    old_optimizer = build_optimizer(old, OptimizerConfig(), fused=False)
+    old_optimizer = build_optimizer(old.parameters(), OptimizerConfig(), fused=False)
     new = network()
     new.load_state_dict(descend(old, old_optimizer))
-    new_optimizer = build_optimizer(new, OptimizerConfig(), fused=True)
+    new_optimizer = build_optimizer(new.parameters(), OptimizerConfig(), fused=True)
+    load_across_hardware(new_optimizer)
     new_optimizer.load_state_dict(copy.deepcopy(old_optimizer.state_dict()))
     assert new_optimizer.param_groups[0]["fused"]
     torch.testing.assert_close(descend(new, new_optimizer), descend(old, old_optimizer))
@@ -89,7 +93,7 @@ def test_muon_is_sgd_on_all_but_filters():
     ours, theirs = network(), network()
     for model in (ours, theirs):
         model[0].weight.requires_grad_(False)
-    optimizer = build_optimizer(ours, OptimizerConfig(name="muon", **settings))
+    optimizer = build_optimizer(ours.parameters(), OptimizerConfig(name="muon", **settings))
     expected = descend(theirs, torch.optim.SGD(theirs.parameters(), **settings))
     torch.testing.assert_close(descend(ours, optimizer), expected)
 
@@ -97,6 +101,8 @@ def test_muon_is_sgd_on_all_but_filters():
 def test_muon_rescales_a_filter_and_steps_along_the_orthogonalised_gradient():
     model = network()
     before = model[0].weight.detach().clone()
-    descend(model, build_optimizer(model, OptimizerConfig(name="muon", lr=0.1)), steps=1)
+    descend(
+        model, build_optimizer(model.parameters(), OptimizerConfig(name="muon", lr=0.1)), steps=1
+    )
     direction = orthogonalize(model[0].weight.grad.flatten(1), 3).view_as(before)
     torch.testing.assert_close(model[0].weight, before * 2 / before.norm() - 0.1 * direction)

@@ -34,7 +34,7 @@ def test_a_model_checkpoint_leaves_the_runs_own_alone(tmp_path):
 @pytest.mark.parametrize(
     ("callback", "message"),
     [
-        (lightning("LearningRateMonitor"), "no logger"),
+        (lightning("RichProgressBar"), "enable_progress_bar"),
         (lightning("EarlyStopping", monitor="nothing"), "val/loss"),
         (lightning("EarlyStopping"), "monitor"),
         (lightning("StochasticWeightAveraging", swa_lrs=0.1), r"Use average\.decay"),

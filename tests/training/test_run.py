@@ -4,7 +4,7 @@ import pytest
 import torch
 from PIL import Image
 
-from cifar_lab.config.compose import Composer, Destination, compose
+from cifar_lab.config.compose import ConfigLoader, Destination, compose
 from cifar_lab.data.load import load_dataset
 from cifar_lab.errors import CifarLabError
 from cifar_lab.models.wrn import PreActivationWideResNet
@@ -34,7 +34,7 @@ def finished(tmp_path_factory):
 
 def test_the_run_directory(finished):
     summary = finished.summary
-    expected = {"format_version": 1, "status": "finished", "steps": 10, "planned_steps": 10}
+    expected = {"format_version": 2, "status": "finished", "steps": 10, "planned_steps": 10}
     expected |= {"strategy": "single", "devices": 1, "precision": "32-true", "test_images": 31}
     assert summary | expected == summary
     assert summary["test_accuracy_tta"] is None
@@ -65,7 +65,7 @@ def test_the_score_is_correct_over_total_with_the_final_weights(finished):
 
 def test_one_seed_gives_identical_weights_and_another_gives_others(finished, tmp_path):
     torch.manual_seed(99)
-    saved = Composer(config_path=finished.path).compose([]).config
+    saved = ConfigLoader(config_path=finished.path).compose([]).config
     again, other = run(saved, tmp_path / "again"), train(tmp_path / "other", *CONVNET, "seed=1")
     assert largest_gap(weights_of(finished.path), weights_of(again.path)) == 0
     assert largest_gap(weights_of(finished.path), weights_of(other.path)) > 0.01

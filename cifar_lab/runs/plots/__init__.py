@@ -1,6 +1,6 @@
 """Plots of a comparison or of one run. Each returns a Matplotlib figure, and shows nothing."""
 
-from cifar_lab.runs.plots.groups import accuracy_against_time, costs, curves, rates
+from cifar_lab.runs.plots.groups import accuracy_against_time, costs, curves, metric, rates
 from cifar_lab.runs.plots.images import augmentation, mistakes
 from cifar_lab.runs.plots.predictions import calibration, confusion, per_class
 from cifar_lab.runs.plots.training import run_curves
@@ -12,6 +12,7 @@ __all__ = [
     "confusion",
     "costs",
     "curves",
+    "metric",
     "mistakes",
     "per_class",
     "rates",

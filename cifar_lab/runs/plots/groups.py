@@ -10,25 +10,29 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
 from cifar_lab.runs.comparison import Comparison, Group
-from cifar_lab.runs.plots.style import literal, new_figure
+from cifar_lab.runs.plots.style import axis_of, check_columns, literal, new_figure
+from cifar_lab.runs.summary import lower_is_better
 
 _COLOURS = [f"C{index}" for index in range(10) if index != 7]  # C7 is the grey of the rest
 _REST = "0.8"
+_ACCURACIES = ("val/accuracy", "test_curve/accuracy")
 
 
-def curves(comparison: Comparison) -> Figure:
-    """Loss and accuracy: the mean over seeds, in a band from the lowest seed to the highest."""
-    figure = new_figure(11, 4.2)
-    loss, accuracy = figure.subplots(1, 2)
+def curves(comparison: Comparison, *columns: str) -> Figure:
+    """Columns of metrics.csv, by default loss and accuracy, as the mean over seeds in a band."""
     by_group = [(_metrics_by_epoch(group), style) for group, style in _styled(comparison)]
-    columns = {"val/accuracy": "validation", "test_curve/accuracy": "test curve"}
-    known = [c for c in columns if all(c in m and m[c].notna().any() for m, _ in by_group)]
-    column = known[0] if known else "train/epoch_accuracy"
-    for metrics, style in by_group:
-        _band(loss, metrics["train/epoch_loss"], style)
-        _band(accuracy, metrics[column] * 100, style)
-    loss.set(xlabel="epoch", ylabel="training cross-entropy (nats)")
-    accuracy.set(xlabel="epoch", ylabel=f"{columns.get(column, 'training')} accuracy (%)")
+    check_columns(columns, pandas.concat(metrics for metrics, _ in by_group))
+    known = [c for c in _ACCURACIES if all(c in m and m[c].notna().any() for m, _ in by_group)]
+    columns = columns or ("train/epoch_loss", known[0] if known else "train/epoch_accuracy")
+    figure = new_figure(3 + 4 * len(columns), 4.2)
+    for axes, column in zip(
+        figure.subplots(1, len(columns), squeeze=False)[0], columns, strict=True
+    ):
+        scale, label = axis_of(column)
+        for metrics, style in by_group:
+            if column in metrics:
+                _band(axes, metrics[column] * scale, style)
+        axes.set(xlabel="epoch", ylabel=label)
     figure.suptitle("Mean over seeds, in a band from the lowest to the highest")
     return _with_legend(figure, comparison)
 
@@ -37,9 +41,9 @@ def rates(comparison: Comparison) -> Figure:
     figure = new_figure(8, 4.2)
     axes = figure.subplots()
     for group, style in _styled(comparison):
-        rate = _metrics_by_epoch(group)["lr"].groupby(level=0).first()
+        rate = _metrics_by_epoch(group)["lr"].dropna().groupby(level=0).first()
         axes.plot(rate, marker="." if len(rate) < 30 else None, **style)
-    axes.set(xlabel="epoch", ylabel="learning rate", title="Rate schedule")
+    axes.set(xlabel="epoch", ylabel="learning rate", title="Learning rate schedule")
     return _with_legend(figure, comparison)
 
 
@@ -47,13 +51,30 @@ def accuracy_against_time(comparison: Comparison) -> Figure:
     """A point for each run."""
     figure = new_figure(8, 4.2)
     axes = figure.subplots()
-    metric = comparison.metric if "accuracy" in comparison.metric else "test_accuracy"
+    name = comparison.metric if "accuracy" in comparison.metric else "test_accuracy"
     for group, style in _styled(comparison):
-        axes.scatter(group.rows["total_seconds"], group.rows[metric] * 100, **style)
-    axes.set(xlabel="time to the final score (s)", ylabel=f"{metric.replace('_', ' ')} (%)")
+        axes.scatter(group.rows["total_seconds"], group.rows[name] * 100, **style)
+    axes.set(xlabel="time to the final score (s)", ylabel=f"{name.replace('_', ' ')} (%)")
     axes.set(title="Accuracy against time, a point for each run")
     axes.set_xlim(0, axes.get_xlim()[1] * 1.05)
     return _with_legend(figure, comparison)
+
+
+def metric(comparison: Comparison) -> Figure:
+    """The comparison's metric: a point for each run, and each group's mean with its interval."""
+    groups, (scale, label) = comparison.groups, axis_of(comparison.metric)
+    figure = new_figure(8, 1.4 + 0.3 * len(groups))
+    axes = figure.subplots()
+    for row, group in enumerate(groups):
+        values, found = group.rows[comparison.metric] * scale, group.estimate(comparison.metric)
+        axes.plot(values, [row] * len(values), ".", color="0.55", zorder=3)
+        axes.errorbar(
+            found.mean * scale, row, xerr=found.margin * scale, fmt="|", color="C0", ms=14
+        )
+    axes.set_yticks(range(len(groups)), [_values(group) for group in groups])
+    axes.set(xlabel=label, ylim=(len(groups) - 0.4, -0.6))
+    figure.suptitle("Each run, and the mean with its 95% interval")
+    return figure
 
 
 def costs(comparison: Comparison) -> Figure:
@@ -79,7 +100,7 @@ def costs(comparison: Comparison) -> Figure:
 
 def _styled(comparison: Comparison) -> Iterator[tuple[Group, dict[str, Any]]]:
     """Colours run out, so the baseline and the best groups get them, and the rest are grey."""
-    sign = 1 if comparison.metric.endswith(("loss", "seconds", "bytes")) else -1
+    sign = 1 if lower_is_better(comparison.metric) else -1
     ranked = sorted(
         comparison.groups,
         key=lambda g: (g is not comparison.baseline, sign * g.estimate(comparison.metric).mean),

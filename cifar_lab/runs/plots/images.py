@@ -4,6 +4,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from cifar_lab.config.settings import parse_config
+from cifar_lab.config.trust import require_own_code
 from cifar_lab.data.load import load_again
 from cifar_lab.runs.plots.style import literal, new_figure
 from cifar_lab.runs.run import Run
@@ -32,23 +33,28 @@ def mistakes(run: Run, count: int = 16, data_root: str | None = None) -> Figure:
     return figure
 
 
-def augmentation(run: Run, epochs: int = 3, data_root: str | None = None) -> Figure:
+def augmentation(
+    run: Run, epochs: int = 3, data_root: str | None = None, trust_code: bool = False
+) -> Figure:
     """Training images as stored, and under the run's augmentation. This imports torch."""
-    import torch
-
-    from cifar_lab.data.augment import AugmentedEpoch
+    from cifar_lab.data.augment import AugmentedEpoch, StoredImages
+    from cifar_lab.data.per_image import build_transforms
     from cifar_lab.data.preparation import Normalize, measure_normalization
 
     config = parse_config(run.config)
-    train = load_again(config.data, run.summary["data"]["fingerprint"], data_root).train
+    if not trust_code:
+        remedy = "call plots.augmentation with trust_code=True"
+        require_own_code(config.data.augment.model_dump(), run.path, remedy)
+    dataset = load_again(config.data, run.summary["data"]["fingerprint"], data_root)
+    train, per_image = dataset.train, build_transforms(config.data.augment)
     statistics = measure_normalization(config.data, train.images)
     order = np.arange(min(len(train), _COLUMNS))
     data = config.data.model_copy(update={"batch_size": len(order)})
-    tensors = (torch.from_numpy(train.images), torch.from_numpy(train.labels))
+    stored, normalize = StoredImages.of(dataset, "train"), Normalize(statistics)
     rows = {"stored": train.images[order] / 255}
     for number in range(epochs):
-        epoch = AugmentedEpoch(*tensors, Normalize(statistics), data, order, config.seed, number)
-        images = epoch.examples(0, len(order)).images.permute(0, 2, 3, 1).numpy()
+        epoch = AugmentedEpoch(stored, normalize, data, per_image, order, config.seed, number)
+        images = epoch.batch(0, len(order)).images.permute(0, 2, 3, 1).numpy()
         rows[f"draw {number + 1}"] = (images * statistics.std + statistics.mean).clip(0, 1)
 
     figure = new_figure(11, 0.5 + 1.35 * len(rows))

@@ -4,13 +4,13 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from cifar_lab.data.archives import ARCHIVE_ENDINGS, read_archive, read_batch_folder
-from cifar_lab.data.batches import Layout, layout_of
-from cifar_lab.data.cache import cached
 from cifar_lab.data.dataset import Contents
-from cifar_lab.data.folders import HELD_OUT_NAMES, list_class_folders, read_class_folders
-from cifar_lab.data.names import entries, plain_name
-from cifar_lab.data.parquet import parquet_files, read_parquet
+from cifar_lab.data.readers.archives import ARCHIVE_ENDINGS, read_archive, read_batch_folder
+from cifar_lab.data.readers.batches import Layout, layout_of
+from cifar_lab.data.readers.cache import cached
+from cifar_lab.data.readers.folders import HELD_OUT_NAMES, list_class_folders, read_class_folders
+from cifar_lab.data.readers.names import entries, plain_name
+from cifar_lab.data.readers.parquet import parquet_files, read_parquet
 from cifar_lab.errors import CifarLabError
 
 _LEVELS = 3  # the folder itself, its parent, and one more wrapping

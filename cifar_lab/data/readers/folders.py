@@ -6,8 +6,8 @@ from pathlib import Path
 import numpy as np
 
 from cifar_lab.data.dataset import Contents, Split, check_size
-from cifar_lab.data.images import decode_all, is_image_name
-from cifar_lab.data.names import by_plain_name, entries, files_below
+from cifar_lab.data.readers.images import decode_all, is_image_name
+from cifar_lab.data.readers.names import by_plain_name, entries, files_below
 from cifar_lab.errors import CifarLabError
 
 HELD_OUT_NAMES = ("test", "val", "valid", "validation")

@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 
 from cifar_lab.data.dataset import Contents, Split
-from cifar_lab.data.names import reading
+from cifar_lab.data.readers.names import reading
 from cifar_lab.errors import CifarLabError
 from cifar_lab.files import cache_folder, write_atomically
 

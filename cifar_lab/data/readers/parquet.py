@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 
 from cifar_lab.data.dataset import Contents, Split, check_size
-from cifar_lab.data.images import decode_all
-from cifar_lab.data.names import entries, plain_name
+from cifar_lab.data.readers.images import decode_all
+from cifar_lab.data.readers.names import entries, plain_name
 from cifar_lab.errors import CifarLabError, require_extra
 
 

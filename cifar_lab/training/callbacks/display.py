@@ -1,6 +1,7 @@
 """Progress on the console: one bar for the whole run, or plain lines, and a line an epoch."""
 
 import time
+from collections.abc import Sequence
 from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
@@ -9,15 +10,16 @@ from rich.progress import BarColumn, MofNCompleteColumn, TaskID, TextColumn
 from cifar_lab import console
 from cifar_lab.config.plan import Plan
 from cifar_lab.runs.metrics import Row
+from cifar_lab.training.progress import Progress
 
 _SECONDS_BETWEEN_PLAIN_LINES = 30
 _SHOWN = {"train/epoch_": "train", "val/": "val", "test_curve/": "test curve"}
 
 
 class Display(Callback):
-    def __init__(self, plan: Plan, steps_done: int, train_seconds: float, leads: bool) -> None:
-        self._plan, self._leads = plan, leads
-        self._shows_progress = leads and plan.config.trainer.enable_progress_bar
+    def __init__(self, plan: Plan, progress: Progress, is_first_rank: bool) -> None:
+        self._plan, self._progress, steps_done = plan, progress, progress.steps
+        self._shows_progress = is_first_rank and plan.config.trainer.enable_progress_bar
         self._bar = console.progress_bar(
             TextColumn("{task.description}"),
             BarColumn(bar_width=24),
@@ -27,7 +29,7 @@ class Display(Callback):
         )
         self._training = self._bar.add_task("", total=plan.steps, completed=steps_done, details="")
         self._scoring: tuple[TaskID, str, int] | None = None
-        self._first_step, self._last_line = steps_done, (steps_done, train_seconds)
+        self._first_step, self._last_line = steps_done, (steps_done, progress.train_seconds)
         self._started = self._printed_at = time.perf_counter()
         self._loss = ""
 
@@ -42,9 +44,12 @@ class Display(Callback):
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._started = time.perf_counter()
 
-    def advance(self, done: int) -> None:
-        """The rate and the time left count validation too, since the user waits for that."""
-        if not self._shows_progress:
+    def on_train_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
+        """The images/s and the time left count validation too, since the user waits for that."""
+        done = batch.place.done_after
+        if not (done and self._shows_progress):
             return
         plan = self._plan
         per_step = (time.perf_counter() - self._started) / (done - self._first_step)
@@ -56,14 +61,18 @@ class Display(Callback):
         self._bar.update(self._training, completed=done, description=title, details=details)
         self._now_and_then(f"{title}, step {done:,}/{plan.steps:,}: {details}")
 
-    def show_row(self, row: Row, train_seconds: float) -> None:
-        self._loss = f"loss {row['train/loss']:.3f}, "
+    def show_rows(self, rows: Sequence[Row], _saves: bool) -> None:
+        for row in rows:
+            self._show_row(row, self._progress.train_seconds)
+
+    def _show_row(self, row: Row, train_seconds: float) -> None:
+        self._loss = f"loss {row['train/loss']:.3f}, " if "train/loss" in row else ""
         parts = [
-            f"{name} {row[f'{prefix}accuracy']:.1%}, loss {row[f'{prefix}loss']:.3f}"
+            f"{name} {figures}"
             for prefix, name in _SHOWN.items()
-            if f"{prefix}loss" in row
+            if (figures := self._figures(row, prefix))
         ]
-        if not (parts and self._leads):
+        if not parts:
             return
         done, (steps_before, seconds_before) = int(row["step"]), self._last_line
         images = (done - steps_before) * self._plan.config.data.batch_size
@@ -97,6 +106,12 @@ class Display(Callback):
                 self._bar.remove_task(task)
 
     on_test_batch_end = on_validation_batch_end
+
+    def _figures(self, row: Row, prefix: str) -> str:
+        forms = {"accuracy": "{:.1%}", "loss": "loss {:.3f}"}
+        forms |= {name: name + " {:.4g}" for name in self._plan.config.metrics}
+        shown = (form.format(row[prefix + n]) for n, form in forms.items() if prefix + n in row)
+        return ", ".join(shown)
 
     def _begin_scoring(self, title: str, batches: int) -> None:
         if self._shows_progress:

@@ -8,9 +8,16 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path, PurePosixPath
 
-from cifar_lab.data.batches import BATCH_FILES, File, Layout, check_bytes, layout_of, read_batches
 from cifar_lab.data.dataset import Contents
-from cifar_lab.data.names import by_plain_name, entries, is_litter, plain_name, reading
+from cifar_lab.data.readers.batches import (
+    BATCH_FILES,
+    File,
+    Layout,
+    check_bytes,
+    layout_of,
+    read_batches,
+)
+from cifar_lab.data.readers.names import by_plain_name, entries, is_litter, plain_name, reading
 from cifar_lab.errors import CifarLabError
 
 ARCHIVE_ENDINGS = (".tar.gz", ".tgz", ".tar", ".zip")

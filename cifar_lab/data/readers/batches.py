@@ -16,8 +16,8 @@ from cifar_lab.data.dataset import (
     Split,
     check_size,
 )
-from cifar_lab.data.names import plain_name
-from cifar_lab.data.pickles import load_dictionary
+from cifar_lab.data.readers.names import plain_name
+from cifar_lab.data.readers.pickles import load_dictionary
 from cifar_lab.errors import CifarLabError
 
 # A pickled batch spends about 60 bytes an image on its label and its file name.

@@ -9,20 +9,21 @@ from datetime import timedelta
 from typing import Any, TypeVar
 
 import torch
+from lightning.pytorch import Trainer
 from lightning.pytorch.plugins.environments import SLURMEnvironment
 from torch import distributed
 
 from cifar_lab.config.hardware import Hardware
 from cifar_lab.config.schema import DdpConfig
 from cifar_lab.errors import CifarLabError
-from cifar_lab.parallel.cluster import Seat
+from cifar_lab.parallel.cluster import RankInfo
 
 Item = TypeVar("Item")
 
 
 @dataclass(frozen=True)
-class Team:
-    """All members must make the same calls in the same order. A team of one costs nothing."""
+class RankGroup:
+    """All members must make the same calls in the same order. A group of one costs nothing."""
 
     rank: int = 0
     size: int = 1
@@ -30,7 +31,7 @@ class Team:
     """A gloo group, so that messages pass between hosts and never make a GPU wait."""
 
     @property
-    def leads(self) -> bool:
+    def is_first(self) -> bool:
         return self.rank == 0
 
     def gather(self, item: Item) -> list[Item]:
@@ -41,8 +42,8 @@ class Team:
 
     def highest(self, *numbers: int) -> list[int]:
         if self.size == 1:
-            return list(numbers)
-        values = torch.tensor(numbers)
+            return list(map(int, numbers))
+        values = torch.tensor(list(map(int, numbers)))
         distributed.all_reduce(values, distributed.ReduceOp.MAX, self.group)
         return values.tolist()
 
@@ -50,21 +51,27 @@ class Team:
         self.highest(0)
 
 
+def ranks_of(trainer: Trainer) -> RankGroup:
+    """Our strategies bring their own group. Lightning's use torch's default one."""
+    stock = RankGroup(trainer.global_rank, trainer.world_size)
+    return getattr(trainer.strategy, "ranks", stock)
+
+
 @contextmanager
-def join_team(seat: Seat, hardware: Hardware, config: DdpConfig) -> Iterator[Team]:
+def join_ranks(rank_info: RankInfo, hardware: Hardware, config: DdpConfig) -> Iterator[RankGroup]:
     size = hardware.processes
     if hardware.strategy in ("single", "dp"):
-        yield Team()
+        yield RankGroup()
         return
     backend = ("nccl" if hardware.gpus else "gloo") if config.backend == "auto" else config.backend
     timeout = timedelta(seconds=config.timeout_seconds)
     with _environment(_loopback(hardware) | config.env):
         if hardware.gpus:
-            torch.cuda.set_device(hardware.gpus[seat.local_rank])
-        meeting = _meeting_place(seat, size)
+            torch.cuda.set_device(hardware.gpus[rank_info.local_rank])
+        meeting = _meeting_place(rank_info, size)
         try:
             distributed.init_process_group(
-                backend, rank=seat.rank, world_size=size, timeout=timeout, **meeting
+                backend, rank=rank_info.rank, world_size=size, timeout=timeout, **meeting
             )
         except distributed.DistError as error:
             raise CifarLabError(
@@ -74,7 +81,7 @@ def join_team(seat: Seat, hardware: Hardware, config: DdpConfig) -> Iterator[Tea
         group = None if backend == "gloo" else distributed.new_group(None, timeout, "gloo")
         failed = False
         try:
-            yield Team(seat.rank, size, group)
+            yield RankGroup(rank_info.rank, size, group)
         except Exception:
             failed = True
             raise
@@ -84,12 +91,12 @@ def join_team(seat: Seat, hardware: Hardware, config: DdpConfig) -> Iterator[Tea
                 distributed.destroy_process_group()
 
 
-def _meeting_place(seat: Seat, size: int) -> dict[str, Any]:
+def _meeting_place(rank_info: RankInfo, size: int) -> dict[str, Any]:
     if size == 1:
         return {"store": distributed.HashStore()}
-    if seat.meeting_file is not None:
-        return {"store": distributed.FileStore(seat.meeting_file, size)}
-    if seat.started_by == "srun":
+    if rank_info.meeting_file is not None:
+        return {"store": distributed.FileStore(rank_info.meeting_file, size)}
+    if rank_info.started_by == "srun":
         slurm = SLURMEnvironment(auto_requeue=False)
         return {"init_method": f"tcp://{slurm.main_address}:{slurm.main_port}"}
     return {"init_method": "env://"}

@@ -1,0 +1,36 @@
+"""The one check of what a saved config may make us import."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from cifar_lab.config.schema import CLASSIFIER
+from cifar_lab.errors import CifarLabError
+
+_OWN_PACKAGES = ("cifar_lab.models.", "cifar_lab.optim.", "cifar_lab.data.transforms.")
+
+
+def is_ours(target: object) -> bool:
+    """By its path alone. `Target` refuses such a path if it leads anywhere else."""
+    return isinstance(target, str) and (target == CLASSIFIER or target.startswith(_OWN_PACKAGES))
+
+
+def outside_code(settings: Any, key: str = "") -> Iterator[str]:
+    """Every `_target_` that is not ours, at any depth, and any plugin that NCCL would load."""
+    if key.rpartition(".")[2] == "_target_":
+        yield from [] if is_ours(settings) else [str(settings)]
+    elif isinstance(settings, Mapping):
+        for name, value in settings.items():
+            yield from outside_code(value, f"{key}.{name}".lstrip("."))
+    elif isinstance(settings, list):
+        for value in settings:
+            yield from outside_code(value, key)
+    elif key.startswith("trainer.ddp.env.") and "PLUGIN" in key:
+        yield str(settings)
+
+
+def require_own_code(settings: Any, origin: object, remedy: str) -> None:
+    if named := list(dict.fromkeys(outside_code(settings))):
+        raise CifarLabError(
+            f"{origin} names code from outside cifar_lab: {', '.join(named)}. "
+            f"If you trust the run, {remedy}."
+        )

@@ -1,0 +1,58 @@
+"""What a loader hands to a LightningModule."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from cifar_lab.data.sampler import MicroBatch
+from cifar_lab.errors import CifarLabError
+
+
+@dataclass
+class Batch:
+    """It unpacks as `images, targets`, so it also serves a module that expects a pair."""
+
+    images: Tensor
+    labels: Tensor
+    indices: Tensor | None = None
+    """Where each image stands in the data's own files."""
+    probabilities: Tensor | None = None
+    """With mixup or CutMix: how much of each class an image holds."""
+    place: MicroBatch | None = None
+    """Where a training batch stands in the run."""
+    split: str | None = None
+    """`val` or `test`, for a batch that is scored."""
+
+    @classmethod
+    def of(cls, batch: Any) -> "Batch":
+        """From any loader's (images, labels), or (images, labels, indices)."""
+        if isinstance(batch, Batch):
+            return batch
+        if not (isinstance(batch, Sequence) and len(batch) in (2, 3)):
+            kind = "a dictionary" if isinstance(batch, Mapping) else type(batch).__name__
+            raise CifarLabError(f"A Classifier's loader must give (images, labels), not {kind}.")
+        images, labels, *indices = batch
+        if labels.ndim == 2 and labels.is_floating_point():  # as from torchvision's MixUp
+            return cls(images, labels.argmax(1), next(iter(indices), None), labels)
+        return cls(images, labels, *indices)
+
+    @property
+    def targets(self) -> Tensor:
+        """What torch's losses take: the labels, or for mixed images the probabilities."""
+        return self.labels if self.probabilities is None else self.probabilities
+
+    @property
+    def is_idle(self) -> bool:
+        """Whether this is the empty batch of a Hogwild worker that sits a turn out."""
+        return self.place is not None and self.place.is_idle
+
+    def __iter__(self) -> Iterator[Tensor]:
+        return iter((self.images, self.targets))
+
+    def __getitem__(self, index: int) -> Tensor:
+        return (self.images, self.targets)[index]
+
+    def __len__(self) -> int:
+        return 2

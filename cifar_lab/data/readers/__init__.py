@@ -1,0 +1,1 @@
+"""The layouts in which people keep images, and the download."""

@@ -1,0 +1,68 @@
+"""From a network to its scores, for training and for `evaluate` alike."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from cifar_lab.config.build import build_callable
+from cifar_lab.config.schema import Config
+from cifar_lab.config.targets import explaining
+from cifar_lab.errors import CifarLabError
+from cifar_lab.models.views import augmented_logits
+from cifar_lab.runs.predictions import Predictions
+
+Metrics = Mapping[str, Callable[..., Any]]
+"""torchmetrics metrics, or functions of (logits, labels), by name."""
+_BUILT_IN = ("accuracy", "accuracy_tta", "loss", "calibration_error", "images")
+
+
+def batch_logits(
+    network: Callable[[Tensor], Tensor], images: Tensor, views: str, margin: float
+) -> tuple[Tensor, Tensor | None]:
+    """The plain logits, and those with test-time augmentation if `views` asks for any."""
+    plain = network(images).float()
+    if views == "none":
+        return plain, None
+    return plain, augmented_logits(network, images, plain, views, margin).float()
+
+
+def scores_of(predictions: Predictions, metrics: Metrics) -> dict[str, float]:
+    """Each is taken over all images at once, so that no batching or sharing can change it."""
+    logits, labels = torch.from_numpy(predictions.logits), torch.from_numpy(predictions.labels)
+    own = {name: _apply(name, metric, logits, labels) for name, metric in metrics.items()}
+    return predictions.scores() | own
+
+
+def build_metrics(config: Config, num_classes: int) -> Metrics:
+    offers = {"num_classes": num_classes, "task": "multiclass"}
+    return {
+        name: build_callable(entry.node, f"metrics.{name}", offers)
+        for name, entry in config.metrics.items()
+    }
+
+
+def check_metric_names(metrics: Metrics) -> None:
+    for name in metrics.keys() & _BUILT_IN:
+        raise CifarLabError(f"metrics.{name} would replace a built-in figure. Use another name.")
+
+
+def _apply(name: str, metric: Any, logits: Tensor, labels: Tensor) -> float:
+    # Copies, since the logits are saved afterwards.
+    logits, labels = logits.clone(), labels.clone()
+    with explaining(f"metrics.{name} cannot take logits and labels", "Check its arguments."):
+        if hasattr(metric, "compute"):
+            metric.distributed_available_fn = bool  # gives False: every rank has all the images
+            metric.reset()
+            metric.update(logits, labels)
+            value = metric.compute()
+        else:
+            value = metric(logits, labels)
+    try:
+        return float(value)
+    except (TypeError, ValueError, RuntimeError):
+        found = f"shape {tuple(value.shape)}" if hasattr(value, "shape") else type(value).__name__
+        raise CifarLabError(
+            f"metrics.{name} must give one number, and gave {found}. Average it over the classes."
+        ) from None

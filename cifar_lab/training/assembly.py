@@ -1,0 +1,191 @@
+"""A Classifier from its config, with every seam built by the one builder."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import asdict
+from functools import partial
+from typing import Any, TypeVar
+
+from lightning.pytorch import LightningModule
+from torch import Tensor, nn
+
+from cifar_lab.config.build import build, build_callable
+from cifar_lab.config.fields import Component
+from cifar_lab.config.hardware import resolve_hardware
+from cifar_lab.config.plan import lr_scale
+from cifar_lab.config.schema import CLASSIFIER, Config, TrainerConfig
+from cifar_lab.config.settings import parse_config, saved_settings
+from cifar_lab.config.targets import Target
+from cifar_lab.config.trust import require_own_code
+from cifar_lab.data.module import ImageDataModule
+from cifar_lab.data.randomness import keeping_random_states, seed_generators, seed_of
+from cifar_lab.errors import CifarLabError
+from cifar_lab.kernels.modules import use_winograd
+from cifar_lab.optim.build import build_optimizer
+from cifar_lab.optim.scheduler import build_scheduler
+from cifar_lab.runs.checkpoints import OWN_KEY, read_checkpoint, resolve_checkpoint
+from cifar_lab.runs.scoring import build_metrics
+from cifar_lab.training.network import load_initial_weights, new_network, takes_channels_last
+
+Module = TypeVar("Module", bound=LightningModule)
+_IMAGES_FOR_INITIALIZING = 5000
+
+
+def from_config(
+    kind: type[Module], config: Config, data: ImageDataModule, arguments: Mapping[str, Any]
+) -> Module:
+    arguments = dict(arguments)
+    if "network" not in arguments:
+        arguments["network"] = initial_network(config, data)
+        suits = config.trainer.channels_last and takes_channels_last(
+            new_network(config, data.num_classes)
+        )
+        arguments.setdefault("channels_last", suits)
+    model = assemble(kind, config, data.num_classes, _uses_kernels(config), arguments)
+    model.provenance = provenance_of(config, data)
+    return model
+
+
+def initial_network(config: Config, data: ImageDataModule) -> nn.Module:
+    network = new_network(config, data.num_classes)
+    initialize = getattr(network, "initialize_from_data", None)
+    if config.init_from:
+        load_initial_weights(network, config.init_from)
+    elif initialize:
+        with keeping_random_states():
+            seed_generators(seed_of(config.seed, "initialize"))
+            initialize(data.sample(_IMAGES_FOR_INITIALIZING).images)
+    return network
+
+
+def provenance_of(config: Config, data: ImageDataModule) -> dict[str, Any]:
+    return {
+        "config": saved_settings(config),
+        "data": data.dataset.record(),
+        "normalization": asdict(data.normalization),
+    }
+
+
+def from_checkpoint(
+    kind: type[Module],
+    source: str | os.PathLike[str],
+    strict: bool,
+    trust_code: bool,
+    arguments: Mapping[str, Any],
+) -> Module:
+    checkpoint = read_checkpoint(path := resolve_checkpoint(source))
+    record, arguments = checkpoint[OWN_KEY], dict(arguments)
+    if "config" in record:
+        config, classes = parse_config(record["config"]), len(record["data"]["classes"])
+        if not trust_code:
+            require_own_code(_built_here(kind, config, arguments), path, "add trust_code=True")
+        if "network" not in arguments:
+            arguments["network"] = new_network(config, classes)
+        arguments.setdefault("channels_last", record["channels_last"])
+        model = assemble(kind, config, classes, _uses_kernels(config), arguments)
+        model.provenance = {key: record[key] for key in ("config", "data", "normalization")}
+    elif "network" in arguments:
+        averages = {"average_decay": decay} if (decay := record["average_decay"]) else {}
+        model = kind(**averages | arguments)
+    else:
+        raise CifarLabError(
+            f"{path} is of a Classifier that was not made from a config. "
+            "Give its network again: load_from_checkpoint(path, network=...)."
+        )
+    model.on_load_checkpoint(checkpoint)
+    model.load_state_dict(checkpoint["state_dict"], strict)
+    return model
+
+
+def assemble(
+    kind: type[Module], config: Config, classes: int, kernels: bool, arguments: Mapping[str, Any]
+) -> Any:
+    """`arguments` hold the network, and whatever else replaces the config's choice."""
+    arguments = dict(arguments)
+    network = arguments.pop("network")
+    if kernels and arguments.get("channels_last"):
+        use_winograd(network)
+    node = _module_node(kind, config)
+    with keeping_random_states():
+        seed_generators(seed_of(config.seed, "module"))  # a loss may have parameters of its own
+        keywords = _keywords(config, classes, arguments)
+        _check_takes_keywords(node, keywords)
+        offers = {"num_classes": classes}
+        node = {key: value for key, value in node.items() if key not in arguments}
+        return build(node, "module", offers, subject=("network", network), keywords=keywords)
+
+
+def check_loss(loss: object, module: LightningModule) -> None:
+    if isinstance(loss, Tensor) and loss.numel() == 1:
+        return
+    from_config = "compute_loss" not in vars(type(module))
+    found = f"shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else type(loss).__name__
+    raise CifarLabError(
+        f"{'loss._target_' if from_config else 'The compute_loss of module._target_'} must return "
+        f"one number as a tensor, and returned {found}. Take the mean over the images."
+    )
+
+
+def _keywords(config: Config, classes: int, given: Mapping[str, Any]) -> dict[str, Any]:
+    trainer = config.trainer
+    clipping = (trainer.gradient_clip_val, trainer.gradient_clip_algorithm)
+    keywords = {
+        "optimizer": partial(
+            build_optimizer,
+            config=config.optimizer,
+            lr_scale=lr_scale(config),
+            fused=trainer.fused_optimizer,
+        ),
+        "scheduler": partial(build_scheduler, config=config.scheduler),
+        "monitor": getattr(config.scheduler, "monitor", None),
+        "average_decay": config.average.decay,
+        "tta": config.evaluation.tta,
+        "tta_margin": config.evaluation.tta_margin,
+        "gradient_clipping": clipping if trainer.gradient_clip_val else None,
+        "seed": config.seed,
+    }
+    if "loss" not in given:
+        stock = {"_target_": "torch.nn.CrossEntropyLoss", **config.loss.model_dump()}
+        node = config.loss.node if isinstance(config.loss, Component) else stock
+        keywords["loss"] = build_callable(node, "loss", {"num_classes": classes})
+    if "metrics" not in given:
+        keywords["metrics"] = build_metrics(config, classes)
+    return keywords | dict(given)
+
+
+def _module_node(kind: type, config: Config) -> dict[str, Any]:
+    """A subclass that the caller names comes before the config's."""
+    if _is_base(kind):
+        return config.module.node
+    return config.module.node | {"_target_": kind}
+
+
+def _is_base(kind: type) -> bool:
+    return kind is Target(CLASSIFIER, "module").callee
+
+
+def _check_takes_keywords(node: Mapping[str, Any], keywords: Mapping[str, Any]) -> None:
+    target, base = Target(node["_target_"], "module"), Target(CLASSIFIER, "module").callee
+    if not (isinstance(target.callee, type) and issubclass(target.callee, base)):  # type: ignore[arg-type]
+        raise CifarLabError(f"module._target_={target.path} must be a subclass of {CLASSIFIER}.")
+    if not target.takes_any and keywords.keys() - target.parameters.keys():
+        raise CifarLabError(
+            f"module._target_={target.path} would lose the config's loss and optimizer. "
+            "Let its __init__ take **kwargs, and pass them on to super().__init__."
+        )
+
+
+def _built_here(kind: type, config: Config, given: Mapping[str, Any]) -> dict[str, Any]:
+    """The settings that a module builds, now or when it is trained."""
+    sections = {"network": "model"} | {s: s for s in ("loss", "optimizer", "scheduler", "metrics")}
+    settings = config.model_dump()
+    module = settings["module"] if _is_base(kind) else config.module.arguments
+    return {key: settings[key] for name, key in sections.items() if name not in given} | {
+        "module": module
+    }
+
+
+def _uses_kernels(config: Config) -> bool:
+    """The kernels step aside by themselves on a GPU and in other precisions."""
+    trainer = config.trainer.model_dump(include={"winograd", "channels_last", "compile"})
+    return resolve_hardware(TrainerConfig(accelerator="cpu", precision="32", **trainer)).winograd

@@ -1,0 +1,47 @@
+"""The callbacks that `trainer.callbacks` adds."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from lightning.pytorch import Callback
+from lightning.pytorch.utilities.exceptions import MisconfigurationException
+
+from cifar_lab.config.build import build
+from cifar_lab.config.schema import Config
+from cifar_lab.config.targets import Target
+from cifar_lab.errors import CifarLabError
+
+# Each of these would take over something that the plan decides.
+_REPLACED = {
+    "StochasticWeightAveraging": "average.decay",
+    "WeightAveraging": "average.decay",
+    "GradientAccumulationScheduler": "trainer.accumulate_grad_batches",
+    "BatchSizeFinder": "data.batch_size",
+    "LearningRateFinder": "a search over optimizer.lr",
+    "ProgressBar": "trainer.enable_progress_bar",
+}
+
+
+def build_callbacks(config: Config, num_classes: int) -> list[Callback]:
+    callbacks = []
+    for name, node in config.trainer.callbacks.items():
+        key = f"trainer.callbacks.{name}"
+        kind = Target(str(node.get("_target_", "")), key).callee
+        if not (isinstance(kind, type) and issubclass(kind, Callback)):
+            raise CifarLabError(f"{key}._target_ must name a subclass of Lightning's Callback.")
+        for ancestor in kind.__mro__:
+            if instead := _REPLACED.get(ancestor.__name__):
+                raise CifarLabError(f"{key} cannot be a {ancestor.__name__}. Use {instead}.")
+        callbacks.append(build(node, key, {"num_classes": num_classes}))
+    return callbacks
+
+
+@contextmanager
+def explaining_refusals(config: Config) -> Iterator[None]:
+    try:
+        yield
+    except (MisconfigurationException, RuntimeError) as error:
+        refused = isinstance(error, MisconfigurationException) or "Early stopping" in str(error)
+        if refused and config.trainer.callbacks:
+            raise CifarLabError(f"Lightning refuses trainer.callbacks: {error}") from error
+        raise

@@ -1,0 +1,61 @@
+"""What a run costs in time and memory."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from lightning.pytorch import Callback, LightningModule, Trainer
+
+from cifar_lab.config.plan import Plan
+from cifar_lab.data.module import ImageDataModule
+from cifar_lab.parallel.ranks import RankGroup
+from cifar_lab.training.memory import activation_bytes, peak_memory_bytes, reset_peak_memory
+from cifar_lab.training.progress import Progress
+
+
+class Costs(Callback):
+    """The clock starts when this is made. Training time leaves out validation and saving."""
+
+    def __init__(self, plan: Plan, ranks: RankGroup, progress: Progress, started: float) -> None:
+        self._plan, self._ranks, self._progress = plan, ranks, progress
+        self._origin = started - progress.total_seconds
+        self._training_since: float | None = None
+        reset_peak_memory(plan.hardware.gpus)
+
+    def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
+        data: ImageDataModule = trainer.datamodule  # type: ignore[attr-defined]
+        images = data.laid_out(data.sample(self._plan.micro_batch).images.to(pl_module.device))
+        with trainer.precision_plugin.forward_context():
+            images = trainer.precision_plugin.convert_input(images)
+            self._progress.activation_bytes = activation_bytes(pl_module.network, images)
+
+    def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._training_since = time.perf_counter()
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self.count_training_time()
+        self._training_since = None
+
+    on_validation_start = on_train_epoch_end
+    on_validation_end = on_train_epoch_start
+
+    def count_training_time(self) -> None:
+        if self._training_since is not None:
+            now = time.perf_counter()
+            self._progress.train_seconds += now - self._training_since
+            self._training_since = now
+
+    @contextmanager
+    def not_training(self) -> Iterator[None]:
+        self.count_training_time()
+        was_training, self._training_since = self._training_since is not None, None
+        yield
+        self._training_since = time.perf_counter() if was_training else None
+
+    def measure(self) -> None:
+        """Bring the total time and the peak memory up to date. All ranks must call this."""
+        progress, gpus = self._progress, self._plan.hardware.gpus
+        peaks = self._ranks.gather(peak_memory_bytes(gpus))
+        progress.peak_memory_bytes = max(progress.peak_memory_bytes, (max if gpus else sum)(peaks))
+        progress.total_seconds = time.perf_counter() - self._origin

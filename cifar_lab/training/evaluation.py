@@ -1,0 +1,53 @@
+"""The logits of one validation or test, from all batches and ranks."""
+
+from collections import defaultdict
+from itertools import chain, zip_longest
+
+import numpy as np
+from torch import Tensor
+
+from cifar_lab.data.batch import Batch
+from cifar_lab.parallel.ranks import RankGroup
+from cifar_lab.runs.predictions import Predictions
+
+_Part = tuple[Tensor | None, ...]
+"""Logits, labels, indices, and logits with test-time augmentation."""
+
+
+class Evaluation:
+    def __init__(self) -> None:
+        self._parts: dict[str, list[_Part]] = defaultdict(list)
+
+    @property
+    def is_empty(self) -> bool:
+        return not self._parts
+
+    def add(self, split: str, batch: Batch, logits: tuple[Tensor, Tensor | None] | None) -> None:
+        """Everything stays on its device until the end."""
+        self._parts[split].append(
+            (logits[0], batch.labels, batch.indices, logits[1]) if logits else ()
+        )
+
+    def gather(self, ranks: RankGroup) -> dict[str, Predictions]:
+        """Ranks hold consecutive parts of each batch, so taking them in turn restores the order."""
+        own = {
+            split: [
+                [None if t is None else t.detach().cpu().numpy() for t in part] for part in parts
+            ]
+            for split, parts in self._parts.items()
+        }
+        self._parts.clear()
+        everyone = ranks.gather(own)
+        gathered = {}
+        for split in everyone[0]:
+            in_order = chain.from_iterable(zip_longest(*(rank.get(split, ()) for rank in everyone)))
+            logits, labels, indices, augmented = zip(*filter(None, in_order), strict=True)
+            count = sum(map(len, labels))
+            gathered[split] = Predictions(
+                np.concatenate(logits),
+                np.concatenate(labels),
+                np.arange(count) if indices[0] is None else np.concatenate(indices),
+                tuple(map(str, range(logits[0].shape[1]))),
+                None if augmented[0] is None else np.concatenate(augmented),
+            )
+        return gathered

@@ -1,0 +1,78 @@
+"""A Classifier's optimizer and scheduler, fitted to the Trainer that runs them."""
+
+import math
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import torch
+from lightning.pytorch import Trainer
+from torch import nn
+from torch.optim import Optimizer
+
+from cifar_lab.config.targets import Signature
+from cifar_lab.data.module import ImageDataModule
+from cifar_lab.data.trainer_plan import ENDLESS
+from cifar_lab.errors import CifarLabError
+from cifar_lab.optim.scheduler import StepScheduler
+from cifar_lab.optim.state import load_across_hardware
+
+
+def make_optimizer(
+    factory: Callable[..., Optimizer], module: nn.Module, precision: str, clips: bool
+) -> Optimizer:
+    """It covers all that trains, so also the parameters of a loss or of a subclass."""
+    offers = {
+        # A fused optimizer unscales gradients too late for clipping; Lightning refuses bf16 too.
+        "may_fuse": not (clips and precision.endswith("mixed")),
+        "compute_dtype": torch.bfloat16 if precision.startswith("bf16") else torch.float32,
+    }
+    trainable = [parameter for parameter in module.parameters() if parameter.requires_grad]
+    optimizer = factory(trainable, **Signature(factory).named(offers))
+    load_across_hardware(optimizer)
+    return optimizer
+
+
+def make_scheduler(
+    factory: Callable[..., Any],
+    optimizer: Optimizer,
+    total_steps: int,
+    steps_per_epoch: int,
+    monitor: str | None,
+) -> StepScheduler:
+    signature = Signature(factory)
+    offers = {"total_steps": total_steps, "T_max": total_steps, "steps_per_epoch": steps_per_epoch}
+    offered = signature.named(offers)
+    for name in getattr(factory, "keywords", ()):  # what a partial was given stays
+        offered.pop(name, None)
+    if total_steps == ENDLESS and offered.keys() - {"steps_per_epoch"}:
+        raise CifarLabError("A schedule needs an end. Give the Trainer max_epochs or max_steps.")
+    return StepScheduler(optimizer, partial(factory, **offered), total_steps, monitor)
+
+
+def planned_steps(trainer: Trainer) -> tuple[int, int]:
+    """The optimizer steps in all, and in an epoch."""
+    if isinstance(data := getattr(trainer, "datamodule", None), ImageDataModule):
+        plan = data.plan
+        return plan.steps, plan.steps_per_epoch
+    total = trainer.estimated_stepping_batches
+    total = int(total) if 0 <= total < ENDLESS else ENDLESS
+    per_epoch = trainer.num_training_batches / trainer.accumulate_grad_batches
+    return max(total, 1), max(math.ceil(min(per_epoch, total)), 1)
+
+
+def step_schedulers(trainer: Trainer) -> Iterator[StepScheduler]:
+    schedulers = (config.scheduler for config in trainer.lr_scheduler_configs)
+    return (scheduler for scheduler in schedulers if isinstance(scheduler, StepScheduler))
+
+
+def report_validation(trainer: Trainer) -> None:
+    for scheduler in step_schedulers(trainer):
+        if scheduler.monitor is None:
+            continue
+        if scheduler.monitor not in trainer.callback_metrics:
+            raise CifarLabError(
+                f"scheduler.monitor={scheduler.monitor} was not logged. "
+                f"The choices are: {', '.join(trainer.callback_metrics)}."
+            )
+        scheduler.report(float(trainer.callback_metrics[scheduler.monitor]))

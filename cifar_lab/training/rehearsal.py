@@ -1,0 +1,91 @@
+"""A try of each of the user's own parts on a few images, before a run has a directory."""
+
+import warnings
+
+import torch
+from torch import nn
+
+from cifar_lab.config.fields import Component
+from cifar_lab.config.targets import explaining
+from cifar_lab.data.batch import Batch
+from cifar_lab.data.module import ImageDataModule
+from cifar_lab.data.randomness import keeping_random_states
+from cifar_lab.errors import CifarLabError
+from cifar_lab.parallel.ranks import RankGroup
+from cifar_lab.runs.scoring import scores_of
+from cifar_lab.training import assembly, optimization
+from cifar_lab.training.callbacks.configured import build_callbacks
+from cifar_lab.training.classifier import Classifier
+from cifar_lab.training.evaluation import Evaluation
+from cifar_lab.training.prepare import PreparedRun
+
+_IMAGES = 4
+
+
+def rehearse(prepared: PreparedRun, network: nn.Module) -> None:
+    """The network is a spare one, and is changed."""
+    plan = prepared.plan
+    with keeping_random_states(), warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # the run itself gives those that matter
+        data = ImageDataModule.for_run(plan, prepared.dataset, prepared.normalization)
+        model = assembly.assemble(
+            Classifier, plan.config, data.num_classes, False, {"network": network}
+        )
+        build_callbacks(plan.config, data.num_classes)
+        batch = data.first_batch(min(_IMAGES, plan.micro_batch))
+        logits = network(batch.images)
+        _try_loss(prepared, model, logits, batch)
+        _try_optimizer(prepared, model)
+        evaluation = Evaluation()
+        evaluation.add("val", batch, (logits, None))
+        scores_of(evaluation.gather(RankGroup())["val"], model.metrics)
+
+
+def _try_loss(prepared: PreparedRun, model: Classifier, logits: torch.Tensor, batch: Batch) -> None:
+    if isinstance(loss_config := prepared.config.loss, Component):
+        mixed = batch.probabilities is not None
+        targets = "class probabilities, as mixup and CutMix give" if mixed else "labels"
+        what = f"loss._target_={loss_config.target} cannot take logits and {targets}"
+        with explaining(what, "Choose a loss that is called as cross-entropy is."):
+            loss = Classifier.compute_loss(model, logits, batch)
+        if type(model).compute_loss is Classifier.compute_loss:
+            assembly.check_loss(loss, model)
+            _check_gradient(loss)
+    if type(model).compute_loss is not Classifier.compute_loss:
+        model.log = lambda *args, **kwargs: None  # type: ignore[method-assign]
+        try:
+            loss = model.compute_loss(logits, batch)
+        except Exception:
+            return  # it may need the Trainer or a hook; a true error comes again in the first step
+        assembly.check_loss(loss, model)
+
+
+def _check_gradient(loss: torch.Tensor) -> None:
+    if not loss.requires_grad:
+        raise CifarLabError(
+            "loss._target_ returned a loss with no gradient. Compute it from the logits with torch."
+        )
+
+
+def _try_optimizer(prepared: PreparedRun, model: Classifier) -> None:
+    plan = prepared.plan
+    optimizer = optimization.make_optimizer(model.make_optimizer, model, "32-true", clips=False)
+    scheduler = optimization.make_scheduler(
+        model.make_scheduler, optimizer, plan.steps, plan.steps_per_epoch, model.monitor
+    )
+    if (monitor := scheduler.monitor) is None:
+        return
+    if not plan.scored_val_images:
+        raise CifarLabError(
+            f"The scheduler follows {monitor}, so it needs validation images. "
+            "Set data.val_size=5000, and leave trainer.limit_val_batches above 0."
+        )
+    config = prepared.config
+    known = [f"val/{name}" for name in ("loss", "accuracy", "calibration_error", *config.metrics)]
+    known += [f"train/{part}{name}" for part in ("", "epoch_") for name in ("loss", "accuracy")]
+    may_log_more = config.trainer.callbacks or type(model) is not Classifier
+    if monitor.startswith("test") or (monitor not in known and not may_log_more):
+        raise CifarLabError(
+            f"scheduler.monitor={monitor} is no figure of training or validation. "
+            f"The choices are: {', '.join(known)}."
+        )
