@@ -1,13 +1,16 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint notebook docs
+.PHONY: demo test smoke lint notebook docs
 
 demo: .venv/.base
 	$(BIN)/python -m cifar_lab.train +experiment=demo
 
 test: .venv/.dev
 	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
+
+smoke: .venv/.dev
+	$(BIN)/pytest --numprocesses 2 -m smoke tests/benchmarks
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

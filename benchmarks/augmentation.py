@@ -3,14 +3,16 @@
 python -m benchmarks.augmentation
 """
 
+import argparse
 import statistics
 
 import numpy as np
-import torch
 
 from benchmarks.recipe import seconds
 from cifar_lab.config.compose import compose
-from cifar_lab.data.augment import AugmentedEpoch
+from cifar_lab.data.augment import AugmentedEpoch, StoredImages
+from cifar_lab.data.dataset import make_dataset
+from cifar_lab.data.per_image import build_transforms
 from cifar_lab.data.preparation import Normalization, Normalize
 from cifar_lab.data.shapes import generate_shapes
 from cifar_lab.training.tuning import keeping_freed_memory
@@ -22,25 +24,29 @@ EXTRAS = (
 BATCH, COUNT = 128, 1280
 
 
-def images_per_second(extra: str) -> float:
+def images_per_second(extra: str, passes: int) -> float:
     config = compose(*(f"data.augment.{setting}" for setting in extra.split())).data
-    split = generate_shapes(COUNT, 1).train
-    tensors = (torch.from_numpy(split.images), torch.from_numpy(split.labels))
+    stored = StoredImages.of(make_dataset(generate_shapes(COUNT, 1), None), "train")
     normalize = Normalize(Normalization([0.5] * 3, [0.25] * 3))
-    epoch = AugmentedEpoch(*tensors, normalize, config, np.arange(COUNT), seed=0, epoch=0)
+    per_image = build_transforms(config.augment)
+    epoch = AugmentedEpoch(stored, normalize, config, per_image, np.arange(COUNT), seed=0, epoch=0)
 
     def one_pass() -> None:
         for start in range(0, COUNT, BATCH):
-            epoch.examples(start, start + BATCH)
+            epoch.batch(start, start + BATCH)
 
-    return COUNT / statistics.median(seconds(one_pass, 3))
+    return COUNT / statistics.median(seconds(one_pass) for _ in range(passes))
 
 
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--passes", type=int, default=9)
+    passes = parser.parse_args().passes
     print("| Crop, flip, normalisation, and | Images/s |\n|---|---|")
     with keeping_freed_memory():
         for extra in EXTRAS:
-            print(f"| {f'`{extra}`' if extra else 'nothing'} | {images_per_second(extra):,.0f} |")
+            name = f"`{extra}`" if extra else "nothing"
+            print(f"| {name} | {images_per_second(extra, passes):,.0f} |")
 
 
 if __name__ == "__main__":

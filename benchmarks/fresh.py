@@ -8,8 +8,9 @@ from pathlib import Path
 from typing import Any
 
 
-def summary_of(*overrides: str) -> dict[str, Any]:
+def summary_of(*overrides: str, source: Path | None = None) -> dict[str, Any]:
+    """`source` is a folder with another copy of cifar_lab, which `python -m` then finds first."""
     with tempfile.TemporaryDirectory() as folder:
         command = [sys.executable, "-m", "cifar_lab.train", *overrides, f"hydra.run.dir={folder}"]
-        subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
+        subprocess.run(command, check=True, stdout=subprocess.DEVNULL, cwd=source)
         return json.loads(Path(folder, "summary.json").read_text())

@@ -32,12 +32,13 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=100)
     parser.add_argument("--bf16-steps", type=int, help="fewer steps, where bf16 is emulated")
     parser.add_argument("--test-batches", type=int, default=8, help="of 128 images")
+    parser.add_argument("--rows", type=int, help="only the first so many settings")
     parser.add_argument("overrides", nargs="*")
     options = parser.parse_args()
     print("| Setting | Activations | Fewer by | Peak memory | Images/s | Steps | Test accuracy |")
     print("|---|---|---|---|---|---|---|")
     plain = None
-    for name, overrides in SETTINGS.items():
+    for name, overrides in list(SETTINGS.items())[: options.rows]:
         cut = BF16[0] in overrides and options.bf16_steps is not None
         summary = summary_of(
             *BASE,

@@ -3,8 +3,8 @@
 python -m benchmarks.recipe fast90 [--seeds 0 1 2 3 4] [overrides ...]
 
 T is the time of the published 94% recipe as a plain loop: speednet at widths 64, 256, 256 with
-GELU on 400,000 images of 32 px, scaled up from passes at batch 2,000. The limit is the best rate of
-a large matrix product. Both use bf16 where the CPU has it, and are taken around every seed, in a
+GELU on 400,000 images of 32 px, scaled up from passes at batch 2,000. The limit is the best speed
+of a large matrix product. Both use bf16 where the CPU has it, and are taken around every seed, in a
 fresh process with the default allocator.
 """
 
@@ -34,12 +34,12 @@ def seconds(work: Callable[[], object]) -> float:
     return time.perf_counter() - started
 
 
-def reference() -> tuple[float, float]:
+def reference(batch_size: int) -> tuple[float, float]:
     """T in seconds from one pass, and the limit in FLOP/s."""
     bf16 = cpu_has_bf16()
     network = SpeedNet(widths=(64, 256, 256), activation="gelu")
     network.to(memory_format=torch.channels_last)
-    images = torch.randn(2000, 3, 32, 32).to(memory_format=torch.channels_last)
+    images = torch.randn(batch_size, 3, 32, 32).to(memory_format=torch.channels_last)
 
     def one_pass(batch: torch.Tensor) -> None:
         with torch.autocast("cpu", torch.bfloat16, enabled=bf16):
@@ -53,9 +53,9 @@ def reference() -> tuple[float, float]:
     return reference_seconds, 2 * len(matrix) ** 3 / fastest
 
 
-def fresh_reference() -> tuple[float, float]:
+def fresh_reference(batch_size: int) -> tuple[float, float]:
     with ProcessPoolExecutor(1, get_context("spawn")) as fresh:
-        return fresh.submit(reference).result()
+        return fresh.submit(reference, batch_size).result()
 
 
 def flops_per_image(config: Config) -> float:
@@ -73,12 +73,13 @@ def main() -> None:
     parser.add_argument("experiment")
     parser.add_argument("overrides", nargs="*")
     parser.add_argument("--seeds", nargs="+", type=int, default=[0])
+    parser.add_argument("--reference-batch", type=int, default=2000, help="of the passes for T")
     options = parser.parse_intermixed_args()
     overrides = [f"+experiment={options.experiment}", "trainer.accelerator=cpu", *options.overrides]
     flops = flops_per_image(compose(*overrides))
     print("| Seed | Test | With TTA | Seconds | GFLOP/s | Off the clock | Peak |")
     print("|---|---|---|---|---|---|---|")
-    references, summaries = [fresh_reference()], []
+    references, summaries = [fresh_reference(options.reference_batch)], []
     for seed in options.seeds:
         shutil.rmtree(kernel_folder(), ignore_errors=True)  # so that compiling is on the clock
         started = time.perf_counter()
@@ -91,7 +92,7 @@ def main() -> None:
             f"| {wall - total:.0f} s | {summary['peak_memory_bytes'] / 1e9:.2f} GB |",
             flush=True,
         )
-        references.append(fresh_reference())
+        references.append(fresh_reference(options.reference_batch))
 
     def mean(key: str) -> float:
         return statistics.fmean(summary[key] or float("nan") for summary in summaries)

@@ -10,13 +10,14 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import psutil
-import torch
+
+from benchmarks.differences import differences
 
 RECIPE = (
     "data=shapes", "data.train_size=200", "data.val_size=40", "data.test_size=50",
@@ -82,32 +83,6 @@ def still_alive(processes: list[psutil.Process], seconds: float = 10) -> list[ps
     while any(map(lives, processes)) and time.monotonic() < deadline:
         time.sleep(0.05)
     return list(filter(lives, processes))
-
-
-def differences(first: Path, second: Path) -> list[str]:
-    """Name whatever differs between two finished runs, apart from clocks and memory figures."""
-    found = []
-    for name in ("last", "best"):
-        one, other = (
-            dict(_learned(run / "checkpoints" / f"{name}.ckpt")) for run in (first, second)
-        )
-        for key in sorted(one.keys() | other.keys()):
-            a, b = one.get(key), other.get(key)
-            if not (torch.equal(a, b) if torch.is_tensor(a) and torch.is_tensor(b) else a == b):
-                found.append(f"{name}.ckpt: {key}")
-    if (first / "metrics.csv").read_bytes() != (second / "metrics.csv").read_bytes():
-        found.append("metrics.csv")
-    return found
-
-
-def _learned(path: Path) -> Iterator[tuple[str, Any]]:
-    checkpoint = torch.load(path, weights_only=True)
-    yield from checkpoint["state_dict"].items()
-    yield "scaler", checkpoint.get("MixedPrecision")
-    for index, state in checkpoint["optimizer_states"][0]["state"].items():
-        yield from ((f"optimizer {index} {name}", value) for name, value in state.items())
-    progress = checkpoint["cifar_lab"]["progress"]
-    yield from (item for item in progress.items() if not item[0].endswith(("seconds", "bytes")))
 
 
 def main() -> None:

@@ -15,6 +15,7 @@ from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
 from functools import cache
 from multiprocessing import get_context
+from typing import NamedTuple
 
 import torch
 from PIL import Image
@@ -28,28 +29,42 @@ from cifar_lab.config import Config
 from cifar_lab.config.compose import compose
 from cifar_lab.config.hardware import resolve_hardware, usable_cores
 from cifar_lab.kernels.modules import use_winograd
+from cifar_lab.runs import load_run
 from cifar_lab.training import run
 from cifar_lab.training.prepare import PreparedRun, prepare_run
 from cifar_lab.training.tuning import keeping_freed_memory
 
-# model: (batch size, steps a turn, rounds)
-WORKLOADS = {"simple_cnn": (128, 20, 15), "layer10_cnn": (128, 3, 3), "wrn": (16, 2, 3)}
+
+class Workload(NamedTuple):
+    model: str
+    batch: int
+    steps: int
+    """In a turn."""
+    rounds: int
+    overrides: tuple[str, ...] = ()
 
 
-def config_for(model: str) -> Config:
-    batch, steps, _ = WORKLOADS[model]
+WORKLOADS = {
+    "simple_cnn": Workload("simple_cnn", 128, 20, 15),
+    "layer10_cnn": Workload("layer10_cnn", 128, 3, 3),
+    "wrn": Workload("wrn", 16, 2, 3),
+}
+
+
+def config_for(workload: Workload) -> Config:
     return compose(
-        f"model={model}",
-        f"data.batch_size={batch}",
-        f"trainer.max_steps={steps}",
+        f"model={workload.model}",
+        f"data.batch_size={workload.batch}",
+        f"trainer.max_steps={workload.steps}",
         "trainer.limit_val_batches=0",
         "trainer.limit_test_batches=0",
+        *workload.overrides,
     )
 
 
 @cache
-def prepared_for(model: str) -> PreparedRun:
-    config = config_for(model)
+def prepared_for(workload: Workload) -> PreparedRun:
+    config = config_for(workload)
     return prepare_run(config, resolve_hardware(config.trainer))
 
 
@@ -64,14 +79,14 @@ def images_per_second(
     bf16: bool,
 ) -> float:
     """The first batch is not timed, which if anything favours these loops over cifar_lab."""
-    device, count, started = next(network.parameters()).device, 0, None
+    device, count, started = next(network.parameters()).device, 0, 0.0
     for images, labels in batches:
         with torch.autocast(device.type, torch.bfloat16, enabled=bf16):
             loss = functional.cross_entropy(network(images.to(device)), labels.to(device))
         optimizer.zero_grad()
         loss.backward()
         optimizer.step()
-        if started is None:
+        if not started:
             loss.item()
             started = time.perf_counter()
         else:
@@ -103,25 +118,25 @@ class PilImages(Dataset):
 
 
 @cache
-def stock_loader(model: str) -> DataLoader:
+def stock_loader(workload: Workload) -> DataLoader:
     """The workers persist, so that their start, which a real epoch amortises, is not timed."""
-    batch, steps, _ = WORKLOADS[model]
-    images = PilImages(prepared_for(model))
+    batch, steps = workload.batch, workload.steps
+    images = PilImages(prepared_for(workload))
     sampler = RandomSampler(images, num_samples=batch * (steps + 1))
     return DataLoader(images, batch, sampler=sampler, num_workers=2, persistent_workers=True)
 
 
-def stock(model: str) -> float:
-    prepared = prepared_for(model)
+def stock(workload: Workload) -> float:
+    prepared = prepared_for(workload)
     network = prepared.new_network().to(device_of(prepared))
     optimizer = torch.optim.Adam(network.parameters(), 1e-3)
-    return images_per_second(network, optimizer, stock_loader(model), bf16=False)
+    return images_per_second(network, optimizer, stock_loader(workload), bf16=False)
 
 
-def bare(model: str) -> float:
+def bare(workload: Workload) -> float:
     """The tuned path with nothing around it. It shares no data code with cifar_lab."""
-    batch, steps, _ = WORKLOADS[model]
-    prepared = prepared_for(model)
+    batch, steps = workload.batch, workload.steps
+    prepared = prepared_for(workload)
     device = device_of(prepared)
     stored = torch.from_numpy(prepared.dataset.train.images).to(device)
     labels = torch.from_numpy(prepared.dataset.train.labels).to(device)
@@ -141,7 +156,7 @@ def bare(model: str) -> float:
 
     torch.backends.cudnn.benchmark = torch.backends.cuda.matmul.allow_tf32 = True
     with keeping_freed_memory():
-        network = prepared.new_network().to(device, memory_format=torch.channels_last)
+        network = prepared.new_network().to(device).to(memory_format=torch.channels_last)
         if prepared.plan.hardware.winograd:
             use_winograd(network)
         optimizer = torch.optim.Adam(network.parameters(), 1e-3, fused=True)
@@ -149,14 +164,15 @@ def bare(model: str) -> float:
         return images_per_second(network, optimizer, batches(), bf16)
 
 
-def ours(model: str) -> float:
+def ours(workload: Workload) -> float:
     with tempfile.TemporaryDirectory() as folder, console.muted():
-        return run(config_for(model), folder).summary["images_per_second"]
+        run(config_for(workload), folder)
+        return load_run(folder).summary["images_per_second"]
 
 
-def take_turns(model: str, rounds: int) -> dict[str, list[float]]:
-    contenders: list[Callable[[str], float]] = [stock, ours, bare]
-    rates: dict[str, list[float]] = {contender.__name__: [] for contender in contenders}
+def take_turns(workload: Workload, rounds: int) -> dict[str, list[float]]:
+    contenders: list[Callable[[Workload], float]] = [stock, ours, bare]
+    speeds: dict[str, list[float]] = {contender.__name__: [] for contender in contenders}
     with ExitStack() as stack:
         homes = {
             contender: stack.enter_context(ProcessPoolExecutor(1, get_context("spawn")))
@@ -164,10 +180,10 @@ def take_turns(model: str, rounds: int) -> dict[str, list[float]]:
         }
         for number in range(rounds + 1):
             for contender in contenders[:: -1 if number % 2 else 1]:
-                rate = homes[contender].submit(contender, model).result()
+                speed = homes[contender].submit(contender, workload).result()
                 if number:  # the first round warms up
-                    rates[contender.__name__].append(rate)
-    return rates
+                    speeds[contender.__name__].append(speed)
+    return speeds
 
 
 def ratio(numerators: list[float], denominators: list[float]) -> str:
@@ -179,17 +195,18 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--models", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--rounds", type=int, help="in place of each model's own number")
+    parser.add_argument("overrides", nargs="*", help="for the data, such as data.root=PATH")
     options = parser.parse_args()
-    hardware = resolve_hardware(config_for("simple_cnn").trainer)
+    hardware = resolve_hardware(compose().trainer)
     print(f"{hardware.device_name}, {usable_cores()} cores, tuned path in {hardware.precision}\n")
     print("| Model | Batch | Rounds | Stock | cifar_lab | Bare loop | To stock | To bare loop |")
     print("|---|---|---|---|---|---|---|---|")
     for model in options.models:
-        batch, _, rounds = WORKLOADS[model]
-        rates = take_turns(model, options.rounds or rounds)
-        medians = " | ".join(f"{statistics.median(values):,.1f}" for values in rates.values())
-        ratios = " | ".join(ratio(rates["ours"], rates[rival]) for rival in ("stock", "bare"))
-        print(f"| `{model}` | {batch} | {len(rates['ours'])} | {medians} | {ratios} |", flush=True)
+        workload = WORKLOADS[model]._replace(overrides=tuple(options.overrides))
+        speeds, batch = take_turns(workload, options.rounds or workload.rounds), workload.batch
+        medians = " | ".join(f"{statistics.median(values):,.1f}" for values in speeds.values())
+        ratios = " | ".join(ratio(speeds["ours"], speeds[rival]) for rival in ("stock", "bare"))
+        print(f"| `{model}` | {batch} | {len(speeds['ours'])} | {medians} | {ratios} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -16,41 +16,46 @@ from torch.nn import functional
 
 from cifar_lab import console
 from cifar_lab.config.compose import compose
+from cifar_lab.config.hardware import resolve_hardware
+from cifar_lab.config.plan import make_plan
 from cifar_lab.data.load import load_dataset
 from cifar_lab.data.preparation import split_validation
 from cifar_lab.inference.scoring import Scorer
+from cifar_lab.runs import load_run
 from cifar_lab.runs.model import load_model
 from cifar_lab.training import run
-
-HELD_OUT = 5000
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("experiment")
     parser.add_argument("overrides", nargs="*")
-    options = parser.parse_args()
+    parser.add_argument("--held-out", type=int, default=5000)
+    options = parser.parse_intermixed_args()
     overrides = [f"+experiment={options.experiment}", "seed=100", *options.overrides]
     recipe = compose(*overrides)
     train = load_dataset(recipe.data).train
-    steps = recipe.trainer.max_epochs * (len(train) // recipe.data.batch_size)
+    steps = make_plan(recipe, resolve_hardware(recipe.trainer), len(train), 1).steps
     config = compose(
         *overrides,
-        f"data.val_size={HELD_OUT}",
+        f"data.val_size={options.held_out}",
         "trainer.max_epochs=-1",
         f"trainer.max_steps={steps}",
         "trainer.limit_val_batches=0",
         "trainer.limit_test_batches=0",
     )
     with tempfile.TemporaryDirectory() as folder, console.muted():
-        seconds = run(config, folder).summary["total_seconds"]
+        run(config, folder)
+        seconds = load_run(folder).summary["total_seconds"]
         scorer = Scorer(load_model(folder))
 
-    held_out = split_validation(train.labels, HELD_OUT)[1]
+    held_out = split_validation(train.labels, options.held_out)[1]
     images, labels = train.images[held_out], torch.from_numpy(train.labels[held_out])
     accuracies, losses = [], []
     for view in (images, images[:, :, ::-1].copy()):
-        logits = torch.from_numpy(np.concatenate([scorer(part)[0] for part in np.split(view, 20)]))
+        logits = torch.from_numpy(
+            np.concatenate([scorer(part)[0] for part in np.array_split(view, 20)])
+        )
         accuracies.append((logits.argmax(1) == labels).double().mean().item())
         scales = np.arange(0.6, 3, 0.05)
         losses.append(min(functional.cross_entropy(logits * s, labels).item() for s in scales))

@@ -30,7 +30,8 @@ class OutOfTime(Interrupted):
 def did_you_mean(typed: str, known: Iterable[str]) -> str:
     """Return a sentence, with a leading space, that offers the nearest name; or nothing."""
     by_lower_case = {name.lower(): name for name in known}
-    nearest = difflib.get_close_matches(typed.lower(), by_lower_case, n=1)
+    nearest = difflib.get_close_matches(typed.lower(), by_lower_case)
+    nearest.sort(key=lambda name: sorted(name) != sorted(typed.lower()))  # swapped letters first
     return f" Did you mean {by_lower_case[nearest[0]]}?" if nearest else ""
 
 

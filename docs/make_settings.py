@@ -22,13 +22,19 @@ Set anything as `key=value`; no setting needs a `+`. A choice such as `model=wrn
 plan. A *recipe* setting is fixed for a run's life, except that the budget may grow; the others may
 change on [resume](resume.md).
 
+`loss._target_`, `optimizer._target_` and `scheduler._target_` put [your own](ideas.md) in place of
+the built-in ones. The keys beside a `_target_` are its arguments. Of the settings below, your own
+optimizer keeps `lr`, `scale_lr`, `reference_batch_size`, `weight_decay` and the groups.
+
 `optimizer.filters`, `.matrices` and `.biases` are the parameters with more than two, two, and fewer
 dimensions. When the fp16 scaler skips an update, the step and the schedule still advance, and the
 summary counts it under `skipped_steps`.
 
 Of Hydra's own settings, these apply: `hydra.run.dir`, `hydra.sweep.dir`, `hydra.sweeper.params`,
-`hydra.searchpath`, `hydra/launcher` and `hydra.launcher.*`. Any other gets a notice. Its flags
-`-m`, `--cfg`, `--config-dir`, `--config-path` and `--config-name` work as usual."""
+`hydra.searchpath`, `hydra/launcher` and `hydra.launcher.*`. Any other, such as `hydra.callbacks`,
+gets a notice. Its flags `-m`, `--cfg`, `--info`, `--config-dir`, `--config-path` and `--config-name`
+work as usual. For tab completion, which replaces any that your shell has for `python`, run
+`eval "$(python -m cifar_lab.train -sc install=bash)"`, or the same with `zsh`."""
 
 
 def comment_of(experiment: str) -> str:
@@ -41,7 +47,7 @@ def comment_of(experiment: str) -> str:
 def page() -> str:
     loader = ConfigLoader()
     lines = [INTRODUCTION, "", "## Choices", "", "| Group | Choices |", "|---|---|"]
-    for group in ("model", "data", "optimizer", "scheduler", "logger", "search"):
+    for group in ("model", "data", "optimizer", "scheduler", "loss", "logger", "search"):
         lines.append(f"| `{group}=` | {', '.join(f'`{c}`' for c in loader.choices_of(group))} |")
     lines += ["", "| `+experiment=` | What it is |", "|---|---|"]
     lines += [f"| `{name}` | {comment_of(name)} |" for name in loader.choices_of("experiment")]

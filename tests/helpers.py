@@ -36,6 +36,12 @@ def probe(name, /, **arguments):
     return [f"trainer.callbacks.{name}.{key}={value}" for key, value in settings.items()]
 
 
+def own(setting, target, /, **arguments):
+    """Overrides that put a target, by default one of tests/ideas.py, into a seam."""
+    settings = {"_target_": target if "." in target else f"tests.ideas.{target}"} | arguments
+    return [f"{setting}.{key}={value}" for key, value in settings.items()]
+
+
 def command(module, *arguments, env=None, cwd=ROOT, **options):
     return subprocess.run(
         [sys.executable, "-m", module, *map(str, arguments)],

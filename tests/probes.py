@@ -130,6 +130,11 @@ class Small(nn.Module):
         return self.layers(images)
 
 
+class Dropping(Small):
+    def __init__(self, num_classes, dropout=0.9):
+        super().__init__(num_classes)
+
+
 class Meet(Callback):
     """Go on only when `count` runs are training at the same time."""
 

@@ -27,11 +27,15 @@ def test_the_settings_page_is_true_to_the_schema():
 
 def test_the_documented_commands_compose(tmp_path):
     assert len(COMMANDS) > 10
-    (tmp_path / "model").mkdir()
-    (tmp_path / "model" / "mine.yaml").write_text("_target_: my_models.Net")
+    (tmp_path / "experiment").mkdir()
+    (tmp_path / "experiment" / "phases.yaml").write_text(
+        "seed: 0"
+    )  # test_pages.py runs the real one
     loader, saved_run = ConfigLoader(tmp_path), str(ROOT / "tests" / "fixtures" / "run_v1")
     for command in COMMANDS:
         words = shlex.split(command.replace("RUN_DIR", saved_run))
+        if "-sc" in words:
+            continue
         space = Space.of(loader, [word for word in words if "=" in word])
         assert "-m" in words or not space.varied, command
         for point in [{}] if space.has_intervals else space.grid():

@@ -22,7 +22,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from cifar_lab.config.choices import CONF_DIR, DEFAULT_GROUPS, GROUPS, choices_in
 from cifar_lab.config.inheritance import remove_null_entries, settle_targets
-from cifar_lab.config.layers import SCHEMA, Layer, layers_of
+from cifar_lab.config.layers import SCHEMA, Layer, compose_in_layers
 from cifar_lab.config.overrides import key_of, tidy
 from cifar_lab.config.saved import resumed_config
 from cifar_lab.config.schema import Config, DataConfig, LoggerConfig
@@ -159,11 +159,10 @@ class ConfigLoader:
     def _settle(self, overrides: Sequence[str]) -> tuple[DictConfig, dict[str, Any], list[str]]:
         with _as_short_errors():
             tidied = self.tidy(overrides)
-            tree = hydra.compose(self.config_name, tidied, return_hydra_config=True)
+            tree, layers = compose_in_layers(self.config_name, tidied)
             HydraConfig.instance().set_config(tree)  # for ${hydra:...} in users' files
             own_keys = [str(key) for key in tree if key != "hydra"]
             settings = _resolved(OmegaConf.masked_copy(tree, own_keys))
-            layers = layers_of(tree, tidied)
         notices = settle_targets(settings, layers, _typed_groups(tidied))
         return tree, settings, [*notices, *_idle_hydra_settings(layers, overrides)]
 
@@ -187,8 +186,12 @@ class ConfigLoader:
         asked = flatten(settings)
         changed = differing_keys(asked, flatten(replace(self, given=None)._settle([])[1]))
         named = [key_of(override) for override in overrides]
-        named = [f"{key}.name" if self.choices_of(key) else key for key in named]
+        groups = [key for key in named if self.choices_of(key)]
+        named = [key for key in named if key not in groups]
+        named += [f"{group}.{key}" for group in groups for key in ("name", "_target_")]
         named += flatten(self.given) if isinstance(self.given, Mapping) else ()
+        # Asking for a built-in choice is asking for no target.
+        asked = {key: None for key in named if key.endswith("._target_")} | asked
         return {
             key: value for key, value in asked.items() if key in changed or is_under(key, *named)
         }

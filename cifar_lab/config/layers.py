@@ -1,17 +1,14 @@
 """Who set what: the files that Hydra merged, in order, and then the command line."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from hydra._internal.sources_registry import SourcesRegistry
+import hydra
 from hydra.core.global_hydra import GlobalHydra
-from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
 from cifar_lab.config.choices import CONF_DIR
 from cifar_lab.config.overrides import parse
-from cifar_lab.config.settings import assign
 
 COMMAND_LINE = "the command line"
 SCHEMA = "schema_defaults"
@@ -29,26 +26,27 @@ class Layer:
         return found if isinstance(found, dict) else {}
 
 
-def layers_of(tree: DictConfig, overrides: Sequence[str]) -> list[Layer]:
-    """For a tree that Hydra, still initialised, has composed from these tidy overrides."""
-    sources = [
-        SourcesRegistry.instance().resolve(s.schema)(s.provider, f"{s.schema}://{s.path}")
-        for s in tree.hydra.runtime.config_sources
-    ]
-    loader, main = GlobalHydra.instance().config_loader(), tree.hydra.job.config_name
-    layers = []
-    for entry in loader.compute_defaults_list(main, list(overrides), RunMode.RUN).defaults:
-        name = str(entry.config_path)
-        if not name.startswith("hydra/"):
-            source = next(source for source in sources if source.is_config(name))
-            content: Any = OmegaConf.to_container(source.load_config(name).config)
-            content.pop("defaults", None)
-            settings: dict[str, Any] = {}
-            assign(settings, entry.package, content) if entry.package else settings.update(content)
-            layers.append(Layer(name, settings, source.path == str(CONF_DIR)))
-    typed: DictConfig = OmegaConf.create()
+def compose_in_layers(config_name: str, overrides: list[str]) -> tuple[DictConfig, list[Layer]]:
+    """`hydra.compose`, within a Hydra of our own, and what went into the result."""
+    loader: Any = GlobalHydra.instance().config_loader()
+    load, layers = type(loader)._load_single_config, []
+
+    def load_and_note(default: Any, repo: Any) -> Any:
+        result = load(loader, default, repo)
+        if not default.config_path.startswith("hydra/"):
+            is_built_in = result.path == f"file://{CONF_DIR}"
+            layers.append(Layer(default.config_path, _plain(result.config), is_built_in))
+        return result
+
+    # Hydra has no hook for this, and reading the files again would double the time of a sweep.
+    loader._load_single_config = load_and_note
+    tree = hydra.compose(config_name, overrides, return_hydra_config=True)
+    typed = OmegaConf.create()
     for override in map(parse, overrides):
         if not override.is_delete() and not override.key_or_group.startswith("hydra"):
             OmegaConf.update(typed, override.key_or_group, override.value())
-    settings = OmegaConf.to_container(typed)  # type: ignore[assignment]
-    return [*layers, Layer(COMMAND_LINE, settings)]
+    return tree, [*layers, Layer(COMMAND_LINE, _plain(typed))]
+
+
+def _plain(config: DictConfig) -> Any:
+    return OmegaConf.to_container(config)

@@ -51,6 +51,8 @@ def resumed_config(directory: Path, changes: Mapping[str, Any]) -> Config:
             assign(settings, section, {})  # the saved arguments were for another target
         elif changes.get(f"{section}.name") == name_of(changes[key]):
             del changes[f"{section}.name"]  # naming the target again does not rename the run
+        if changes[key] is None and "." not in section:
+            del changes[key]
     for key, value in changes.items():
         assign(settings, key, value)
     remove_null_entries(settings)

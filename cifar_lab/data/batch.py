@@ -45,7 +45,7 @@ class Batch:
 
     @property
     def is_idle(self) -> bool:
-        """Whether this is the empty batch of a Hogwild worker that sits a turn out."""
+        """Whether a Hogwild worker sits this turn out, so that the batch leads to no update."""
         return self.place is not None and self.place.is_idle
 
     def __iter__(self) -> Iterator[Tensor]:

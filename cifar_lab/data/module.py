@@ -181,10 +181,10 @@ class ImageDataModule(LightningDataModule):
         sampler, device = self._sampler(plan), self._device
         epoch = self._epoch(sampler, device)
         for place in sampler:
-            if place.is_idle:
-                batch = self._plain_batch("train", np.arange(0), device)
-            else:
-                batch = epoch.batch(place.start, place.stop, sampler.plan.resolution(place.step))
+            start, stop = (0, plan.micro_batch) if place.is_idle else (place.start, place.stop)
+            batch = epoch.batch(
+                start, stop, sampler.plan.resolution(min(place.step, plan.steps - 1))
+            )
             self.steps_done = place.done_after or self.steps_done
             # Without a Trainer of its own it cannot know how its batches make up steps.
             batch.place = place if self.trainer else None

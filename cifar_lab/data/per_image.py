@@ -8,6 +8,7 @@ from torch import Tensor
 
 from cifar_lab.config.build import build_callable
 from cifar_lab.config.schema import AugmentConfig
+from cifar_lab.config.targets import explaining
 from cifar_lab.data.randomness import keeping_random_states, seed_generators
 from cifar_lab.errors import CifarLabError
 
@@ -33,9 +34,10 @@ def apply_transforms(
     images = list(pixels.cpu().contiguous())
     with keeping_random_states():
         for key, transform in transforms.items():
-            for index, seed in enumerate(seeds[key].tolist()):
-                seed_generators(seed)
-                images[index] = transform(images[index])
+            with explaining(f"data.augment.{key} cannot take a tensor", "Use one for tensors."):
+                for index, seed in enumerate(seeds[key].tolist()):
+                    seed_generators(seed)
+                    images[index] = transform(images[index])
     results = [_as_pixels(image, pixels.shape[1:], list(transforms)[-1]) for image in images]
     return torch.stack(results).to(pixels.device, memory_format=torch.channels_last)
 

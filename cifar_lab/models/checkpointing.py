@@ -50,7 +50,8 @@ def _is_block(layer: nn.Module) -> bool:
     return next(layer.children(), None) is not None
 
 
-@torch.compiler.disable  # the compiler cannot follow the swapping of buffers
+# The compiler cannot follow the swapping of buffers. torch.compiler.disable would import it now.
+@torch._disable_dynamo
 def _recomputed(block: nn.Module, features: Tensor) -> Tensor:
     return checkpoint(block, features, use_reentrant=False, context_fn=partial(_contexts, block))
 

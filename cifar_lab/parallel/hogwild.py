@@ -27,7 +27,7 @@ class HogwildStrategy(SingleDeviceStrategy):
         super().__init__("cpu")
         self.ranks, self._share_optimizer_state = ranks, share_optimizer_state
         self.global_rank = self.local_rank = ranks.rank
-        self._is_sharing = self._is_idle = False
+        self._is_idle = False
 
     @property
     def is_global_zero(self) -> bool:
@@ -36,24 +36,19 @@ class HogwildStrategy(SingleDeviceStrategy):
     def barrier(self, *args: Any, **kwargs: Any) -> None:
         self.ranks.wait()
 
+    def on_train_start(self) -> None:
+        share_tensors(self._shared_tensors(), self.ranks)
+
     def on_validation_start(self) -> None:
         self.ranks.wait()  # for a model at rest
 
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
         self._is_idle = batch.is_idle
-        if not self._is_sharing:  # only now has a checkpoint, if any, been restored in full
-            self._is_sharing = True
-            share_tensors(self._shared_tensors(), self.ranks)
-
-    def training_step(self, *args: Any, **kwargs: Any) -> Any:
-        if self._is_idle:
-            return torch.zeros((), requires_grad=True)  # a loss that reaches no parameter
-        return super().training_step(*args, **kwargs)
 
     def optimizer_step(
         self, optimizer: Optimizer, closure: Callable[[], Any], *args: Any, **kwargs: Any
     ) -> Any:
-        if self._is_idle:
+        if self._is_idle:  # the passes run, so that every hook finds what it expects
             return closure()
         return super().optimizer_step(optimizer, closure, *args, **kwargs)
 

@@ -133,7 +133,7 @@ def _with_metric(runs: pandas.DataFrame, metric: str) -> pandas.DataFrame:
             f"There is no metric {metric}.{did_you_mean(metric, known)} "
             f"The choices are: {', '.join(known)}."
         )
-    return runs.assign(**{metric: values})
+    return runs.copy().assign(**{metric: values})  # the copy joins pandas' many blocks
 
 
 def _spelled_settings(runs: pandas.DataFrame) -> pandas.DataFrame:

@@ -36,7 +36,11 @@ def load_runs(*paths: str | os.PathLike[str]) -> pandas.DataFrame:
 
 
 def setting_columns(table: pandas.DataFrame) -> list[str]:
-    return [column for column in table.columns if column.split(".")[0] in Config.model_fields]
+    return [
+        column
+        for column in table.columns
+        if column not in FACTS and column.split(".")[0] in Config.model_fields
+    ]
 
 
 def _find(root: Path) -> Iterator[Path]:

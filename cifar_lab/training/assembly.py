@@ -118,10 +118,10 @@ def assemble(
 def check_loss(loss: object, module: LightningModule) -> None:
     if isinstance(loss, Tensor) and loss.numel() == 1:
         return
-    from_config = "compute_loss" not in vars(type(module))
+    overridden = sum("compute_loss" in vars(kind) for kind in type(module).__mro__) > 1
     found = f"shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else type(loss).__name__
     raise CifarLabError(
-        f"{'loss._target_' if from_config else 'The compute_loss of module._target_'} must return "
+        f"{'The compute_loss of module._target_' if overridden else 'loss._target_'} must return "
         f"one number as a tensor, and returned {found}. Take the mean over the images."
     )
 

@@ -68,6 +68,7 @@ class Classifier(LightningModule):
         self._evaluation = Evaluation()
         self._step_under_way: tuple[int, int] | None = None
         """The run's step, and this process's count of updates before it."""
+        self._next_step: int | None = None
         self._has_validated = False
 
     @classmethod
@@ -163,7 +164,8 @@ class Classifier(LightningModule):
 
     def lr_scheduler_step(self, scheduler: Any, metric: Any) -> None:
         if isinstance(scheduler, StepScheduler):
-            self.finish_step()
+            # Before the callbacks, which may save. They still see the step's own learning rate.
+            self._update_average()
         else:  # from a subclass's own configure_optimizers
             super().lr_scheduler_step(scheduler, metric)
 
@@ -198,11 +200,10 @@ class Classifier(LightningModule):
 
     def finish_step(self) -> None:
         """After an update, move the average and the schedule; after validation, tell the latter."""
-        if self._step_under_way and self.trainer.global_step > self._step_under_way[1]:
-            step, self._step_under_way = self._step_under_way[0], None
-            if self.average is not None:
-                update_average(self.average, self.network, self._average_decay, step)
-            self._advance_schedule(step + 1)
+        self._update_average()
+        if self._next_step is not None:
+            self._advance_schedule(self._next_step)
+            self._next_step = None
         if self._has_validated:
             self._has_validated = False
             optimization.report_validation(self.trainer)
@@ -227,6 +228,14 @@ class Classifier(LightningModule):
             "channels_last": self.channels_last,
             "own_forward": type(self).forward is not Classifier.forward,
         }
+
+    def _update_average(self) -> None:
+        """Once for each update."""
+        if self._step_under_way and self.trainer.global_step > self._step_under_way[1]:
+            step, self._step_under_way = self._step_under_way[0], None
+            self._next_step = step + 1
+            if self.average is not None:
+                update_average(self.average, self.network, self._average_decay, step)
 
     def _advance_schedule(self, step: int) -> None:
         for scheduler in optimization.step_schedulers(self.trainer):

@@ -91,6 +91,7 @@ def fit_and_test(
             file.rewind(progress.steps)
         if progress.steps < plan.steps and not progress.stopped_early:
             trainer.fit(model, datamodule=data, ckpt_path=checkpoint)
+            progress.stopped_early |= progress.steps < plan.steps  # perhaps before any step
             checkpoint = None
         model.predictions = {}
         if plan.scored_test_images:

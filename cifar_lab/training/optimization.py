@@ -62,7 +62,7 @@ def planned_steps(trainer: Trainer) -> tuple[int, int]:
 
 
 def step_schedulers(trainer: Trainer) -> Iterator[StepScheduler]:
-    schedulers = (config.scheduler for config in trainer.lr_scheduler_configs)
+    schedulers: Iterator[Any] = (config.scheduler for config in trainer.lr_scheduler_configs)
     return (scheduler for scheduler in schedulers if isinstance(scheduler, StepScheduler))
 
 

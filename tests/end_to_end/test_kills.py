@@ -3,7 +3,8 @@ import shlex
 
 import pytest
 
-from benchmarks.soak import BLOWS, RECIPE, differences, last_row, strike
+from benchmarks.differences import differences
+from benchmarks.soak import BLOWS, RECIPE, last_row, strike
 from cifar_lab.config.compose import compose
 from cifar_lab.runs import load_run
 from cifar_lab.training import run

@@ -159,7 +159,7 @@ def test_the_report_keeps_names_as_text(copy, tmp_path):
     parser.feed(page.read_text())
     assert names[0] in texts
     assert "script" not in dict(tags)
-    assert [a["src"][:14] for _, a in tags if "src" in a or "href" in a] == ["data:image/png"] * 9
+    assert [a["src"][:14] for _, a in tags if "src" in a or "href" in a] == ["data:image/png"] * 10
 
 
 def test_nothing_to_report_is_an_error(tmp_path):

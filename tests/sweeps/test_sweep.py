@@ -7,7 +7,8 @@ import sys
 import optuna
 import pytest
 
-from benchmarks.soak import differences, last_row
+from benchmarks.differences import differences
+from benchmarks.soak import last_row
 from cifar_lab import sweep
 from cifar_lab.errors import CifarLabError
 from cifar_lab.runs import compare, load_run, load_runs

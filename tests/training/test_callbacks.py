@@ -1,9 +1,24 @@
-import pytest
+import re
 
-from benchmarks.soak import differences
+import pytest
+import torch
+
+from benchmarks.differences import differences
 from cifar_lab.errors import CifarLabError, Interrupted
 from cifar_lab.runs.model import load_model
-from tests.helpers import MLP, checkpoint_of, probe, resume, train
+from tests.helpers import (
+    CONVNET,
+    MLP,
+    checkpoint_of,
+    largest_gap,
+    own,
+    probe,
+    resume,
+    train,
+    weights_of,
+)
+
+TRUST = "trust_code=true"
 
 
 def lightning(name, **arguments):
@@ -43,3 +58,87 @@ def test_a_model_checkpoint_leaves_the_runs_own_alone(tmp_path):
 def test_unusable_callbacks_are_explained(tmp_path, callback, message):
     with pytest.raises(CifarLabError, match=message):
         train(tmp_path, *MLP, *callback)
+
+
+@pytest.mark.parametrize("split", ["auto", "cpu-multiprocess"])
+def test_the_learning_rate_monitor_logs_the_rate_that_each_step_used(tmp_path, split):
+    devices = (f"trainer.strategy={split}", f"trainer.devices={1 + (split != 'auto')}")
+    with pytest.raises(Interrupted):
+        train(
+            tmp_path,
+            *MLP,
+            *devices,
+            *lightning("LearningRateMonitor"),
+            *probe("Signal", steps="[3]"),
+        )
+    metrics = resume(tmp_path, TRUST).metrics
+    assert metrics["lr"].nunique() == 10
+    assert metrics["lr-Adam/biases"].tolist() == pytest.approx(metrics["lr"].tolist())
+
+
+def test_a_model_checkpoint_saves_at_each_epochs_end_without_validation(tmp_path):
+    train(tmp_path, *MLP, "data.val_size=0", *lightning("ModelCheckpoint", save_top_k=-1))
+    saved = sorted((tmp_path / "callbacks" / "checkpoints").iterdir())
+    assert [path.name for path in saved] == ["epoch=0-step=6.ckpt", "epoch=1-step=12.ckpt"]
+    assert [load_model(path).steps for path in saved] == [6, 12]
+
+
+@pytest.mark.parametrize(("late", "first"), [(False, 0), (True, 5)])
+def test_an_added_group_follows_the_schedule_and_resumes(tmp_path, late, first):
+    recipe = (*MLP, *own("trainer.callbacks.add", "AddGroup", late=late))
+    recipe += (*lightning("LearningRateMonitor"),)
+    metrics = struck_like_calm(tmp_path, *recipe).metrics[first:]
+    assert metrics["lr-Adam/new"][1:].tolist() == pytest.approx((metrics["lr"][1:] / 3).tolist())
+
+
+BACKBONE = lightning("BackboneFinetuning", unfreeze_backbone_at_epoch=1)
+
+
+@pytest.mark.parametrize(
+    "recipe",
+    [
+        (*MLP, *BACKBONE, *own("scheduler", "torch.optim.lr_scheduler.CosineAnnealingLR")),
+        (*CONVNET, "optimizer=muon", *own("trainer.callbacks.thaw", "Thaw")),
+    ],
+)
+def test_fine_tuning_thaws_at_its_epoch_and_resumes(tmp_path, recipe):
+    done = struck_like_calm(tmp_path, *recipe, "trainer.max_epochs=3", steps="[3,7,12]")
+    frozen = train(tmp_path / "frozen", *recipe, "trainer.max_epochs=1")
+    untrained = train(tmp_path / "untrained", *recipe, "trainer.max_steps=1")
+    key = next(key for key in weights_of(done.path) if ".blocks." in key)
+    assert torch.equal(weights_of(frozen.path)[key], weights_of(untrained.path)[key])
+    assert not torch.equal(weights_of(done.path)[key], weights_of(untrained.path)[key])
+
+
+def test_ranks_exchange_the_gradients_of_what_is_thawed(tmp_path):
+    recipe = (*MLP, *BACKBONE, "trainer.precision=64")
+    alone = train(tmp_path / "alone", *recipe)
+    ranks = train(tmp_path / "ranks", *recipe, "trainer.devices=2")
+    assert largest_gap(weights_of(alone.path), weights_of(ranks.path)) < 1e-10
+
+
+def struck_like_calm(tmp_path, *recipe, steps="[7]"):
+    calm = train(tmp_path / "calm", *recipe)
+    with pytest.raises(Interrupted):
+        train(tmp_path / "struck", *recipe, *probe("Signal", steps=steps))
+    for _ in range(steps.count(",")):
+        with pytest.raises(Interrupted):
+            resume(tmp_path / "struck", TRUST)
+    assert differences(resume(tmp_path / "struck", TRUST).path, calm.path) == []
+    return calm
+
+
+def test_another_callback_on_resume_is_said_and_logged(tmp_path):
+    with pytest.raises(Interrupted):
+        train(tmp_path, *MLP, *probe("Signal", steps="[3]"))
+    done = resume(tmp_path, *probe("Signal", _target_="tests.ideas.SetRate"))
+    assert done.config["trainer"]["callbacks"] == {"Signal": {"_target_": "tests.ideas.SetRate"}}
+    said = r"trainer.callbacks.Signal changes from .*probes.Signal.*steps.* to .*ideas.SetRate"
+    assert re.search(said, (tmp_path / "train.log").read_text())
+
+
+def test_the_other_stock_callbacks_of_the_manual_work(tmp_path):
+    callbacks = (*lightning("DeviceStatsMonitor"), *lightning("ModelSummary"))
+    callbacks += (*lightning("Timer", duration="'00:00:00:00'"), *lightning("LambdaCallback"))
+    done = train(tmp_path, *MLP, *callbacks, *lightning("OnExceptionCheckpoint", dirpath=tmp_path))
+    assert (done.status, done.summary["stopped_early"]) == ("finished", True)

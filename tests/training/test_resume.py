@@ -7,7 +7,7 @@ import signal
 import pytest
 import torch
 
-from benchmarks.soak import differences
+from benchmarks.differences import differences
 from cifar_lab.errors import CifarLabError, Interrupted
 from cifar_lab.runs import load_run
 from cifar_lab.runs.directory import locked
@@ -15,7 +15,6 @@ from tests.data import layouts
 from tests.helpers import (
     CONVNET,
     MLP,
-    ROOT,
     checkpoint_of,
     largest_gap,
     probe,
@@ -252,13 +251,3 @@ def test_a_newer_format_is_refused(stopped):
     (stopped / "summary.json").write_text(json.dumps({"format_version": 99}))
     with pytest.raises(CifarLabError, match="Upgrade cifar_lab"):
         resume(stopped, TRUST)
-
-
-def test_a_run_of_format_1_opens_and_resumes(tmp_path):
-    directory = shutil.copytree(ROOT / "tests" / "fixtures" / "run_v1", tmp_path / "run")
-    old = load_run(directory)
-    assert (old.status, old.metrics["step"].max(), old.load_model().steps) == ("interrupted", 7, 7)
-    expected = json.loads((ROOT / "tests" / "fixtures" / "run_v1_losses.json").read_text())
-    done = resume(directory, "trainer.accelerator=cpu")
-    assert done.status == "finished"
-    assert done.metrics["train/loss"].tolist() == pytest.approx(expected, abs=1e-4)

@@ -112,7 +112,7 @@ class LoggedValues(Callback):
         weight: int | None = None,
     ) -> None:
         batch = self._batch
-        images = 1 if batch is None else len(batch.labels)
+        images = 1 if batch is None else 0 if batch.is_idle else len(batch.labels)
         if batch is not None and batch.split == "test" and scope == "validation":
             name = "test_curve/" + name.removeprefix("val").lstrip("/_")
         if images and name not in ("step", "epoch"):

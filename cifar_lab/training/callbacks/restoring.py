@@ -61,6 +61,7 @@ class Restoring(Callback):
                 callback.on_load_checkpoint(trainer, model, saved)
             if state := saved["callbacks"].get(callback.state_key):
                 callback.load_state_dict(state)
+        trainer.strategy.on_train_start()  # Hogwild must share the tensors that were just loaded
 
 
 def _freeze_only(module: nn.Module, frozen: set[str]) -> None:

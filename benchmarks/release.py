@@ -1,0 +1,54 @@
+"""This checkout's training speed against an earlier commit's, at the same settings.
+
+python -m benchmarks.release [--commit 71f279e] [--recipes default fast90 ...] [overrides ...]
+
+The commit is unpacked with `git archive`. The two take turns in fresh processes, in an order that
+is reversed every round, and a ratio is the median of the rounds' ratios.
+"""
+
+import argparse
+import statistics
+import subprocess
+import tempfile
+from pathlib import Path
+
+from benchmarks.fresh import summary_of
+from benchmarks.speed import ratio
+
+CHECKOUT = Path(__file__).resolve().parents[1]
+# Each is cut to some seconds of training, with its schedule and its resolutions squeezed to fit.
+RECIPES = {
+    "default": ("trainer.max_steps=150",),
+    "resnet20": ("+experiment=resnet20", "trainer.max_steps=40"),
+    "fast90": ("+experiment=fast90", "trainer.max_steps=120"),
+    "wrn": ("model=wrn", "data.batch_size=16", "trainer.max_steps=5"),
+}
+UNSCORED = ("trainer.limit_val_batches=0", "trainer.limit_test_batches=0")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--commit", default="71f279e", help="default: the first release")
+    parser.add_argument("--recipes", nargs="+", choices=RECIPES, default=list(RECIPES))
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("overrides", nargs="*")
+    options = parser.parse_args()
+    print(f"| Recipe | `{options.commit}` | This checkout | Ratio |\n|---|---|---|---|")
+    with tempfile.TemporaryDirectory() as folder:
+        archive = subprocess.check_output(["git", "archive", options.commit], cwd=CHECKOUT)
+        subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
+        for recipe in options.recipes:
+            overrides = (*RECIPES[recipe], *UNSCORED, *options.overrides)
+            speeds: dict[Path, list[float]] = {Path(folder): [], CHECKOUT: []}
+            for number in range(options.rounds + 1):
+                for source in list(speeds)[:: -1 if number % 2 else 1]:
+                    speeds[source].append(
+                        summary_of(*overrides, source=source)["images_per_second"]
+                    )
+            then, now = (values[1:] for values in speeds.values())  # the first compiles kernels
+            medians = " | ".join(f"{statistics.median(values):,.1f}" for values in (then, now))
+            print(f"| `{recipe}` | {medians} | {ratio(now, then)} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,36 @@
+"""Each benchmark runs for a moment, so that none can rot. `make smoke` runs these."""
+
+import pytest
+
+from tests.helpers import ROOT, command
+
+SMALL = "data=shapes data.train_size=400 data.test_size=20"
+NARROW = "model.depth=10 model.width=1 data.batch_size=8"
+BRIEF = f"{SMALL} trainer.max_epochs=1 data.batch_size=100"
+MOMENTS = {
+    "augmentation": ("--passes 1", "policy=rand"),
+    "memory": (f"--steps 1 --test-batches 1 --rows 2 {SMALL} {NARROW}", "checkpointing"),
+    "recipe": (f"fast90 --reference-batch 20 {BRIEF}", "of the limit"),
+    "release": (f"--commit HEAD --rounds 1 --recipes fast90 -- {BRIEF}", "fast90"),
+    "scaling": (f"--rounds 1 --steps 2 {SMALL} data.batch_size=4", "Hogwild"),
+    "soak": ("--kills 1", "Survived 1 kills"),
+    "speed": (f"--rounds 1 --models simple_cnn -- {SMALL} data.train_size=3000", "simple_cnn"),
+    "trial": (f"fast90 --held-out 40 {BRIEF}", "Accuracy"),
+    "winograd": ("--rounds 1", "fast90"),
+}
+
+
+def test_every_benchmark_has_its_moment():
+    files = (ROOT / "benchmarks").glob("*.py")
+    assert {file.stem for file in files if "__main__" in file.read_text()} == MOMENTS.keys()
+
+
+@pytest.mark.smoke
+@pytest.mark.parametrize("name", MOMENTS)
+def test_a_benchmark_runs(tmp_path, name):
+    if name == "release" and not (ROOT / ".git").exists():
+        pytest.skip("needs a git checkout")
+    arguments, words = MOMENTS[name]
+    done = command(f"benchmarks.{name}", *arguments.split(), env={"CIFAR_LAB_CACHE": str(tmp_path)})
+    assert done.returncode == 0, done.stderr
+    assert words in done.stdout

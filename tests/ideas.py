@@ -1,0 +1,230 @@
+"""A user's own parts, each with the state or the randomness that makes exactness hard."""
+
+import random
+
+import numpy as np
+import torch
+from lightning.pytorch import Callback, LightningModule
+from lightning.pytorch.callbacks import BaseFinetuning
+from torch import nn
+from torch.nn import functional
+from torchmetrics import MeanMetric
+
+from cifar_lab import Classifier
+
+
+class TemperedLoss(nn.Module):
+    """It learns, from a random start."""
+
+    def __init__(self, num_classes, inner):
+        super().__init__()
+        self.inner, self.temperature = inner, nn.Parameter(torch.rand(num_classes) + 0.5)
+
+    def forward(self, logits, targets):
+        return self.inner(logits * self.temperature, targets)
+
+
+class Langevin(torch.optim.Optimizer):
+    """It draws noise, starts on an empty state, and keeps a count in its groups."""
+
+    def __init__(self, parameters, lr, noise):
+        super().__init__(parameters, {"lr": lr, "noise": noise, "updates": 0})
+
+    def step(self, closure):
+        loss = closure()
+        for group in self.param_groups:
+            group["updates"] += 1
+            for parameter in group["params"]:
+                state = self.state[parameter]
+                if not state:
+                    state["first"] = parameter.grad.clone()
+                noise = torch.randn(parameter.shape) * group["noise"] / group["updates"]
+                parameter.data -= group["lr"] * (parameter.grad + 0.1 * state["first"] + noise)
+        return loss
+
+
+def speckle(image, spread):
+    """It draws from all three global generators."""
+    shift = random.random() + np.random.rand() - 1
+    return image / 255 + spread * (torch.randn(image.shape) + shift)
+
+
+def mean_margin(logits, labels):
+    return (logits[range(len(labels)), labels] - logits.mean(1)).mean()
+
+
+class Curriculum(Classifier):
+    """It reads the indices, keeps a buffer, and replaces hooks without calling super()."""
+
+    def __init__(self, network, growth, **kwargs):
+        super().__init__(network, **kwargs)
+        self.growth = growth
+        self.register_buffer("weight", torch.tensor(1.0))
+
+    def compute_loss(self, logits, batch):
+        each = functional.cross_entropy(logits, batch.labels, reduction="none")
+        odd = (batch.indices % 2).float()
+        self.log("odd", odd.sum(), reduce_fx="sum", on_step=True, on_epoch=True)
+        return super().compute_loss(logits, batch) + self.weight * (each * odd).mean()
+
+    def on_train_batch_start(self, batch, batch_idx):
+        pass
+
+    def on_train_batch_end(self, outputs, batch, batch_idx):
+        pass
+
+    def on_validation_epoch_end(self):
+        pass
+
+    def on_train_epoch_end(self):
+        self.weight *= self.growth
+        self.log("weight", self.weight)
+
+
+class Doubled(Classifier):
+    def forward(self, images):
+        return 2 * super().forward(images)
+
+
+class Bare(Classifier):
+    def training_step(self, batch, batch_idx):
+        images, labels = batch
+        return functional.cross_entropy(self(images), labels)
+
+
+class ByHand(Classifier):
+    automatic_optimization = False
+
+    def training_step(self, batch, batch_idx):
+        optimizer, loss = self.optimizers(), super().training_step(batch, batch_idx)
+        optimizer.zero_grad()
+        self.manual_backward(loss)
+        optimizer.step()
+
+
+class Unreduced(Classifier):
+    def compute_loss(self, logits, batch):
+        return functional.cross_entropy(logits, batch.labels, reduction="none")
+
+
+class Forgetful(Classifier):
+    def __init__(self, network):
+        super().__init__(network)
+
+
+def broken_loss(logits, targets):
+    return {}["a planted bug"]
+
+
+def detached_loss(logits, targets):
+    return functional.cross_entropy(logits, targets).detach()
+
+
+class BrokenConstructor(nn.Module):
+    def __init__(self):
+        raise ValueError("a planted bug")
+
+
+def too_bright(image):
+    return image.float()
+
+
+class Diary(Callback):
+    """It logs from every kind of hook, and resets its state when an epoch starts."""
+
+    def __init__(self):
+        self.seen, self.labels = 0, MeanMetric()
+
+    def state_dict(self):
+        return {"seen": self.seen}
+
+    def load_state_dict(self, state):
+        self.seen = state["seen"]
+
+    def on_train_epoch_start(self, trainer, module):
+        self.seen = 0
+        self.log("epoch started", trainer.current_epoch)
+
+    def on_before_optimizer_step(self, trainer, module, optimizer):
+        self.seen += 1
+        gradients = [p.grad for p in module.network.parameters()]
+        self.log("grad_norm", nn.utils.get_total_norm(gradients))
+        trainer.logger.log_metrics({"count": trainer.global_step + 1}, step=trainer.global_step)
+        if trainer.global_step == 7:
+            self.log('=rare, "odd"', 7)
+
+    def on_train_batch_end(self, trainer, module, outputs, batch, index):
+        self.log("label", batch.labels.double().mean(), on_step=True, on_epoch=True)
+        self.log("top label", batch.labels.max(), reduce_fx=torch.max)
+        self.log("hidden", 1, logger=False)
+
+    def on_train_epoch_end(self, trainer, module):
+        self.log("seen", self.seen)
+
+    def on_validation_batch_end(self, trainer, module, outputs, batch, index):
+        self.labels.update(batch.labels)
+        self.log_dict({"val/label": batch.labels.double().mean(), "val/by_metric": self.labels})
+
+    def on_test_batch_end(self, trainer, module, outputs, batch, index):
+        self.log("label", batch.labels.double().mean())
+
+
+class AddGroup(Callback):
+    """Freeze the embedding, and train it from the start or from the second epoch."""
+
+    def __init__(self, late):
+        self.late = late
+
+    def setup(self, trainer, module, stage):
+        module.network.embed.requires_grad_(stage != "fit")
+
+    def on_train_start(self, trainer, module):
+        if not self.late:
+            self._add(trainer, module)
+
+    def on_train_epoch_start(self, trainer, module):
+        if self.late and trainer.current_epoch == 1:
+            self._add(trainer, module)
+
+    def _add(self, trainer, module):
+        parameters = list(module.network.embed.requires_grad_().parameters())
+        trainer.optimizers[0].add_param_group({"params": parameters, "lr": 0.001, "name": "new"})
+
+
+class Thaw(BaseFinetuning):
+    def freeze_before_training(self, module):
+        self.freeze(module.network.blocks, train_bn=False)
+
+    def finetune_function(self, module, epoch, optimizer):
+        if epoch == 1:
+            self.unfreeze_and_add_param_group(module.network.blocks, optimizer)
+
+
+class SetRate(Callback):
+    def on_train_batch_start(self, trainer, module, batch, index):
+        if trainer.global_step == 2:
+            trainer.optimizers[0].param_groups[0]["lr"] = 0.125
+
+
+class Tutorial(LightningModule):
+    """Written with no thought of cifar_lab."""
+
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.layer = nn.Linear(3072, 10)
+
+    def forward(self, images):
+        return self.layer(images.view(len(images), -1))
+
+    def training_step(self, batch):
+        images, labels = batch
+        return functional.cross_entropy(self(images), labels)
+
+    def validation_step(self, batch):
+        correct = self(batch[0]).argmax(1) == batch[1]
+        count = correct.float().mean() * len(correct)  # not a number for an empty batch
+        self.log("correct", count, reduce_fx="sum", sync_dist=True)
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 0.01)
