@@ -10,7 +10,14 @@ import torch
 
 # Up to the hardware or the clock; torch adds `differentiable` as it loads an optimizer.
 _INCIDENTAL = ("fused", "foreach", "differentiable", "seconds", "bytes")
-_PARTS = ("state_dict", "optimizer_states", "lr_schedulers", "callbacks", "MixedPrecision")
+_PARTS = (
+    "state_dict",
+    "optimizer_states",
+    "lr_schedulers",
+    "callbacks",
+    "MixedPrecision",
+    "ImageDataModule",
+)
 
 
 def differences(first: Path, second: Path, tolerance: float = 0) -> list[str]:

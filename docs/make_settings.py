@@ -32,9 +32,9 @@ summary counts it under `skipped_steps`.
 
 Of Hydra's own settings, these apply: `hydra.run.dir`, `hydra.sweep.dir`, `hydra.sweeper.params`,
 `hydra.searchpath`, `hydra/launcher` and `hydra.launcher.*`. Any other, such as `hydra.callbacks`,
-gets a notice. Its flags `-m`, `--cfg`, `--info`, `--config-dir`, `--config-path` and `--config-name`
-work as usual. For tab completion, which replaces any that your shell has for `python`, run
-`eval "$(python -m cifar_lab.train -sc install=bash)"`, or the same with `zsh`."""
+gets a notice. Its flags `-m`, `--cfg`, `--info`, `--config-dir`, `--config-path` and
+`--config-name` work as usual. For tab completion, in place of any that your shell has for `python`,
+run `eval "$(python -m cifar_lab.train -sc install=bash)"`, or the same with `zsh`."""
 
 
 def comment_of(experiment: str) -> str:

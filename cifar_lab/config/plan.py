@@ -65,9 +65,26 @@ class Plan:
         return interval is not None and (done % interval == 0 or done == self.steps)
 
     def next_pause(self, done: int) -> int:
-        """The number of steps done when the next epoch ends or the next validation is due."""
-        periods = (self.steps_per_epoch, self.validation_interval or self.steps_per_epoch)
-        return min(self.steps, *((done // period + 1) * period for period in periods))
+        """The number of steps done when the next pass ends or the next validation is due."""
+        interval = self.validation_interval or self.steps_per_epoch
+        return min(self.steps, self.pass_of(done).stop, (done // interval + 1) * interval)
+
+    def pass_of(self, step: int) -> range:
+        """The steps whose images are chosen together: an epoch, or with hard examples a part."""
+        passes, (epoch, within) = self.passes_per_epoch, divmod(step, self.steps_per_epoch)
+        number = ((within + 1) * passes - 1) // self.steps_per_epoch
+        start, stop = (n * self.steps_per_epoch // passes for n in (number, number + 1))
+        return range(epoch * self.steps_per_epoch + start, epoch * self.steps_per_epoch + stop)
+
+    @property
+    def passes_per_epoch(self) -> int:
+        return min(self.config.data.hard_examples.passes, self.steps_per_epoch)
+
+    @property
+    def hard_examples_start(self) -> int:
+        """The first step of the first pass that is chosen by loss."""
+        plain = math.floor(self.config.data.hard_examples.after_epochs * self.steps_per_epoch)
+        return self.pass_of(plain - 1).stop
 
     def resolution(self, step: int) -> int:
         sizes = self.config.data.augment.resolutions
@@ -106,6 +123,11 @@ def check_settings(config: Config, hardware: Hardware) -> None:
     trainer, optimizer, batch = config.trainer, config.optimizer, config.data.batch_size
     if trainer.max_epochs in (None, -1) and trainer.max_steps in (None, -1):
         raise CifarLabError("A schedule needs an end. Set trainer.max_epochs or trainer.max_steps.")
+    if trainer.overfit_batches and config.data.hard_examples.passes > 1:
+        raise CifarLabError(
+            "trainer.overfit_batches repeats the same images, so data.hard_examples cannot choose "
+            "them. Set data.hard_examples.passes=1."
+        )
     chunks = _chunks(config, hardware)
     if batch % chunks:
         below = batch - batch % chunks

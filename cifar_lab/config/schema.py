@@ -74,6 +74,15 @@ class AugmentConfig(Section):
     """Transforms of one image by a name of your choice, each with a `_target_`, in this order."""
 
 
+class HardExamplesConfig(Section):
+    passes: Annotated[int, Field(ge=1, le=100)] = 1
+    """Passes in an epoch, each over that share of the images, chosen by their loss; 1 for off."""
+    after_epochs: Annotated[float, Field(ge=1, le=1e6)] = 1.0
+    """Epochs, whole or not, that take all images alike before the choosing starts."""
+    hardest: Fraction = 0.67
+    """The share of a pass that goes to the highest losses. The rest is drawn from the others."""
+
+
 class DownloadConfig(Section):
     enabled: bool = True
     """Fetch the data when `data.root` holds no copy."""
@@ -109,6 +118,7 @@ class DataConfig(Section):
     test_size: Annotated[int, Field(ge=1, le=100_000)] = 1000
     """Test images that `data=shapes` generates."""
     augment: AugmentConfig = AugmentConfig()
+    hard_examples: HardExamplesConfig = HardExamplesConfig()
     download: DownloadConfig = DownloadConfig()
 
 

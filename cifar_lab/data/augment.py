@@ -47,10 +47,15 @@ class AugmentedEpoch:
         order: np.ndarray,
         seed: int,
         epoch: int,
+        visits: np.ndarray | None = None,
     ) -> None:
+        """`visits` is how often each position's image was seen before; by default once an epoch."""
         self.stored, self.normalize, self.per_image = stored, normalize, per_image
         self.augment, self.batch_size = config.augment, config.batch_size
-        choices = _draw_choices(config, per_image, order, len(stored.images), seed, epoch)
+        choices = _draw_choices(config, per_image, order, seed, epoch)
+        if config.augment.flip == "alternating":
+            first = random_stream(seed, 0, "first flip").randint(0, 2, len(stored.images), np.int64)
+            choices["flip"] = (first[order] + (epoch if visits is None else visits)) % 2 == 1
         self.choices = {
             name: torch.from_numpy(values).to(stored.images.device)
             for name, values in choices.items()
@@ -103,7 +108,6 @@ def _draw_choices(
     config: DataConfig,
     seeded: Collection[str],
     order: np.ndarray,
-    stored: int,
     seed: int,
     epoch: int,
 ) -> dict[str, np.ndarray]:
@@ -117,9 +121,6 @@ def _draw_choices(
         "shift": integers("shift", -augment.crop_padding, augment.crop_padding + 1, 2),
         "flip": integers("flip", 0, 2 if augment.flip == "random" else 1) == 1,
     }
-    if augment.flip == "alternating":
-        first_flips = random_stream(seed, 0, "first flip").randint(0, 2, stored, np.int64)
-        choices["flip"] = (first_flips[order] + epoch) % 2 == 1
     choices |= {name: integers(name, 0, 2**32) for name in seeded}
     if augment.cutout:
         choices["cutout"] = integers("cutout", 0, SIDE, 2)

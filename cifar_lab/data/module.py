@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from lightning.pytorch import LightningDataModule
 from torch import Tensor
+from torch.nn import functional
 
 from cifar_lab.config.compose import compose
 from cifar_lab.config.plan import Plan
@@ -17,6 +18,7 @@ from cifar_lab.config.schema import Config
 from cifar_lab.data.augment import AugmentedEpoch, StoredImages
 from cifar_lab.data.batch import Batch
 from cifar_lab.data.dataset import Dataset
+from cifar_lab.data.hard_examples import HardExamples
 from cifar_lab.data.load import load_dataset
 from cifar_lab.data.per_image import Transform, build_transforms
 from cifar_lab.data.preparation import (
@@ -27,6 +29,7 @@ from cifar_lab.data.preparation import (
 )
 from cifar_lab.data.sampler import StepSampler, evaluation_parts
 from cifar_lab.data.trainer_plan import plan_without_trainer, plans_of_trainer
+from cifar_lab.errors import CifarLabError
 
 
 @dataclass(frozen=True)
@@ -68,6 +71,7 @@ class ImageDataModule(LightningDataModule):
         """As far as batches have been handed out."""
         self._first_step = 0
         self._given_plan: Plan | None = None
+        self._hard_examples: HardExamples | None = None
         self._stored: dict[tuple[str, torch.device], StoredImages] = {}
         self._normalizers: dict[torch.device, Normalize] = {}
 
@@ -116,6 +120,13 @@ class ImageDataModule(LightningDataModule):
         plan = self.plan
         return self._epoch(StepSampler(plan, 0, 0), torch.device("cpu")).batch(0, count)
 
+    def note_logits(self, batch: Batch, logits: Tensor) -> None:
+        """Tell `data.hard_examples`, if it is on, how a training batch fared."""
+        if self._hard_examples is not None and batch.place is not None and not batch.is_idle:
+            targets = batch.labels if batch.probabilities is None else batch.probabilities.float()
+            losses = functional.cross_entropy(logits.detach().float(), targets, reduction="none")
+            self._hard_examples.note(batch.place, losses)
+
     def prepare_data(self) -> None:
         _ = self.dataset  # so that one process alone downloads it
 
@@ -124,10 +135,17 @@ class ImageDataModule(LightningDataModule):
             self.load_state_dict({"steps_done": 0})  # a checkpoint, if any, is loaded after this
 
     def state_dict(self) -> dict[str, Any]:
-        return {"steps_done": self.steps_done}
+        state: dict[str, Any] = {"steps_done": self.steps_done}
+        if self._hard_examples is not None:
+            state["hard_examples"] = self._hard_examples.state_dict(self.plan)
+        return state
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self.steps_done = self._first_step = state_dict["steps_done"]
+        self._hard_examples = None
+        if saved := state_dict.get("hard_examples"):
+            self._hard_examples = HardExamples(len(saved["losses"]))
+            self._hard_examples.load_state_dict(saved)
 
     def transfer_batch_to_device(
         self, batch: Any, device: torch.device, dataloader_idx: int
@@ -170,26 +188,44 @@ class ImageDataModule(LightningDataModule):
         sampler.set_epoch(epoch)  # nothing is left after a checkpoint of its last batch
         return sampler
 
-    def _epoch(self, sampler: StepSampler, device: torch.device) -> AugmentedEpoch:
-        config, order = self.config, self._split(sampler.plan)[0][sampler.order()]
-        stored, normalize = self._stored_on("train", device), self._normalize_on(device)
+    def _epoch(
+        self, sampler: StepSampler, device: torch.device, hard: HardExamples | None = None
+    ) -> AugmentedEpoch:
+        order = sampler.order() if hard is None else hard.in_epoch(sampler.order())
         return AugmentedEpoch(
-            stored, normalize, config.data, self.transforms, order, config.seed, sampler.draw
+            self._stored_on("train", device),
+            self._normalize_on(device),
+            self.config.data,
+            self.transforms,
+            self._split(sampler.plan)[0][order],
+            self.config.seed,
+            sampler.draw,
+            None if hard is None else hard.visits[order],
         )
 
     def _train_batches(self, plan: Plan) -> Iterator[Batch]:
-        sampler, device = self._sampler(plan), self._device
-        epoch = self._epoch(sampler, device)
+        sampler, hard = self._sampler(plan), self._hard_examples_of(plan)
+        plan, done, current = sampler.plan, sampler.first_step, range(0)
         for place in sampler:
+            if done not in current:
+                current = plan.pass_of(done)
+                if hard is not None:
+                    hard.start_pass(plan, current, sampler.order())
+                epoch = self._epoch(sampler, self._device, hard)
             start, stop = (0, plan.micro_batch) if place.is_idle else (place.start, place.stop)
-            batch = epoch.batch(
-                start, stop, sampler.plan.resolution(min(place.step, plan.steps - 1))
-            )
-            self.steps_done = place.done_after or self.steps_done
+            batch = epoch.batch(start, stop, plan.resolution(min(place.step, plan.steps - 1)))
+            self.steps_done = done = place.done_after or done
             # Without a Trainer of its own it cannot know how its batches make up steps.
             batch.place = place if self.trainer else None
             batch.images = self.laid_out(batch.images)
             yield batch
+
+    def _hard_examples_of(self, plan: Plan) -> HardExamples | None:
+        if plan.passes_per_epoch > 1 and self._hard_examples is None:
+            if self.trainer is None:
+                raise CifarLabError("data.hard_examples needs a Trainer. Give it the data module.")
+            self._hard_examples = HardExamples(plan.train_images)
+        return self._hard_examples
 
     def _eval_batches(self, splits: list[str]) -> Batches:
         plan, rank = self.plan, self.trainer.global_rank if self.trainer else 0

@@ -19,6 +19,7 @@ class SpeedNet(nn.Module):
         widths: Sequence[int] = (64, 256, 256),
         activation: Literal["silu", "gelu"] = "silu",
         whitening: bool = True,
+        pooling: Literal["max", "max_plus_mean"] = "max",
     ) -> None:
         super().__init__()
         if len(widths) != 3:
@@ -26,7 +27,7 @@ class SpeedNet(nn.Module):
         require_positive(widths=min(widths))
         activate = nn.SiLU if activation == "silu" else nn.GELU
         self.whiten = nn.Conv2d(3, 2 * _PATCH_VALUES, 2, bias=False).requires_grad_(False)
-        self.whitening = whitening
+        self.whitening, self.pooling = whitening, pooling
         self.activate = activate()
         inputs = [self.whiten.out_channels, *widths[:-1]]
         self.blocks = nn.Sequential(
@@ -38,7 +39,10 @@ class SpeedNet(nn.Module):
 
     def forward(self, images: Tensor) -> Tensor:
         features = self.blocks(self.activate(self.whiten(images)))
-        return self.head(features.amax((2, 3))) / self.head.in_features
+        pooled = features.amax((2, 3))
+        if self.pooling == "max_plus_mean":
+            pooled = pooled + features.mean((2, 3))
+        return self.head(pooled) / self.head.in_features
 
     @torch.no_grad()
     def initialize_from_data(self, images: Tensor) -> None:

@@ -115,6 +115,8 @@ class Classifier(LightningModule):
         logits = self(batch.images)
         loss = self.compute_loss(logits.to(torch.promote_types(logits.dtype, torch.float32)), batch)
         assembly.check_loss(loss, self)
+        if isinstance(data := getattr(self.trainer, "datamodule", None), ImageDataModule):
+            data.note_logits(batch, logits)
         accuracy = (logits.detach().argmax(1) == batch.labels).float().mean()
         for name, value in (("loss", loss), ("accuracy", accuracy)):
             self.log(f"train/{name}", value, prog_bar=True)

@@ -14,6 +14,7 @@ from torch import nn
 from cifar_lab.config.fields import Component
 from cifar_lab.config.hardware import usable_cores
 from cifar_lab.config.inheritance import name_of
+from cifar_lab.config.plan import Plan
 from cifar_lab.config.schema import CLASSIFIER, Config, SchedulerConfig
 from cifar_lab.config.settings import spell
 from cifar_lab.console import format_bytes, format_seconds, format_table, plural
@@ -65,6 +66,7 @@ def plan_text(prepared: PreparedRun, size: Size, directory: Path | None) -> str:
             f"{config.data.batch_size} = {plural(hardware.devices_per_step, 'device')} x "
             f"{plural(config.trainer.accumulate_grad_batches, 'micro-batch')} x {plan.micro_batch}",
         ),
+        *_hard_examples(plan),
         ("Optimizer", _optimizer(prepared)),
         ("Schedule", _schedule(prepared)),
         *_own_parts(config),
@@ -155,6 +157,14 @@ def _own_parts(config: Config) -> list[tuple[str, str]]:
     for title, entries in (titled | {"Callback": callbacks}).items():
         rows += [(title, f"{name}: {_in_words(entry)}") for name, entry in entries.items()]
     return rows
+
+
+def _hard_examples(plan: Plan) -> list[tuple[str, str]]:
+    words = (
+        f"after step {plan.hard_examples_start:,}, {plan.passes_per_epoch} passes an epoch, "
+        f"{plan.config.data.hard_examples.hardest:.0%} of each for the highest losses"
+    )
+    return [("Hard examples", words)] if plan.passes_per_epoch > 1 else []
 
 
 def _optimizer(prepared: PreparedRun) -> str:

@@ -43,10 +43,8 @@ class Saving(Callback):
         # A Hogwild worker counts only its own steps, and the next batch may have been fetched.
         done, per_epoch = self._logged.steps_done, self._plan.steps_per_epoch
         checkpoint |= {"global_step": done, "epoch": max(done - 1, 0) // per_epoch}
-        checkpoint |= {
-            "loops": loop_state(done, per_epoch),
-            "ImageDataModule": {"steps_done": done},
-        }
+        checkpoint["loops"] = loop_state(done, per_epoch)
+        checkpoint["ImageDataModule"]["steps_done"] = done
         checkpoint[OWN_KEY] = self._model.checkpoint_record() | {
             "planned_steps": self._plan.steps,
             "progress": asdict(self._progress),
