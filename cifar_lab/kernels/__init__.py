@@ -1,1 +1,1 @@
-"""Faster fp32 3x3 convolutions for x86 CPUs, by Winograd's method. docs/winograd.md explains."""
+"""Faster fp32 convolutions and BatchNorm for CPUs, as torch operators. See docs/winograd.md."""

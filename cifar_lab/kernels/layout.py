@@ -1,77 +1,119 @@
-"""How the kernels cut a convolution into tiles and blocks, and whether that pays."""
+"""How Winograd's kernels cut a convolution into tiles and blocks, and whether that pays."""
 
 import ctypes
 import functools
 import math
+from typing import NamedTuple
 
-from cifar_lab.kernels.matrices import TILES
+from cifar_lab.kernels.matrices import TILES, point_count
 
-_LANES = 8  # channels in a vector
-_LINE = 16  # floats in a cache line
-_ROWS_AT_ONCE = 4  # in a matrix product
+LINE = 16  # floats in a cache line
+# Sizes of a layer's transformed filters, in floats. Small ones fit a core's own cache, so each thread
+# can have a gradient of its own. Large ones come from memory, so they must serve many rows.
+_SMALL_FILTERS, _LARGE_FILTERS = 2**17, 2**22
+_ROWS, _MANY_ROWS = 64, 256
 # Measured costs, each as the extra size of a matrix product that would take as long.
-_FILTER_ROWS = 32
+_FILTER_ROWS = 24
 _TRANSFORM_CHANNELS = 12
+
+
+class Shape(NamedTuple):
+    images: int
+    inputs: int
+    height: int
+    width: int
+    outputs: int
+    stride: int
+    pool: bool
+    """Whether to take the maximum of each 2x2 window."""
+
+    def computed(self, side: int) -> int:
+        """The output's side before pooling, which drops an odd last row and column."""
+        full = math.ceil(side / self.stride)
+        return full - full % 2 * self.pool
+
+
+class Grid(ctypes.Structure):
+    """As in c/transforms.h."""
+
+    _fields_ = tuple(
+        (name, ctypes.c_long) for name in ("height", "width", "channels", "pixel", "down", "across")
+    )
 
 
 class Layout(ctypes.Structure):
     """A plane is a matrix with a row per tile: its input channels, then its output channels."""
 
     _fields_ = (
-        *((name, ctypes.c_long) for name in ("images", "height", "width", "inputs", "outputs")),
-        ("pool", ctypes.c_long),  # 1 to take the maximum of each 2x2 window
-        ("tile", ctypes.c_long),  # the side of a tile of the output
-        ("down", ctypes.c_long),  # tiles in an image, by direction
-        ("across", ctypes.c_long),
+        ("input", Grid),
+        ("output", Grid),
+        ("images", ctypes.c_long),
+        ("pool", ctypes.c_long),
+        ("planes", ctypes.c_long),
         ("threads", ctypes.c_long),
-        ("block", ctypes.c_long),  # images that a thread takes at once
-        ("stride", ctypes.c_long),  # floats in a row, in a plane, and in all that a thread needs
+        ("teams", ctypes.c_long),  # one, or one for each thread
+        ("block", ctypes.c_long),  # images that a team takes at once
+        ("strip", ctypes.c_long),  # floats in a strip of a plane, in a plane, and so on
         ("plane", ctypes.c_long),
-        ("workspace", ctypes.c_long),
+        ("filter_plane", ctypes.c_long),
+        ("canvas", ctypes.c_long),  # an output image before pooling
+        ("team_floats", ctypes.c_long),
     )
+
+    @property
+    def scratch_floats(self) -> int:
+        return int(self.planes * self.filter_plane + self.teams * self.team_floats)
 
 
 @functools.lru_cache(maxsize=1024)
-def best_layout(shape: tuple[int, ...], outputs: int, pool: bool, threads: int) -> Layout | None:
-    """For images of this shape; None where the kernels cannot serve, or would be slower."""
-    images, inputs, height, width = shape
-    if inputs % _LANES or outputs % _LANES or min(shape) < 1 + pool:
+def best_tile(shape: Shape) -> int | None:
+    """None where the kernels cannot serve, or would be slower than torch's."""
+    pixels = shape.computed(shape.height) * shape.computed(shape.width)
+    if not pixels * shape.images:
         return None
-    best = min((lay_out(shape, outputs, pool, threads, tile) for tile in TILES), key=_cost)
-    return best if _cost(best) < 9 * height * width * images / threads else None
+    tile = min(TILES[shape.stride], key=functools.partial(_cost, shape))
+    return tile if _cost(shape, tile) < 12 * pixels * shape.images else None
 
 
-def lay_out(shape: tuple[int, ...], outputs: int, pool: bool, threads: int, tile: int) -> Layout:
-    images, inputs, height, width = shape
-    # Pooling drops an odd last row and column, so they are never computed.
-    down, across = (math.ceil((side - side % (1 + pool)) / tile) for side in (height, width))
-    threads = min(threads, images)
-    # Wide filters come from memory, so they must serve many rows; narrow ones leave room in cache.
-    rows = min(max(inputs, 64), 256)
-    block = _even_share(math.ceil(images / threads), max(1, rows // (down * across)))
-    stride = _odd_lines(inputs + outputs)
-    plane = _odd_lines(_round_up(block * down * across, _ROWS_AT_ONCE) * stride)
-    canvas = (down * tile + 2) * (across * tile + 2) * max(inputs, outputs)
-    workspace = _odd_lines((tile + 2) ** 2 * plane + canvas)
-    sizes = (tile, down, across, threads, block, stride, plane, workspace)
-    return Layout(images, height, width, inputs, outputs, pool, *sizes)
+@functools.lru_cache(maxsize=1024)
+def lay_out(shape: Shape, tile: int, threads: int, backward: bool) -> Layout:
+    images, inputs, height, width, outputs, stride, pool = shape
+    down, across = (math.ceil(shape.computed(side) / tile) for side in (height, width))
+    planes = point_count(tile, stride) ** 2
+    filter_plane = _odd_lines((_lines(inputs) * LINE + 1) * (_lines(outputs) * LINE + 1))
+    teams = threads if planes * filter_plane <= _SMALL_FILTERS and images >= threads else 1
+    rows = _MANY_ROWS if planes * filter_plane > _LARGE_FILTERS else _ROWS
+    most = max(math.ceil(rows / (down * across)), threads // teams)
+    block = _even_share(math.ceil(images / teams), most)
+    strip = _odd_lines(block * down * across * LINE + LINE)
+    plane = _odd_lines((_lines(inputs) + _lines(outputs)) * strip)
+    sides = (shape.computed(height), shape.computed(width))
+    canvas = _odd_lines(math.prod(sides) * outputs * pool)
+    team_floats = planes * (plane + filter_plane * backward) + threads // teams * canvas
+    return Layout(
+        Grid(height, width, inputs, inputs, down, across),
+        Grid(*sides, outputs, outputs, down, across),
+        *(images, pool, planes, threads, teams, block),
+        *(strip, plane, filter_plane, canvas, team_floats),
+    )
 
 
-def _cost(layout: Layout) -> float:
-    """In products of a row and a filter matrix, on the busiest thread."""
-    rows = math.ceil(layout.images / layout.threads) * layout.down * layout.across
-    transforms = _TRANSFORM_CHANNELS * (1 / layout.inputs + 1 / layout.outputs)
-    return (layout.tile + 2) ** 2 * (rows * (1 + transforms) + _FILTER_ROWS)
+def _cost(shape: Shape, tile: int) -> float:
+    """In products of a row and a filter matrix."""
+    tiles = math.prod(math.ceil(shape.computed(s) / tile) for s in (shape.height, shape.width))
+    transforms = _TRANSFORM_CHANNELS * (1 / shape.inputs + 1 / shape.outputs)
+    rows = shape.images * tiles * (1 + transforms) + _FILTER_ROWS
+    return point_count(tile, shape.stride) ** 2 * rows
 
 
 def _even_share(count: int, most: int) -> int:
     return math.ceil(count / math.ceil(count / most))
 
 
-def _round_up(count: int, unit: int) -> int:
-    return math.ceil(count / unit) * unit
+def _lines(floats: int) -> int:
+    return math.ceil(floats / LINE)
 
 
 def _odd_lines(floats: int) -> int:
     """Steps of an odd number of lines visit every set of a cache."""
-    return (math.ceil(floats / _LINE) | 1) * _LINE
+    return (_lines(floats) | 1) * LINE

@@ -1,34 +1,33 @@
-"""kernels.c, built on first use by the system's C compiler, and kept in the user's cache."""
+"""The C files, built on first use by the system's compiler, and kept in the user's cache."""
 
 import ctypes
 import functools
 import hashlib
-import os
 import platform
-import shlex
-import subprocess
 import tempfile
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-import numpy as np
 import torch
+from torch import Tensor
 
+from cifar_lab.console import notice
 from cifar_lab.errors import CifarLabError
 from cifar_lab.files import cache_folder, write_atomically
-from cifar_lab.kernels.matrices import matrices
+from cifar_lab.kernels.compiler import SOURCES, Target, compile_library, compiler, flags, targets
 
-_FLAGS = ["-O3", "-mavx2", "-mfma", "-ffp-contract=fast", "-fopenmp", "-fPIC", "-shared"]
-_PROBE = "#include <string.h>\n#include <omp.h>\nint probe(void) { return omp_get_max_threads(); }"
+_PROBE = '#include <math.h>\n#include "vectors.h"\n#include "threads.h"\n'
+_DIGEST_BYTES = 32
+_failed_compilers: set[str] = set()
 
 
 def suits_this_cpu() -> bool:
-    has_avx2 = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
-    return has_avx2 and platform.system() == "Linux"
+    return bool(targets()) and _thread_starter() is not None
 
 
 def has_compiler() -> bool:
-    return _works(_compiler())
+    return _works(compiler())
 
 
 def kernel_folder() -> Path:
@@ -36,58 +35,70 @@ def kernel_folder() -> Path:
 
 
 @functools.cache
-def library(tile: int) -> ctypes.CDLL:
-    source = _constants(tile) + Path(__file__).with_name("kernels.c").read_text()
-    key = hashlib.sha256(repr((source, _compiler(), _FLAGS, platform.libc_ver())).encode())
-    kept = kernel_folder() / f"{key.hexdigest()[:24]}.so"
+def library(name: str, target: Target, prelude: str = "") -> ctypes.CDLL | None:
+    """c/NAME.c, after `prelude`. None, with one notice for them all, if it cannot be built."""
+    try:
+        loaded = _load(f'{prelude}#include "{name}.c"\n', target)
+    except (OSError, ValueError) as error:
+        if compiler() not in _failed_compilers:
+            _failed_compilers.add(compiler())
+            notice(
+                f"{compiler()} cannot build the CPU kernels, so torch's slower ones are used "
+                f"({error}). Set CC to gcc or clang, or set trainer.winograd=false"
+            )
+        return None
+    if hasattr(loaded, "start_threads"):
+        ctypes.c_void_p.in_dll(loaded, "start_threads").value = _thread_starter()
+    return loaded
+
+
+def call(kernel: Callable[..., object], sizes: ctypes.Structure, *arguments: object) -> None:
+    """Tensors go as their addresses. The kernels check nothing."""
+    passed = [ctypes.c_void_p(a.data_ptr()) if isinstance(a, Tensor) else a for a in arguments]
+    kernel(ctypes.byref(sizes), *passed)
+
+
+def _load(source: str, target: Target) -> ctypes.CDLL:
+    key = repr((source, _sources(), compiler(), flags(target), platform.machine(), _libc()))
+    kept = kernel_folder() / f"{hashlib.sha256(key.encode()).hexdigest()[:24]}.so"
     with suppress(OSError):
-        return ctypes.CDLL(str(kept))
+        # Loading a file that was cut short kills the process, so each ends with its own digest.
+        content = kept.read_bytes()
+        if content == _with_digest(content[:-_DIGEST_BYTES]):
+            return ctypes.CDLL(str(kept))
     with tempfile.TemporaryDirectory() as folder:
         built = Path(folder, "kernels.so")
-        if complaint := _compile(_compiler(), source, built):
-            raise CifarLabError(
-                f"{_compiler()} cannot build the Winograd kernels: {complaint}\n"
-                "Set CC to GCC 8 or later, or use trainer.winograd=false"
-            )
+        compile_library(compiler(), source, target, built)
+        loaded = ctypes.CDLL(str(built))
         with suppress(CifarLabError):  # without a cache, each run builds its own
-            write_atomically(kept, built.read_bytes())
-        return ctypes.CDLL(str(built))
+            write_atomically(kept, _with_digest(built.read_bytes()))
+        return loaded
 
 
-def _compiler() -> str:
-    return os.environ.get("CC") or "cc"
+def _with_digest(content: bytes) -> bytes:
+    return content + hashlib.sha256(content).digest()
+
+
+_libc = functools.cache(platform.libc_ver)
 
 
 @functools.cache
-def _works(compiler: str) -> bool:
-    with tempfile.TemporaryDirectory() as folder:
+def _sources() -> tuple[str, ...]:
+    return tuple(path.read_text() for path in sorted(SOURCES.glob("*.[ch]")))
+
+
+@functools.cache
+def _thread_starter() -> int | None:
+    """The address of GOMP_parallel in the OpenMP runtime that torch is linked to."""
+    with suppress(OSError, AttributeError):
+        return ctypes.cast(ctypes.CDLL(torch._C.__file__).GOMP_parallel, ctypes.c_void_p).value
+    return None
+
+
+@functools.cache
+def _works(program: str) -> bool:
+    with suppress(OSError, ValueError, IndexError), tempfile.TemporaryDirectory() as folder:
         built = Path(folder, "probe.so")
-        try:
-            # Loading fails where the temporary folder forbids programs.
-            return not _compile(compiler, _PROBE, built) and bool(ctypes.CDLL(str(built)))
-        except (OSError, ValueError):
-            return False
-
-
-def _compile(compiler: str, source: str, target: Path) -> str | None:
-    """Return the compiler's complaint, if it failed."""
-    command = [*shlex.split(compiler), *_FLAGS, "-x", "c", "-", "-o", str(target)]
-    # In its own session, so that Ctrl-C stops the run in order and not through the compiler.
-    done = subprocess.run(
-        command, input=source, capture_output=True, text=True, start_new_session=True
-    )
-    return (done.stderr.strip()[:300] or "it gave no reason") if done.returncode else None
-
-
-def _constants(tile: int) -> str:
-    def literal(matrix: np.ndarray) -> str:
-        return str(matrix.tolist()).replace("[", "{").replace("]", "}")
-
-    own = matrices(tile)
-    return (
-        f"#define TILE {tile}\n"
-        f"#define IN_MATRIX {literal(own.input)}\n"
-        f"#define IN_TRANSPOSED {literal(own.input.T)}\n"
-        f"#define OUT_MATRIX {literal(own.output)}\n"
-        f"#define OUT_TRANSPOSED {literal(own.output.T)}\n"
-    )
+        compile_library(program, _PROBE, targets()[0], built)
+        return bool(ctypes.CDLL(str(built)))  # fails where the temporary folder forbids programs
+    return False

@@ -4,30 +4,61 @@ from typing import NamedTuple
 
 import numpy as np
 from numpy.polynomial import polynomial
+from numpy.typing import NDArray
 
-# Exact in binary, and in the order that keeps rounding errors small (Barabasz and others, 2018).
-_POINTS = np.array([0, 1, -1, 2, -1 / 2, 1 / 2, -2, -1 / 4])
-TILES = range(2, len(_POINTS))
+Matrix = NDArray[np.float64]
+
+# By tile, beside zero and infinity: short binary fractions near the points that amplify rounding
+# errors least. Opposite points share half of their arithmetic.
+_POINTS = {
+    2: (1, -1),
+    3: (0.75, -0.75, 2),
+    4: (0.625, -0.625, 1.5, -1.5),
+    5: (1, -1, 0.5, -0.5, 2.5),
+    6: (1, -1, 0.5, -0.5, 2, -2),
+    7: (0.75, -0.75, 1.1875, -1.1875, 2.25, -2.25, 0.3125),
+    8: (0.4375, -0.4375, 0.8125, -0.8125, 1.25, -1.25, 2.375, -2.375),
+}
+TILES = {1: tuple(_POINTS), 2: (2, 4)}
+"""By stride."""
 
 
 class Matrices(NamedTuple):
-    """`output @ ((filter @ g) * (input @ d))` slides three taps g over tile + 2 values d."""
+    """`output.T @ ((filter @ g) * (input @ d))` slides three taps g over the values d."""
 
-    input: np.ndarray
-    filter: np.ndarray
-    output: np.ndarray
+    input: Matrix
+    filter: Matrix
+    output: Matrix
 
 
-def matrices(tile: int) -> Matrices:
-    points = _POINTS[: tile + 1]
+def point_count(tile: int, stride: int) -> int:
+    return stride * (tile - 1) + 3
 
-    def evaluation(terms: int) -> np.ndarray:  # the last point is infinity
+
+def matrices(tile: int, stride: int) -> Matrices:
+    if stride == 1:
+        return _toom_cook(tile, taps=3)
+    # The outer taps slide over the even values. The middle tap only scales the odd ones.
+    outer, size = _toom_cook(tile, taps=2), point_count(tile, stride)
+    values, taps = np.eye(size), np.eye(3)
+    return Matrices(
+        input=np.vstack([outer.input @ values[::2], values[1::2]]),
+        filter=np.vstack([outer.filter @ taps[::2], taps[[1] * tile]]),
+        output=np.vstack([outer.output, np.eye(tile)]),
+    )
+
+
+def _toom_cook(tile: int, taps: int) -> Matrices:
+    count = tile + taps - 3
+    points = np.array([0, *_POINTS.get(count, (1,))], dtype=float)
+
+    def evaluation(terms: int) -> Matrix:  # the last point is infinity
         return np.vstack([polynomial.polyvander(points, terms - 1), np.eye(terms)[-1]])
 
     bases = [polynomial.polyfromroots(points[points != point]) for point in points]
     scales = [*(polynomial.polyval(*pair) for pair in zip(points, bases, strict=True)), 1]
     return Matrices(
         input=np.vstack([np.pad(bases, ((0, 0), (0, 1))), polynomial.polyfromroots(points)]),
-        filter=evaluation(3) / np.array(scales)[:, None],
-        output=evaluation(tile).T,
+        filter=evaluation(taps) / np.array(scales)[:, None],
+        output=evaluation(tile),
     )

@@ -1,71 +1,132 @@
-"""Putting the kernels into any network, with unchanged keys and the same meaning for each layer."""
+"""Putting the kernels into any network, with unchanged keys and the same meaning for each layer.
 
+The classes keep torch's names, which printed networks and some initialisers go by.
+"""
+
+import copy
+from collections.abc import Sequence
 from itertools import pairwise
+from typing import Any
 
-import torch
 from torch import Tensor, nn
 
-from cifar_lab.kernels.function import Convolve
-from cifar_lab.kernels.layout import best_layout
+from cifar_lab.kernels.layers import run_conv, run_norm, run_silu
+
+_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 
 
-class WinogradConv2d(nn.Conv2d):
-    def forward(self, images: Tensor) -> Tensor:
-        result = self.by_kernels(images, pool=False)
-        return super().forward(images) if result is None else result
-
-    def by_kernels(self, images: Tensor, pool: bool) -> Tensor | None:
-        """None leaves the call to torch, which also has the words for a wrong input."""
-        weight = self.weight
-        if (
-            not all(t.is_cpu and t.dtype == torch.float32 for t in (images, weight))
-            or images.ndim != 4
-            or weight.shape[1:] != (images.shape[1], 3, 3)
-            or torch.is_autocast_enabled("cpu")
-        ):
-            return None
-        layout = best_layout(images.shape, len(weight), pool, torch.get_num_threads())
-        if layout is None:
-            return None
-        result = Convolve.apply(images, weight, layout)
-        return result if self.bias is None else result.add_(self.bias.view(-1, 1, 1))
+def _as_torchs_own(layer: Any) -> nn.Module:
+    """For TorchScript, which cannot compile the kernels' Python."""
+    plain: nn.Module = copy.copy(layer)
+    plain.__class__ = type(layer).__base__
+    return plain
 
 
-class PoolingSequential(nn.Sequential):
-    """Lets a convolution do the pooling that follows it, so its full output is never stored."""
+class Conv2d(nn.Conv2d):
+    __prepare_scriptable__ = _as_torchs_own
 
-    def forward(self, features: Tensor) -> Tensor:
+    def _conv_forward(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        result = run_conv(self, input, weight, bias)
+        return super()._conv_forward(input, weight, bias) if result is None else result
+
+
+class BatchNorm2d(nn.BatchNorm2d):
+    __prepare_scriptable__ = _as_torchs_own
+
+    def forward(self, input: Tensor) -> Tensor:
+        # A subclass may compute its weight, with side effects, each time that it is read.
+        result = run_norm(self, input) if type(self) is BatchNorm2d else None
+        return super().forward(input) if result is None else result
+
+
+class SiLU(nn.SiLU):
+    __prepare_scriptable__ = _as_torchs_own
+
+    def forward(self, input: Tensor) -> Tensor:
+        result = None if self.inplace else run_silu(input)
+        return super().forward(input) if result is None else result
+
+
+class Sequential(nn.Sequential):
+    """Lets a layer do the pooling and the activation after it, so its output is never stored."""
+
+    __prepare_scriptable__ = _as_torchs_own
+
+    def forward(self, input: Any) -> Any:
         layers = list(self)
         while layers:
-            layer, pooled = layers.pop(0), None
-            if isinstance(layer, WinogradConv2d) and layers and _can_fuse(layer, layers[0]):
-                pooled = layer.by_kernels(features, pool=True)
-            if pooled is None:
-                features = layer(features)
-            else:
-                features, layers = pooled, layers[1:]
-        return features
+            input, count = _run_fused(layers, input) or (layers[0](input), 1)
+            del layers[:count]
+        return input
+
+
+_REPLACEMENTS: dict[type, type[nn.Module]] = {
+    nn.Conv2d: Conv2d,
+    nn.BatchNorm2d: BatchNorm2d,
+    nn.SiLU: SiLU,
+}
+_ROLES: dict[type, str] = {
+    Conv2d: "conv",
+    BatchNorm2d: "norm",
+    nn.MaxPool2d: "pool",
+    nn.ReLU: "relu",
+    SiLU: "silu",
+}
+# Longest first. ReLU and max-pooling commute; SiLU and max-pooling do not.
+_FUSIONS = (
+    ("norm", "pool", "relu"),
+    ("norm", "relu", "pool"),
+    ("norm", "pool", "silu"),
+    ("norm", "relu"),
+    ("norm", "silu"),
+    ("norm", "pool"),
+    ("conv", "pool"),
+)
 
 
 def use_winograd(network: nn.Module) -> None:
-    """Change, in place, the plain 3x3 convolutions and the Sequentials that pool them."""
+    """Change, in place, the layers of exactly torch's own classes, and Sequentials of them."""
     for module in network.modules():
-        if type(module) is nn.Conv2d and _is_plain_3x3(module):
-            module.__class__ = WinogradConv2d
+        if type(module) in _REPLACEMENTS:
+            module.__class__ = _REPLACEMENTS[type(module)]
     for module in network.modules():
-        if type(module) is nn.Sequential and any(_can_fuse(*pair) for pair in pairwise(module)):
-            module.__class__ = PoolingSequential
+        if type(module) is nn.Sequential and _can_fuse(module):
+            module.__class__ = Sequential
 
 
-def _is_plain_3x3(conv: nn.Conv2d) -> bool:
-    geometry = (conv.kernel_size, conv.stride, conv.dilation, conv.groups, conv.padding_mode)
-    return geometry == ((3, 3), (1, 1), (1, 1), 1, "zeros") and conv.padding in ((1, 1), "same")
+def _can_fuse(sequence: nn.Sequential) -> bool:
+    # Gradient checkpointing takes over a Sequential that holds blocks, and must not alter rounding.
+    is_flat = not any(layer is None or list(layer.children()) for layer in sequence)
+    return is_flat and any(pair in _FUSIONS for pair in pairwise(map(_role, sequence)))
 
 
-def _can_fuse(conv: nn.Module, pool: nn.Module) -> bool:
-    if type(conv) is not WinogradConv2d or type(pool) is not nn.MaxPool2d:
-        return False
-    geometry = (pool.kernel_size, pool.stride, pool.padding, pool.dilation, pool.ceil_mode)
-    kinds = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
-    hooked = any(getattr(layer, kind) for layer in (conv, pool) for kind in kinds)
-    return geometry == (2, 2, 0, 1, False) and not pool.return_indices and not hooked
+def _run_fused(layers: Sequence[Any], images: Any) -> tuple[Tensor, int] | None:
+    """The output of the first few layers, and how many they were."""
+    first, roles = layers[0], tuple(map(_role, layers[:3]))
+    for fusion in _FUSIONS:
+        if roles[: len(fusion)] != fusion:
+            continue
+        if fusion[0] == "conv":
+            result = run_conv(first, images, first.weight, first.bias, pool=True)
+        else:
+            activation = next((role for role in fusion[1:] if role != "pool"), "none")
+            result = run_norm(first, images, "pool" in fusion, activation)
+        if result is not None:
+            return result, len(fusion)
+    return None
+
+
+def _role(layer: Any) -> str | None:
+    """None for a layer that must be called: one with hooks, or with methods of its own."""
+    role = _ROLES.get(type(layer))
+    if role is None or not vars(layer).keys().isdisjoint(("forward", "_conv_forward")):
+        return None
+    if any(getattr(layer, kind) or getattr(nn.modules.module, f"_global{kind}") for kind in _HOOKS):
+        return None
+    return None if role == "pool" and not _halves(layer) else role
+
+
+def _halves(pool: nn.MaxPool2d) -> bool:
+    sizes = ((pool.kernel_size, 2), (pool.stride, 2), (pool.padding, 0), (pool.dilation, 1))
+    is_plain = not pool.ceil_mode and not pool.return_indices
+    return is_plain and all(size in (wanted, (wanted, wanted)) for size, wanted in sizes)

@@ -1,0 +1,169 @@
+"""The operators for BatchNorm, with the 2x2 max-pooling and the activation that may follow."""
+
+import ctypes
+import functools
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from cifar_lab.kernels.compiler import target_for
+from cifar_lab.kernels.library import call, library
+from cifar_lab.kernels.operators import (
+    ACTIVATIONS,
+    LAST,
+    empty_images,
+    needs_torch,
+    operator,
+    require,
+    torch_gradients,
+)
+from cifar_lab.kernels.scratch import scratch
+
+_MOST_CHANNELS = 4096  # their sums lie on the stack
+
+
+class Sizes(ctypes.Structure):
+    _fields_ = (
+        ("pixels", ctypes.c_long),  # in the whole batch
+        *((name, ctypes.c_long) for name in ("width", "channels", "pool", "activation")),
+        ("part", ctypes.c_long),  # pixels in a task
+        ("threads", ctypes.c_long),
+    )
+
+
+def kernels_for(images: Tensor, pool: bool) -> ctypes.CDLL | None:
+    """None where torch should do it."""
+    _, channels, height, width = images.shape
+    if not images.numel() or channels > _MOST_CHANNELS or (pool and (height % 2 or width % 2)):
+        return None
+    target = target_for(channels)
+    return None if target is None else library("batch_norm", target)
+
+
+@operator
+def batch_norm(
+    images: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    eps: float,
+    pool: bool,
+    activation: str,
+) -> tuple[Tensor, Tensor]:
+    """The output, and the batch's moments: a row of means, and one of biased variances."""
+    sizes, kernels, affine = _checked(images, weight, bias, pool, activation)
+    images = images.contiguous(memory_format=LAST)
+    output, moments = _empty_results(images, weight, bias, eps, pool, activation)
+    call(kernels.batch_norm_moments, sizes, _sums(sizes), images, moments)
+    call(kernels.batch_norm_forward, sizes, ctypes.c_double(eps), images, moments, *affine, output)
+    return output, moments
+
+
+@operator
+def normalize(
+    images: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    eps: float,
+    pool: bool,
+    activation: str,
+    moments: Tensor,
+) -> Tensor:
+    """With given moments, as in evaluation. It has no gradient."""
+    sizes, kernels, affine = _checked(images, weight, bias, pool, activation)
+    require(moments.shape == (2, sizes.channels), "normalize", moments)
+    inputs = (images.contiguous(memory_format=LAST), moments.contiguous(), *affine)
+    output = _empty_results(images, weight, bias, eps, pool, activation)[0]
+    call(kernels.batch_norm_forward, sizes, ctypes.c_double(eps), *inputs, output)
+    return output
+
+
+@operator
+def batch_norm_backward(
+    images: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    eps: float,
+    pool: bool,
+    activation: str,
+    moments: Tensor,
+    grad_output: Tensor,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The gradients of the images, the weight and the bias."""
+    sizes, kernels, affine = _checked(images, weight, bias, pool, activation)
+    fits = moments.shape == (2, sizes.channels) and grad_output.shape == _output_shape(images, pool)
+    require(fits, "batch_norm_backward", moments, grad_output)
+    images, grad_output = (t.contiguous(memory_format=LAST) for t in (images, grad_output))
+    inputs = (images, moments.contiguous(), *affine, grad_output)
+    results = _empty_gradients(images)
+    call(kernels.batch_norm_backward, sizes, ctypes.c_double(eps), _sums(sizes), *inputs, *results)
+    return results
+
+
+def by_torch(
+    images: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    eps: float,
+    pool: bool,
+    activation: str,
+) -> Tensor:
+    output = functional.batch_norm(images, None, None, weight, bias, training=True, eps=eps)
+    return ACTIVATIONS[activation](functional.max_pool2d(output, 2) if pool else output)
+
+
+def _checked(
+    images: Tensor, weight: Tensor | None, bias: Tensor | None, pool: bool, activation: str
+) -> tuple[Sizes, Any, list[Tensor | None]]:
+    count, channels, height, width = images.shape
+    kernels = kernels_for(images, pool)
+    fits = all(t is None or t.shape == (channels,) for t in (weight, bias))
+    require(kernels and fits, "batch_norm", images, weight, bias)
+    pixels, choice = count * height * width, list(ACTIVATIONS).index(activation)
+    part = min(max(pixels // 64, 64), 1024)  # many for the threads, and short for float32's sums
+    sizes = Sizes(pixels, width, channels, pool, choice, part, torch.get_num_threads())
+    return sizes, kernels, [None if t is None else t.contiguous() for t in (weight, bias)]
+
+
+def _sums(sizes: Sizes) -> Tensor:
+    return scratch(math.ceil(sizes.pixels / sizes.part) * 2 * sizes.channels)
+
+
+def _output_shape(images: Tensor, pool: bool) -> tuple[int, ...]:
+    count, channels, height, width = images.shape
+    return (count, channels, height // 2, width // 2) if pool else (count, channels, height, width)
+
+
+def _empty_results(
+    images: Tensor, weight: object, bias: object, eps: float, pool: bool, *_: object
+) -> tuple[Tensor, Tensor]:
+    return empty_images(images, *_output_shape(images, pool)), images.new_empty(2, images.shape[1])
+
+
+def _empty_gradients(images: Tensor, *_: object) -> tuple[Tensor, Tensor, Tensor]:
+    grad_weight, grad_bias = (images.new_empty(images.shape[1]) for _ in range(2))
+    return empty_images(images, *images.shape), grad_weight, grad_bias
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    ctx.save_for_backward(*inputs[:3], output[1])
+    ctx.mark_non_differentiable(output[1])
+    ctx.eps, ctx.pool, ctx.activation = inputs[3:]
+
+
+def _backward(ctx: Any, grad_output: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+    (*inputs, moments), wanted = ctx.saved_tensors, ctx.needs_input_grad
+    options = {"eps": ctx.eps, "pool": ctx.pool, "activation": ctx.activation}
+    if needs_torch(grad_output):
+        function = functools.partial(by_torch, **options)
+        return *torch_gradients(function, inputs, wanted, grad_output), None, None, None
+    found = batch_norm_backward(*inputs, *options.values(), moments, grad_output)
+    return tuple(found[i] if want else None for i, want in enumerate(wanted))
+
+
+torch.library.register_fake("cifar_lab::batch_norm", _empty_results)
+torch.library.register_fake("cifar_lab::normalize", lambda *inputs: _empty_results(*inputs)[0])
+torch.library.register_fake("cifar_lab::batch_norm_backward", _empty_gradients)
+torch.library.register_autograd("cifar_lab::batch_norm", _backward, setup_context=_save)
