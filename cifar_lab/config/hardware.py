@@ -19,7 +19,7 @@ from cifar_lab.kernels.library import has_compiler, suits_this_cpu
 _FULL_SPELLING = {"32": "32-true", "64": "64-true", "16": "16-mixed", "bf16": "bf16-mixed"}
 MAX_CPU_PROCESSES = 256
 _NO_COMPILER = (
-    "No C compiler with OpenMP was found, so convolutions run slower than they could. "
+    "No C compiler was found, so convolutions run slower than they could. "
     "Install gcc, or set trainer.winograd=false"
 )
 

@@ -150,12 +150,15 @@ def _empty_gradients(images: Tensor, *_: object) -> tuple[Tensor, Tensor, Tensor
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
     ctx.save_for_backward(*inputs[:3], output[1])
     ctx.mark_non_differentiable(output[1])
+    ctx.set_materialize_grads(False)
     ctx.eps, ctx.pool, ctx.activation = inputs[3:]
 
 
-def _backward(ctx: Any, grad_output: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+def _backward(ctx: Any, grad_output: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
     (*inputs, moments), wanted = ctx.saved_tensors, ctx.needs_input_grad
     options = {"eps": ctx.eps, "pool": ctx.pool, "activation": ctx.activation}
+    if grad_output is None:
+        return (None,) * 6
     if needs_torch(grad_output):
         function = functools.partial(by_torch, **options)
         return *torch_gradients(function, inputs, wanted, grad_output), None, None, None

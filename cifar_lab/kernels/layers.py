@@ -92,7 +92,8 @@ def _are_ordinary(*tensors: Tensor | None) -> bool:
         return False
     return not torch.overrides.has_torch_function(tensors) and all(
         type(t) in (Tensor, nn.Parameter)
-        and (t.dtype, t.layout, t.is_cpu, t.is_nested) == (torch.float32, torch.strided, True, False)
+        and (t.dtype, t.layout, t.is_cpu, t.is_nested)
+        == (torch.float32, torch.strided, True, False)
         for t in tensors
         if t is not None
     )

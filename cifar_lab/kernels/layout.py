@@ -101,7 +101,7 @@ def lay_out(shape: Shape, tile: int, threads: int, backward: bool) -> Layout:
 def _cost(shape: Shape, tile: int) -> float:
     """In products of a row and a filter matrix."""
     tiles = math.prod(math.ceil(shape.computed(s) / tile) for s in (shape.height, shape.width))
-    transforms = _TRANSFORM_CHANNELS * (1 / shape.inputs + 1 / shape.outputs)
+    transforms = _TRANSFORM_CHANNELS / shape.stride * (1 / shape.inputs + 1 / shape.outputs)
     rows = shape.images * tiles * (1 + transforms) + _FILTER_ROWS
     return point_count(tile, shape.stride) ** 2 * rows
 

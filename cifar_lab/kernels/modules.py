@@ -4,8 +4,8 @@ The classes keep torch's names, which printed networks and some initialisers go 
 """
 
 import copy
-from collections.abc import Sequence
 from itertools import pairwise
+from operator import attrgetter
 from typing import Any
 
 from torch import Tensor, nn
@@ -13,6 +13,8 @@ from torch import Tensor, nn
 from cifar_lab.kernels.layers import run_conv, run_norm, run_silu
 
 _HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+_own_hooks = attrgetter(*_HOOKS)
+_global_hooks = attrgetter(*(f"_global{kind}" for kind in _HOOKS))
 
 
 def _as_torchs_own(layer: Any) -> nn.Module:
@@ -54,9 +56,10 @@ class Sequential(nn.Sequential):
 
     def forward(self, input: Any) -> Any:
         layers = list(self)
+        roles = tuple(map(_role, layers))
         while layers:
-            input, count = _run_fused(layers, input) or (layers[0](input), 1)
-            del layers[:count]
+            input, count = _run_fused(layers[0], roles, input) or (layers[0](input), 1)
+            layers, roles = layers[count:], roles[count:]
         return input
 
 
@@ -100,9 +103,8 @@ def _can_fuse(sequence: nn.Sequential) -> bool:
     return is_flat and any(pair in _FUSIONS for pair in pairwise(map(_role, sequence)))
 
 
-def _run_fused(layers: Sequence[Any], images: Any) -> tuple[Tensor, int] | None:
-    """The output of the first few layers, and how many they were."""
-    first, roles = layers[0], tuple(map(_role, layers[:3]))
+def _run_fused(first: Any, roles: tuple[str | None, ...], images: Any) -> tuple[Tensor, int] | None:
+    """The output of this layer and of some that follow, and how many they were."""
     for fusion in _FUSIONS:
         if roles[: len(fusion)] != fusion:
             continue
@@ -121,7 +123,7 @@ def _role(layer: Any) -> str | None:
     role = _ROLES.get(type(layer))
     if role is None or not vars(layer).keys().isdisjoint(("forward", "_conv_forward")):
         return None
-    if any(getattr(layer, kind) or getattr(nn.modules.module, f"_global{kind}") for kind in _HOOKS):
+    if any(_own_hooks(layer)) or any(_global_hooks(nn.modules.module)):
         return None
     return None if role == "pool" and not _halves(layer) else role
 

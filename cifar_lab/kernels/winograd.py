@@ -72,7 +72,9 @@ def winograd_backward(
     by_team = images.new_empty(layout.teams, shape.outputs, 3, 3, shape.inputs)
     results = (grad_images, by_team if wanted[1] else None)
     room = scratch(layout.scratch_floats)
-    call(kernels.winograd_backward, layout, transforms, room, *inputs, winners.contiguous(), *results)
+    call(
+        kernels.winograd_backward, layout, transforms, room, *inputs, winners.contiguous(), *results
+    )
     grad_weight = (by_team.sum(0) if layout.teams > 1 else by_team[0]).permute(0, 3, 1, 2)
     return (
         images.new_empty(0) if grad_images is None else grad_images,

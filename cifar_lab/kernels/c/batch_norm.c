@@ -125,7 +125,8 @@ TASK(write_grad_input) {
             Ints winner;
             Floats grad = grad_normal(&j, pixel, c, normalize(&j, at, c, centered, &winner));
             Floats scale = VECTOR(j.scale + c), offset = VECTOR(j.offset + c);
-            UNROLL for (int k = 0; k < (s.pool ? 4 : 1); k++) {
+            UNROLL for (int k = 0; k < 4; k++) {
+                if (k && !s.pool) break;
                 Floats own = s.pool ? where(winner == k, grad, ZEROS) : grad;
                 VECTOR(j.result + at + corner(s, k) + c) =
                     (own - offset - centered[k] * VECTOR(j.slope + c)) * scale;
