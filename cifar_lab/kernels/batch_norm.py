@@ -155,14 +155,15 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> N
 
 
 def _backward(ctx: Any, grad_output: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
-    (*inputs, moments), wanted = ctx.saved_tensors, ctx.needs_input_grad
+    images, weight, bias, moments = ctx.saved_tensors
+    inputs, wanted = (images, weight, bias), ctx.needs_input_grad
     options = {"eps": ctx.eps, "pool": ctx.pool, "activation": ctx.activation}
     if grad_output is None:
         return (None,) * 6
     if needs_torch(grad_output):
         function = functools.partial(by_torch, **options)
         return *torch_gradients(function, inputs, wanted, grad_output), None, None, None
-    found = batch_norm_backward(*inputs, *options.values(), moments, grad_output)
+    found = batch_norm_backward(*inputs, ctx.eps, ctx.pool, ctx.activation, moments, grad_output)
     return tuple(found[i] if want else None for i, want in enumerate(wanted))
 
 

@@ -8,8 +8,8 @@ from typing import NamedTuple
 from cifar_lab.kernels.matrices import TILES, point_count
 
 LINE = 16  # floats in a cache line
-# Sizes of a layer's transformed filters, in floats. Small ones fit a core's own cache, so each thread
-# can have a gradient of its own. Large ones come from memory, so they must serve many rows.
+# Sizes of a layer's transformed filters, in floats. Small ones fit a core's own cache, so each
+# thread can have a gradient of its own. Large ones come from memory, so they must serve many rows.
 _SMALL_FILTERS, _LARGE_FILTERS = 2**17, 2**22
 _ROWS, _MANY_ROWS = 64, 256
 # Measured costs, each as the extra size of a matrix product that would take as long.

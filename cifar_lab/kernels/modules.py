@@ -20,7 +20,7 @@ _global_hooks = attrgetter(*(f"_global{kind}" for kind in _HOOKS))
 def _as_torchs_own(layer: Any) -> nn.Module:
     """For TorchScript, which cannot compile the kernels' Python."""
     plain: nn.Module = copy.copy(layer)
-    plain.__class__ = type(layer).__base__
+    plain.__class__ = type(layer).__bases__[0]
     return plain
 
 

@@ -119,7 +119,7 @@ def _checked(
     fits = fits and shape.inputs > 0 and not (pool and stride > 1) and all(_result_shapes(shape)[0])
     kernels: Any = fits and target and _kernels(target, tile, stride)
     require(kernels, "winograd", images, weight)
-    return shape, *kernels
+    return shape, kernels[0], kernels[1]
 
 
 def _empty_results(

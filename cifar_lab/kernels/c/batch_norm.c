@@ -9,7 +9,8 @@
 #include "activations.h"
 #include "threads.h"
 
-#define SETS 4 /* of running sums, so that a pixel need not wait for the one before */
+#define AHEAD 2048 /* floats from an access to its prefetch */
+#define SETS 4     /* of running sums, so that a pixel need not wait for the one before */
 
 /* Mirrors Sizes in batch_norm.py, which explains the fields. */
 typedef struct {
@@ -35,11 +36,17 @@ INLINE long window_start(Sizes s, long pixel) {
 
 INLINE long corner(Sizes s, int k) { return (k / 2 * s.width + k % 2) * s.channels; }
 
+/* The processor's own prefetching starts anew on every page. */
+INLINE Floats stream(const float *address) {
+    __builtin_prefetch(address + AHEAD);
+    return VECTOR(address);
+}
+
 /* The activation's input. Also gives the window less the mean, and the winner's place in it. */
 INLINE Floats normalize(const Job *j, long at, long c, Floats centered[4], Ints *winner) {
     Floats normal[4];
     UNROLL for (int k = 0; k < 4; k++) {
-        centered[k] = VECTOR(j->input + at + corner(j->sizes, k) + c) - VECTOR(j->mean + c);
+        centered[k] = stream(j->input + at + corner(j->sizes, k) + c) - VECTOR(j->mean + c);
         normal[k] = centered[k] * VECTOR(j->scale + c) + VECTOR(j->shift + c);
         if (!j->sizes.pool) return normal[0];
     }
@@ -64,7 +71,7 @@ static void sum_moments(const void *context, long part, long thread) {
     float sums[SETS][2 * s.channels];
     memset(sums, 0, sizeof sums);
     EACH_PIXEL(s.pixels) EACH_VECTOR {
-        Floats distance = VECTOR(j.input + pixel * s.channels + c) - VECTOR(first + c);
+        Floats distance = stream(j.input + pixel * s.channels + c) - VECTOR(first + c);
         VECTOR(sums[pixel % SETS] + c) += distance;
         VECTOR(sums[pixel % SETS] + s.channels + c) += distance * distance;
     }
@@ -88,13 +95,14 @@ TASK(write_output) {
             Floats centered[4];
             Ints winner;
             Floats normal = normalize(&j, at, c, centered, &winner);
+            __builtin_prefetch(j.result + pixel * s.channels + c + AHEAD, 1);
             VECTOR(j.result + pixel * s.channels + c) = activate(s.activation, normal);
         }
     }
 }
 
 INLINE Floats grad_normal(const Job *j, long pixel, long c, Floats normal) {
-    Floats grad = VECTOR(j->grad_output + pixel * j->sizes.channels + c);
+    Floats grad = stream(j->grad_output + pixel * j->sizes.channels + c);
     return through_activation(j->sizes.activation, normal, grad);
 }
 
@@ -128,6 +136,7 @@ TASK(write_grad_input) {
             UNROLL for (int k = 0; k < 4; k++) {
                 if (k && !s.pool) break;
                 Floats own = s.pool ? where(winner == k, grad, ZEROS) : grad;
+                __builtin_prefetch(j.result + at + corner(s, k) + c + AHEAD, 1);
                 VECTOR(j.result + at + corner(s, k) + c) =
                     (own - offset - centered[k] * VECTOR(j.slope + c)) * scale;
             }

@@ -79,7 +79,8 @@ static void backward_part(const void *context, long part, long thread) {
         for (long y = 0; y < down; y++) {
             Matrix a = patches(&s, canvas + y * padded(&s, s.width) * s.inputs, canvas + s.canvas);
             Matrix grad = row_major(j->output + (image * down + y) * across * s.outputs, s.outputs);
-            multiply((Product){depth(&s), s.outputs, across, a, grad, sum, true, image > first || y});
+            bool add = image > first || y > 0;
+            multiply((Product){depth(&s), s.outputs, across, a, grad, sum, true, add});
         }
     }
 }

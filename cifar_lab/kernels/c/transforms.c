@@ -12,7 +12,8 @@ INLINE bool inside(long place, long size) { return (unsigned long)place < (unsig
 
 /* Tiles walk an image in an order that the processor cannot foresee. So while one band of tiles is
  * transformed the next is fetched, in the order of memory, a share with each row of a tile. */
-#define NEXT_BAND (image + (top + step + 1) * g.width * g.pixel + (x * g.channels + c) * step * step)
+#define NEXT_BAND \
+    (image + (top + step + 1) * g.width * g.pixel + (x * g.channels + c) * step * step)
 
 INLINE void prefetch_row(int side, const float *ahead, long y) {
     if (side > 3) UNROLL for (int i = 0; i < STEP * LANES; i += LINE)

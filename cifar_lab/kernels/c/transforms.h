@@ -15,7 +15,7 @@ typedef struct {
     long step;
 } Planes;
 
-INLINE Matrix plane(Planes planes, long index) { return shifted(planes.first, index * planes.step); }
+INLINE Matrix plane(Planes planes, long p) { return shifted(planes.first, p * planes.step); }
 
 INLINE Planes planes_at(Planes planes, long row, long column) {
     planes.first.data = element(planes.first, row, column);

@@ -130,7 +130,8 @@ static void multiply_backward(const void *context, long p, long thread) {
     long rows = j->count * tiles(l), inputs = l->input.channels, outputs = l->output.channels;
     Matrix in = plane(j->ins, p), out = plane(j->outs, p);
     if (j->grad_weight)
-        multiply((Product){outputs, inputs, rows, out, in, plane(j->grad_filters, p), true, j->add});
+        multiply((Product){outputs, inputs, rows, out, in, plane(j->grad_filters, p), true,
+                           j->add});
     if (j->grad_input)
         multiply((Product){rows, inputs, outputs, out, plane(j->filters, p), in, false, false});
 }

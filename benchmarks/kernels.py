@@ -1,0 +1,85 @@
+"""What the CPU kernels are worth: images/s of forward and backward passes, with and without them.
+
+On a CPU with native bf16 it also tells whether bf16 or fp32 with the kernels is faster.
+
+python -m benchmarks.kernels [--models NAME ...] [--rounds N] [--batch N] [--bf16]
+"""
+
+import argparse
+import copy
+import statistics
+import time
+
+import torch
+from torch import Tensor, nn
+
+from cifar_lab.config.compose import compose
+from cifar_lab.config.hardware import cpu_has_bf16
+from cifar_lab.kernels.library import has_compiler, suits_this_cpu
+from cifar_lab.kernels.modules import use_winograd
+from cifar_lab.models.build import build_network
+from cifar_lab.training.tuning import keeping_freed_memory
+
+WORKLOADS = {
+    "simple_cnn": ("model=simple_cnn", 128),
+    "resnet20": ("model=resnet20", 128),
+    "layer10_cnn": ("model=layer10_cnn", 64),
+    "wrn": ("model=wrn", 32),
+    "fast90": ("+experiment=fast90", 192),
+    "fast94": ("+experiment=fast94", 500),
+}
+
+
+def images_per_second(network: nn.Module, images: Tensor, bf16: bool) -> float:
+    network.zero_grad()
+    started = time.perf_counter()
+    with torch.autocast("cpu", torch.bfloat16, enabled=bf16):
+        loss = network(images).float().square().mean()
+    loss.backward()
+    return len(images) / (time.perf_counter() - started)
+
+
+def measure(override: str, batch: int, rounds: int, bf16: bool) -> list[tuple[float, ...]]:
+    """The rounds of the kernels, of torch in fp32 and perhaps of torch in bf16, in alternation."""
+    model = compose(override).model
+    plain = build_network(model.target, model.arguments, 10)
+    plain.to(memory_format=torch.channels_last)
+    use_winograd(fast := copy.deepcopy(plain))
+    images = torch.randn(batch, 3, 32, 32).contiguous(memory_format=torch.channels_last)
+    ways = [(fast, False), (plain, False), (plain, True)][: 2 + bf16]
+    with keeping_freed_memory():
+        rows = [[images_per_second(n, images, half) for n, half in ways] for _ in range(rounds + 1)]
+    return list(zip(*rows[1:], strict=True))  # the first round warms up
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--models", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--batch", type=int, help="in place of each model's own")
+    parser.add_argument("--bf16", action="store_true", help="time bf16 even if it is not native")
+    options = parser.parse_args()
+    if min(options.rounds, 1 if options.batch is None else options.batch) < 1:
+        parser.error("--rounds and --batch must be 1 or more")
+    if not (suits_this_cpu() and has_compiler()):
+        parser.exit(message="The kernels need Linux, AVX2 or NEON, and a C compiler.\n")
+    bf16 = options.bf16 or cpu_has_bf16()
+    header = ["Network", "Batch", "Kernels", "torch", "Ratio"]
+    header += ["torch, bf16", "Ratio", "Faster setting"] * bf16
+    print(f"| {' | '.join(header)} |\n{'|---' * len(header)}|")
+    for name in options.models:
+        override, own_batch = WORKLOADS[name]
+        batch = options.batch or own_batch
+        ours, *others = measure(override, batch, options.rounds, bf16)
+        cells = [f"`{name}`", str(batch), f"{statistics.median(ours):,.1f}"]
+        for other in others:
+            ratios = [own / theirs for own, theirs in zip(ours, other, strict=True)]
+            ratio, spread = statistics.median(ratios), f"{min(ratios):.2f} to {max(ratios):.2f}"
+            cells += [f"{statistics.median(other):,.1f}", f"{ratio:.2f} ({spread})"]
+        if bf16:
+            cells.append(f"`trainer.precision={32 if ratio > 1 else 'bf16'}`")
+        print(f"| {' | '.join(cells)} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
