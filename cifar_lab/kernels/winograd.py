@@ -69,17 +69,17 @@ def winograd_backward(
     layout = lay_out(shape, tile, torch.get_num_threads(), True)
     inputs = [t.contiguous(memory_format=LAST) for t in (images, weight, grad_output)]
     grad_images = empty_images(images, *images.shape) if wanted[0] else None
-    by_team = images.new_empty(layout.teams, shape.outputs, 3, 3, shape.inputs)
-    results = (grad_images, by_team if wanted[1] else None)
-    room = scratch(layout.scratch_floats)
+    filters = (layout.teams, shape.outputs, 3, 3, shape.inputs)
+    by_team = images.new_empty(filters) if wanted[1] else None
+    room, winners = scratch(layout.scratch_floats), winners.contiguous()
     call(
-        kernels.winograd_backward, layout, transforms, room, *inputs, winners.contiguous(), *results
+        kernels.winograd_backward, layout, transforms, room, *inputs, winners, grad_images, by_team
     )
-    grad_weight = (by_team.sum(0) if layout.teams > 1 else by_team[0]).permute(0, 3, 1, 2)
-    return (
-        images.new_empty(0) if grad_images is None else grad_images,
-        grad_weight if wanted[1] else images.new_empty(0),
-    )
+    if grad_images is None:
+        grad_images = images.new_empty(0)
+    if by_team is None:
+        return grad_images, images.new_empty(0)
+    return grad_images, (by_team.sum(0) if layout.teams > 1 else by_team[0]).permute(0, 3, 1, 2)
 
 
 def by_torch(
