@@ -1,6 +1,7 @@
 """A user's own parts, each with the state or the randomness that makes exactness hard."""
 
 import random
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -97,6 +98,7 @@ class ByHand(Classifier):
 
     def training_step(self, batch, batch_idx):
         optimizer, loss = self.optimizers(), super().training_step(batch, batch_idx)
+        self.log("count", self.global_step + 1.0)
         optimizer.zero_grad()
         self.manual_backward(loss)
         optimizer.step()
@@ -156,14 +158,18 @@ class Diary(Callback):
     def on_train_batch_end(self, trainer, module, outputs, batch, index):
         self.log("label", batch.labels.double().mean(), on_step=True, on_epoch=True)
         self.log("top label", batch.labels.max(), reduce_fx=torch.max)
-        self.log("hidden", 1, logger=False)
+        self.log("hidden", outputs["accuracy"], logger=False)
 
     def on_train_epoch_end(self, trainer, module):
         self.log("seen", self.seen)
 
     def on_validation_batch_end(self, trainer, module, outputs, batch, index):
         self.labels.update(batch.labels)
+        self.log("val/hidden", batch.labels.double().mean(), logger=False)
         self.log_dict({"val/label": batch.labels.double().mean(), "val/by_metric": self.labels})
+
+    def on_validation_end(self, trainer, module):
+        assert trainer.callback_metrics["val/hidden"] == trainer.callback_metrics["val/label"]
 
     def on_test_batch_end(self, trainer, module, outputs, batch, index):
         self.log("label", batch.labels.double().mean())
@@ -228,3 +234,33 @@ class Tutorial(LightningModule):
 
     def configure_optimizers(self):
         return torch.optim.SGD(self.parameters(), 0.01)
+
+
+class OwnOptimizer(Classifier):
+    def configure_optimizers(self):
+        optimizer, steps = (
+            torch.optim.SGD(self.parameters(), 0.01),
+            self.trainer.estimated_stepping_batches,
+        )
+        scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 1 - step / steps)
+        return [optimizer], [{"scheduler": scheduler, "interval": "step"}]
+
+
+class Surgeon(Classifier):
+    def __init__(self, network, scale=1.0, **kwargs):
+        super().__init__(network, **kwargs)
+        self.save_hyperparameters(ignore=["network", "loss"])
+        network.blocks[0][1] = nn.LeakyReLU(scale)
+
+
+class Deaf(torch.optim.SGD):
+    def step(self, closure=None):
+        return super().step()
+
+
+def dim(image):
+    return image.float() / 255 * 0.5
+
+
+def touch(name):
+    Path(name).touch()

@@ -15,7 +15,7 @@ from hydra.utils import instantiate
 from omegaconf import OmegaConf
 
 from cifar_lab.config.fields import Component
-from cifar_lab.config.schema import Config
+from cifar_lab.config.schema import CLASSIFIER, Config
 from cifar_lab.config.settings import spell
 from cifar_lab.config.targets import Target, explaining
 from cifar_lab.config.trust import is_ours
@@ -79,6 +79,8 @@ def check_targets(config: Config, imported_by: str | None = None) -> None:
             )
         section = getattr(config, setting, None)
         given = section.arguments if isinstance(section, Component) else node
+        if path == CLASSIFIER and (stray := next(iter(given), None)):
+            raise CifarLabError(f"{setting}.{stray} is for a subclass. Set {setting}._target_ too.")
         if path and not is_ours(path):
             names = [name for name in given if name not in _RESERVED]
             _target_of(node, setting).check_names(names, hidden=_FILLED_BY_US)
@@ -158,6 +160,8 @@ def _call(
     given: dict[str, Any],
 ) -> Any:
     args, kwargs = (*first, *args), {**offered, **given}
+    for name in given.keys() & target.parameters.keys():
+        kwargs[name] = _as_annotated(given[name], target.parameters[name].annotation)
     target.check_names(given, hidden=[*offered, *list(target.parameters)[: len(args)]])
     if is_partial:
         return partial(target.callee, *args, **kwargs)
@@ -166,6 +170,23 @@ def _call(
     what = f"Cannot build {target.setting}._target_={target.path}" + f" with {typed}" * bool(typed)
     with explaining(what, "Check its arguments.", given):
         return target.callee(*args, **kwargs)
+
+
+def _as_annotated(value: Any, annotation: object) -> Any:
+    """YAML has no tensors, so a list of numbers stands for one, as for a loss's class weights."""
+    words = set(re.findall(r"\w+", str(annotation))) - {
+        "class",
+        "torch",
+        "typing",
+        "Optional",
+        "None",
+    }
+    is_numbers = isinstance(value, list) and all(isinstance(item, int | float) for item in value)
+    if is_numbers and words == {"Tensor"}:
+        import torch
+
+        return torch.tensor(value, dtype=torch.float32)
+    return value
 
 
 def _shown(value: Any) -> str:

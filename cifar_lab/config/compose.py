@@ -25,7 +25,7 @@ from cifar_lab.config.inheritance import remove_null_entries, settle_targets
 from cifar_lab.config.layers import SCHEMA, Layer, compose_in_layers
 from cifar_lab.config.overrides import key_of, tidy
 from cifar_lab.config.saved import resumed_config
-from cifar_lab.config.schema import Config, DataConfig, LoggerConfig
+from cifar_lab.config.schema import Config
 from cifar_lab.config.settings import differing_keys, flatten, is_under, parse_config
 from cifar_lab.config.user_files import UserFolderSource, as_experiment
 from cifar_lab.errors import CifarLabError, require_extra
@@ -39,11 +39,6 @@ _HONOURED_HYDRA_KEYS = (
     "hydra/launcher", "hydra.searchpath", "hydra.mode", "hydra.job.name",
 )  # fmt: skip
 _GIVEN = "given"  # the group under which Hydra finds settings that came as an object
-_OUTLIVING_A_CHOICE = {
-    "model": {"gradient_checkpointing"},
-    "data": DataConfig.model_fields.keys() - {"name", "download"},
-    "logger": LoggerConfig.model_fields.keys() - {"name"},
-}
 
 ConfigStore.instance().store(name=SCHEMA, node=Config().model_dump())
 
@@ -170,12 +165,13 @@ class ConfigLoader:
         """Make the given settings a file to Hydra, and return the overrides that load it."""
         removed = []
         if isinstance(self.given, Config):
-            # A whole config spells out its choices, and they make way for those that were typed.
-            settings, typed = _escaped(self.given.model_dump()), _typed_groups(overrides)
-            removed = [f"~{group}" for group in DEFAULT_GROUPS if group not in typed]
-            for group in typed & settings.keys():
-                kept = _OUTLIVING_A_CHOICE.get(group, ())
-                settings[group] = {k: v for k, v in settings[group].items() if k in kept}
+            if typed := sorted(_typed_groups(overrides)):
+                raise CifarLabError(
+                    f"A whole config has made its choices, so {typed[0]}= cannot follow it. "
+                    "Give that choice to compose, or give all settings as overrides."
+                )
+            settings = _escaped(self.given.model_dump())
+            removed = [f"~{group}" for group in DEFAULT_GROUPS]
         else:
             settings = as_experiment(_escaped(self.given), self.choices_of, "The config")
         ConfigStore.instance().store("config", settings, _GIVEN)
@@ -209,7 +205,7 @@ def default_run_dir() -> Destination:
 
 def _typed_groups(tidy_overrides: Sequence[str]) -> set[str]:
     chosen = (override for override in tidy_overrides if not override.startswith(("++", "~")))
-    return set(map(key_of, chosen)) & set(GROUPS)
+    return {key_of(override).partition("@")[0] for override in chosen} & set(GROUPS)
 
 
 def _idle_hydra_settings(layers: Sequence[Layer], overrides: Sequence[str]) -> Iterator[str]:

@@ -84,12 +84,13 @@ def _settle(
             continue
         if layer.name == SCHEMA or not _takes_over(key, target, name, layer):
             del section[name]
-            if is_experiment and layer.name != SCHEMA:
+            was_asked_for = was_typed or is_experiment or not layer.is_built_in
+            if was_asked_for and layer.name != SCHEMA:
                 yield f"{layer.name} sets {key}.{name}, which {name_of(target)} does not get."
     if key != "loss" and setter.get("name", -1) < own:
         section["name"] = name_of(target)
     elif key == "model":
-        _check_name(section["name"], layers[setter["name"]], layers[own])
+        yield from _check_name(section["name"], layers[setter["name"]], layers[own])
 
 
 def _without_rival_target(
@@ -128,13 +129,14 @@ def _takes_over(key: str, path: object, name: str, layer: Layer) -> bool:
     return True
 
 
-def _check_name(name: object, named_by: Layer, chosen_by: Layer) -> None:
+def _check_name(name: object, named_by: Layer, chosen_by: Layer) -> Iterator[str]:
     """Files that Hydra finds by itself are read as they are, so their choices stay mere names."""
-    is_other_choice = (CONF_DIR / "model" / f"{name}.yaml").is_file() and (
-        chosen_by.name != f"model/{name}"
-    )
-    if is_other_choice and chosen_by.is_built_in and not named_by.name.startswith("model/"):
+    is_named_anew = chosen_by.name != f"model/{name}" and not named_by.name.startswith("model/")
+    if not (is_named_anew and chosen_by.is_built_in):
+        return
+    if (CONF_DIR / "model" / f"{name}.yaml").is_file():
         raise CifarLabError(
             f"{named_by.name} gives the name {name} to {chosen_by.name}. To choose that model, "
             f"put `- override /model: {name}` into its defaults list."
         )
+    yield f"There is no model called {name}, so that is only a label for {chosen_by.name}."

@@ -9,7 +9,7 @@ import yaml
 from cifar_lab.config.inheritance import name_of, remove_null_entries
 from cifar_lab.config.schema import Config
 from cifar_lab.config.settings import assign, flatten, parse_config, saved_settings
-from cifar_lab.config.trust import require_own_code
+from cifar_lab.config.trust import outside_code, require_own_code
 from cifar_lab.errors import CifarLabError
 from cifar_lab.files import write_atomically
 
@@ -57,7 +57,7 @@ def resumed_config(directory: Path, changes: Mapping[str, Any]) -> Config:
         assign(settings, key, value)
     remove_null_entries(settings)
 
-    unnamed = {key: value for key, value in flatten(settings).items() if key not in changes}
     if changes.get("trust_code") is not True:
-        require_own_code(unnamed, directory / CONFIG_FILE, "add trust_code=true")
+        named = set(outside_code(changes))
+        require_own_code(settings, directory / CONFIG_FILE, "add trust_code=true", named)
     return parse_config(settings)

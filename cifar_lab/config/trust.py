@@ -1,6 +1,6 @@
 """The one check of what a saved config may make us import."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from typing import Any
 
 from cifar_lab.config.schema import CLASSIFIER
@@ -28,8 +28,11 @@ def outside_code(settings: Any, key: str = "") -> Iterator[str]:
         yield str(settings)
 
 
-def require_own_code(settings: Any, origin: object, remedy: str) -> None:
-    if named := list(dict.fromkeys(outside_code(settings))):
+def require_own_code(
+    settings: Any, origin: object, remedy: str, typed: Container[str] = ()
+) -> None:
+    """`typed` is the code that the user has named themselves."""
+    if named := [code for code in dict.fromkeys(outside_code(settings)) if code not in typed]:
         raise CifarLabError(
             f"{origin} names code from outside cifar_lab: {', '.join(named)}. "
             f"If you trust the run, {remedy}."

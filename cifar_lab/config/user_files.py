@@ -73,6 +73,9 @@ def as_experiment(
     """Nest the dotted keys, and move `model: wrn` or `model: {name: wrn}` to the defaults list."""
     body = _nested(settings, "", origin)
     defaults = list(body.pop("defaults", None) or [])
+    if isinstance(body.get("experiment"), str):
+        base = _take_choice(body, "experiment", choices_of("experiment"), origin)
+        defaults.insert(0, f"/experiment/{base}@_here_")
     for group in (*DEFAULT_GROUPS, *ADDED_GROUPS):
         if choice := _take_choice(body, group, choices_of(group), origin):
             entry = f"override /{group}" if group in DEFAULT_GROUPS else f"/{group}"
@@ -107,6 +110,8 @@ def _nested(settings: Mapping[Any, Any], section: str, origin: str) -> dict[str,
         place = f"{section}.{head}".lstrip(".")
         value = {rest: value} if rest else value
         splits = (rest or place in _SECTIONS) and place not in _KEYED_BY_SETTINGS
+        if place in _SECTIONS and isinstance(value, list):
+            raise CifarLabError(f"{origin}: {place} cannot be a list. Give each entry a name.")
         if splits and isinstance(value, dict):
             value = _nested(value, place, origin)
         nested[head] = _joined(nested[head], value, place, origin) if head in nested else value

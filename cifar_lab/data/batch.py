@@ -22,8 +22,6 @@ class Batch:
     """With mixup or CutMix: how much of each class an image holds."""
     place: MicroBatch | None = None
     """Where a training batch stands in the run."""
-    split: str | None = None
-    """`val` or `test`, for a batch that is scored."""
 
     @classmethod
     def of(cls, batch: Any) -> "Batch":

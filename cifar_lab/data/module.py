@@ -28,7 +28,7 @@ from cifar_lab.data.preparation import (
     split_validation,
 )
 from cifar_lab.data.sampler import StepSampler, evaluation_parts
-from cifar_lab.data.trainer_plan import plan_without_trainer, plans_of_trainer
+from cifar_lab.data.trainer_plan import check_callbacks, plan_without_trainer, plans_of_trainer
 from cifar_lab.errors import CifarLabError
 
 
@@ -132,6 +132,7 @@ class ImageDataModule(LightningDataModule):
 
     def setup(self, stage: str) -> None:
         if stage == "fit" and self._given_plan is None:
+            check_callbacks(self.trainer)
             self.load_state_dict({"steps_done": 0})  # a checkpoint, if any, is loaded after this
 
     def state_dict(self) -> dict[str, Any]:
@@ -166,12 +167,12 @@ class ImageDataModule(LightningDataModule):
         return Batches(length, partial(self._train_batches, plan))
 
     def val_dataloader(self) -> Batches | list[Batches]:
-        with_curve = self.plan.config.evaluation.test_curve and self._given_plan is not None
-        batches = self._eval_batches(["val", "test"] if with_curve else ["val"])
+        plan = self.plan
+        batches = self._eval_batches("train", self._split(plan)[1][: plan.scored_val_images])
         return batches if len(batches) else []
 
     def test_dataloader(self) -> Batches:
-        return self._eval_batches(["test"])
+        return self._eval_batches("test", np.arange(self.plan.scored_test_images))
 
     def predict_dataloader(self) -> Batches:
         return self.test_dataloader()
@@ -227,21 +228,13 @@ class ImageDataModule(LightningDataModule):
             self._hard_examples = HardExamples(plan.train_images)
         return self._hard_examples
 
-    def _eval_batches(self, splits: list[str]) -> Batches:
+    def _eval_batches(self, split: str, indices: np.ndarray) -> Batches:
         plan, rank = self.plan, self.trainer.global_rank if self.trainer else 0
-        indices = {
-            "val": self._split(plan)[1][: plan.scored_val_images],
-            "test": np.arange(plan.scored_test_images),
-        }
         size, ranks = plan.config.evaluation.batch_size, plan.hardware.processes
-        parts = [(s, p) for s in splits for p in evaluation_parts(indices[s], size, ranks, rank)]
-
-        def generate() -> Iterator[Batch]:
-            for split, part in parts:
-                batch = self._plain_batch("train" if split == "val" else split, part, self._device)
-                yield replace(batch, split=split)
-
-        return Batches(len(parts), generate)
+        parts = evaluation_parts(indices, size, ranks, rank)
+        return Batches(
+            len(parts), lambda: (self._plain_batch(split, p, self._device) for p in parts)
+        )
 
     def _split(self, plan: Plan) -> tuple[np.ndarray, np.ndarray]:
         return split_validation(self.dataset.train.labels, plan.val_images)

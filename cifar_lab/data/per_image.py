@@ -37,9 +37,8 @@ def apply_transforms(
             with explaining(f"data.augment.{key} cannot take a tensor", "Use one for tensors."):
                 for index, seed in enumerate(seeds[key].tolist()):
                     seed_generators(seed)
-                    images[index] = transform(images[index])
-    results = [_as_pixels(image, pixels.shape[1:], list(transforms)[-1]) for image in images]
-    return torch.stack(results).to(pixels.device, memory_format=torch.channels_last)
+                    images[index] = _as_pixels(transform(images[index]), pixels.shape[1:], key)
+    return torch.stack(images).to(pixels.device, memory_format=torch.channels_last)
 
 
 def _as_pixels(image: Any, shape: torch.Size, key: str) -> Tensor:
@@ -56,4 +55,4 @@ def _as_pixels(image: Any, shape: torch.Size, key: str) -> Tensor:
             f"data.augment.{key} must return uint8, or floats from 0 to 1, and returned "
             f"{image.dtype} up to {image.max():.0f}. Divide by 255."
         )
-    return image.float() * 255
+    return (image.float() * 255).round().clamp(0, 255).byte()

@@ -3,12 +3,14 @@
 import math
 
 from lightning.pytorch import Trainer
+from lightning.pytorch.callbacks import GradientAccumulationScheduler
 
 from cifar_lab.config.hardware import Hardware
 from cifar_lab.config.plan import Plan, limited, make_plan
 from cifar_lab.config.schema import Config
 from cifar_lab.config.settings import with_settings
 from cifar_lab.data.dataset import Dataset
+from cifar_lab.errors import CifarLabError
 
 ENDLESS = 2**31 - 1
 _LIGHTNINGS_EPOCHS = 1000  # when a Trainer is given no limit of any kind
@@ -42,6 +44,15 @@ def plans_of_trainer(config: Config, dataset: Dataset, trainer: Trainer) -> tupl
     if trainer.overfit_batches:  # type: ignore[attr-defined]
         settings["trainer.overfit_batches"] = settings["trainer.limit_train_batches"]
     return make_plan(with_settings(config, settings), *sizes), whole
+
+
+def check_callbacks(trainer: Trainer | None) -> None:
+    callbacks = getattr(trainer, "callbacks", ())
+    if any(isinstance(callback, GradientAccumulationScheduler) for callback in callbacks):
+        raise CifarLabError(
+            "An ImageDataModule splits each batch once and for all, so it cannot follow a "
+            "GradientAccumulationScheduler. Use the Trainer's accumulate_grad_batches."
+        )
 
 
 def _hardware(ranks: int) -> Hardware:

@@ -89,9 +89,7 @@ def _build_own(
     )
     if not isinstance(optimizer, Optimizer):
         raise CifarLabError(f"optimizer._target_={config.target} must make a torch optimizer.")
-    # One of the user's own may read its decay from the groups, but torch's name what they read.
-    is_torchs = type(optimizer).__module__.startswith("torch.")
-    if decays and is_torchs and "weight_decay" not in optimizer.defaults:
+    if decays and "weight_decay" not in optimizer.defaults:
         raise CifarLabError(f"{config.target} has no weight decay. Set optimizer.weight_decay=0.")
     return optimizer
 

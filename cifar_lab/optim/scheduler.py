@@ -10,6 +10,7 @@ from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from cifar_lab.config.build import build
 from cifar_lab.config.schema import OwnSchedulerConfig, SchedulerConfig
+from cifar_lab.config.targets import Signature
 from cifar_lab.errors import CifarLabError
 from cifar_lab.optim.schedule import Schedule
 
@@ -77,6 +78,13 @@ class StepScheduler:
         self._start()
         follows = isinstance(self.scheduler, ReduceLROnPlateau)
         self.monitor = monitor or ("val/loss" if follows else None)
+        if (
+            self.monitor
+            and next(iter(Signature(self.scheduler.step).parameters), "epoch") == "epoch"
+        ):
+            raise CifarLabError(
+                f"{type(self.scheduler).__name__} follows no metric. Leave out scheduler.monitor."
+            )
 
     def advance_to(self, step: int, added_at_peak: bool = True) -> None:
         """`added_at_peak`: whether a new group's learning rate is its peak, or its rate now."""

@@ -14,6 +14,8 @@ _UP_TO_THE_HARDWARE = ("fused", "foreach", "capturable")
 
 def load_across_hardware(optimizer: Optimizer) -> None:
     """Let `load_state_dict` take state that was saved with other kernels and memory formats."""
+    if not hasattr(optimizer, "_optimizer_load_state_dict_pre_hooks"):
+        return  # a wrapper such as Lookahead, which never calls Optimizer.__init__
     optimizer.register_load_state_dict_pre_hook(_keep_own_kernels)
     optimizer.register_load_state_dict_post_hook(_match_layouts)
 

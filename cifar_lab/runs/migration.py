@@ -16,5 +16,5 @@ def from_format_1(checkpoint: dict[str, Any], record: dict[str, Any]) -> None:
     }
     scores = {key: progress.pop(key) for key in ("val_accuracy", "val_loss")}
     progress["validation"] = scores if scores["val_accuracy"] is not None else {}
-    record |= {"groups": [], "frozen": None, "own_forward": False}
+    record |= {"groups": [], "frozen": None, "needs_module": False}
     record["channels_last"] = record["config"]["trainer"]["channels_last"]

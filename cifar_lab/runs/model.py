@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from cifar_lab.config.networks import build_network
-from cifar_lab.config.schema import Config
+from cifar_lab.config.schema import CLASSIFIER, Config
 from cifar_lab.config.settings import parse_config
 from cifar_lab.config.targets import Target
 from cifar_lab.config.trust import require_own_code
@@ -64,19 +64,20 @@ def load_model(
         )
     config = parse_config(record["config"])
     if not trust_code:
-        built = config.model_dump(include={"model", *["module"] * record["own_forward"]})
+        built = config.model_dump(include={"model", *["module"] * record["needs_module"]})
         require_own_code(built, path, "add --trust-code (in Python, trust_code=True)")
     chosen = network_weights(checkpoint, {"averaged": True, "last": False}.get(weights))
-    with torch.random.fork_rng(devices=[]):
-        classes = len(record["data"]["classes"])
-        network = build_network(config.model.target, config.model.arguments, classes)
-    load_weights(network, chosen, path)
-    if record["channels_last"]:
-        network.to(memory_format=torch.channels_last)
-    if record["own_forward"]:  # the network alone would give other logits than the run's
-        kind: Any = Target(config.module.target, "module").callee
-        module = kind.load_from_checkpoint(path, trust_code=True)
-        module.network, module.average, network = network, None, module
+    if record["needs_module"]:  # the network alone would give other logits than the run's
+        kind: Any = Target(CLASSIFIER, "module").callee  # found late, as it needs Lightning
+        network: Any = kind.load_from_checkpoint(path, trust_code=trust_code)
+        network.average = None if weights == "last" else network.average
+    else:
+        with torch.random.fork_rng(devices=[]):
+            classes = len(record["data"]["classes"])
+            network = build_network(config.model.target, config.model.arguments, classes)
+        load_weights(network, chosen, path)
+        if record["channels_last"]:
+            network.to(memory_format=torch.channels_last)
     return TrainedModel(network, config, record, checkpoint["global_step"]).eval()
 
 

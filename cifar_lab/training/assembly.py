@@ -1,5 +1,6 @@
 """A Classifier from its config, with every seam built by the one builder."""
 
+import copy
 import os
 from collections.abc import Mapping
 from dataclasses import asdict
@@ -14,8 +15,8 @@ from cifar_lab.config.fields import Component
 from cifar_lab.config.hardware import resolve_hardware
 from cifar_lab.config.plan import lr_scale
 from cifar_lab.config.schema import CLASSIFIER, Config, TrainerConfig
-from cifar_lab.config.settings import parse_config, saved_settings
-from cifar_lab.config.targets import Target
+from cifar_lab.config.settings import parse_config, saved_settings, with_setting
+from cifar_lab.config.targets import Target, explaining
 from cifar_lab.config.trust import require_own_code
 from cifar_lab.data.module import ImageDataModule
 from cifar_lab.data.randomness import keeping_random_states, seed_generators, seed_of
@@ -29,21 +30,35 @@ from cifar_lab.training.network import load_initial_weights, new_network, takes_
 
 Module = TypeVar("Module", bound=LightningModule)
 _IMAGES_FOR_INITIALIZING = 5000
+_PROVENANCE = ("config", "data", "normalization", "arguments")
 
 
 def from_config(
     kind: type[Module], config: Config, data: ImageDataModule, arguments: Mapping[str, Any]
 ) -> Module:
-    arguments = dict(arguments)
+    given = dict(arguments)
     if "network" not in arguments:
-        arguments["network"] = initial_network(config, data)
-        suits = config.trainer.channels_last and takes_channels_last(
-            new_network(config, data.num_classes)
-        )
-        arguments.setdefault("channels_last", suits)
-    model = assemble(kind, config, data.num_classes, _uses_kernels(config), arguments)
-    model.provenance = provenance_of(config, data)
+        given["network"] = initial_network(config, data)
+        if config.trainer.channels_last and "channels_last" not in arguments:
+            given["channels_last"] = takes_channels_last(new_network(config, data.num_classes))
+    model = assemble(kind, config, data.num_classes, _uses_kernels(config), given)
+    model.provenance = {"arguments": plain_values(arguments)}
+    if "network" not in arguments:  # or else the config does not describe it
+        if not _is_base(kind):
+            config = with_setting(config, "module._target_", f"{kind.__module__}.{kind.__name__}")
+        model.provenance |= provenance_of(config, data)
     return model
+
+
+def plain_values(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Those that a checkpoint can hold."""
+
+    def is_plain(value: object) -> bool:
+        if type(value) in (list, tuple):
+            return all(map(is_plain, value))  # type: ignore[call-overload]
+        return value is None or type(value) in (bool, int, float, str)
+
+    return {name: value for name, value in values.items() if is_plain(value)}
 
 
 def initial_network(config: Config, data: ImageDataModule) -> nn.Module:
@@ -74,26 +89,31 @@ def from_checkpoint(
     arguments: Mapping[str, Any],
 ) -> Module:
     checkpoint = read_checkpoint(path := resolve_checkpoint(source))
-    record, arguments = checkpoint[OWN_KEY], dict(arguments)
+    record, named = checkpoint[OWN_KEY], arguments
+    arguments = {**record.get("arguments", {}), **named}
     if "config" in record:
         config, classes = parse_config(record["config"]), len(record["data"]["classes"])
         if not trust_code:
-            require_own_code(_built_here(kind, config, arguments), path, "add trust_code=True")
+            require_own_code(_built_here(kind, config, named), path, "add trust_code=True")
         if "network" not in arguments:
             arguments["network"] = new_network(config, classes)
         arguments.setdefault("channels_last", record["channels_last"])
         model = assemble(kind, config, classes, _uses_kernels(config), arguments)
-        model.provenance = {key: record[key] for key in ("config", "data", "normalization")}
+        model.provenance = {key: record[key] for key in _PROVENANCE if key in record}
     elif "network" in arguments:
         averages = {"average_decay": decay} if (decay := record["average_decay"]) else {}
-        model = kind(**averages | arguments)
+        saved = {} if _is_base(kind) else plain_values(checkpoint.get("hyper_parameters", {}))
+        model = kind(**averages | saved | arguments)
     else:
         raise CifarLabError(
             f"{path} is of a Classifier that was not made from a config. "
             "Give its network again: load_from_checkpoint(path, network=...)."
         )
     model.on_load_checkpoint(checkpoint)
-    model.load_state_dict(checkpoint["state_dict"], strict)
+    with explaining(
+        f"The weights in {path} do not fit", "Give the arguments that it was made with."
+    ):
+        model.load_state_dict(checkpoint["state_dict"], strict)
     return model
 
 
@@ -112,7 +132,12 @@ def assemble(
         _check_takes_keywords(node, keywords)
         offers = {"num_classes": classes}
         node = {key: value for key, value in node.items() if key not in arguments}
-        return build(node, "module", offers, subject=("network", network), keywords=keywords)
+        layers = repr(network)
+        model = build(node, "module", offers, subject=("network", network), keywords=keywords)
+    model.changed_network = model.network is not network or repr(network) != layers
+    if model.changed_network and model.average is not None:  # it may be a copy from before
+        model.average = copy.deepcopy(model.network).requires_grad_(False)
+    return model
 
 
 def check_loss(loss: object, module: LightningModule) -> None:

@@ -43,6 +43,7 @@ def loop_state(steps_done: int, steps_per_epoch: int) -> dict[str, Any]:
             "epoch_progress": epochs,
             "epoch_loop.state_dict": {"_batches_that_stepped": steps_done},  # what loggers count by
             "epoch_loop.automatic_optimization.optim_progress": {"optimizer": optimizer},
+            "epoch_loop.manual_optimization.optim_step_progress": optimizer["step"],
         },
         **{name: {} for name in ("validate_loop", "test_loop", "predict_loop")},
     }

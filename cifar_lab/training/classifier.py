@@ -24,7 +24,7 @@ from cifar_lab.parallel.ranks import ranks_of
 from cifar_lab.runs.checkpoints import OWN_KEY
 from cifar_lab.runs.directory import FORMAT_VERSION
 from cifar_lab.runs.predictions import Predictions
-from cifar_lab.runs.scoring import Metrics, batch_logits, check_metric_names, scores_of
+from cifar_lab.runs.scoring import Metrics, check_metric_names, scores_of
 from cifar_lab.training import assembly, optimization
 from cifar_lab.training.evaluation import Evaluation
 
@@ -58,6 +58,8 @@ class Classifier(LightningModule):
         self.channels_last = channels_last
         self.predictions: dict[str, Predictions] = {}
         """By split, from the latest validation or test."""
+        self.changed_network = False
+        """Whether a subclass has made it differ from the config's."""
         self.provenance: dict[str, Any] = {}
         """The config and the data that it was made from, for its checkpoints."""
         self.make_optimizer = optimizer or partial(build_optimizer, config=OptimizerConfig())
@@ -124,10 +126,12 @@ class Classifier(LightningModule):
         return loss
 
     def validation_step(self, batch: Any, batch_idx: int = 0, dataloader_idx: int = 0) -> None:
-        self._score_batch(Batch.of(batch), "val", dataloader_idx, views="none")
+        split = f"val_{dataloader_idx}" if dataloader_idx else "val"
+        self._evaluation.add(split, self, Batch.of(batch))
 
     def test_step(self, batch: Any, batch_idx: int = 0, dataloader_idx: int = 0) -> None:
-        self._score_batch(Batch.of(batch), "test", dataloader_idx, self._views[0])
+        split = f"test_{dataloader_idx}" if dataloader_idx else "test"
+        self._evaluation.add(split, self, Batch.of(batch), *self._views)
 
     def predict_step(self, batch: Any, batch_idx: int = 0, dataloader_idx: int = 0) -> Tensor:
         """The logits of a batch of images, with or without labels."""
@@ -155,6 +159,12 @@ class Classifier(LightningModule):
 
     # Each piece of bookkeeping is called from two places, and may be repeated, so that it survives
     # a subclass that replaces a hook without calling super().
+
+    def on_train_start(self) -> None:
+        optimization.check_monitors(self.trainer)
+        if isinstance(self.loss, nn.Module) and self.trainer.precision.endswith("16-true"):
+            for buffer in self.loss.buffers():  # such as class weights; the logits come in fp32
+                buffer.data = buffer.float() if buffer.is_floating_point() else buffer.data
 
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
         self.start_step(batch)
@@ -184,6 +194,11 @@ class Classifier(LightningModule):
         self.finish_evaluation()
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        if self._has_validated:  # a ModelCheckpoint comes before on_validation_end
+            self.finish_step()
+            optimization.refresh_states(self.trainer, checkpoint)
+        if "hyper_parameters" in checkpoint:  # objects would keep the file from loading safely
+            checkpoint["hyper_parameters"] = assembly.plain_values(checkpoint["hyper_parameters"])
         checkpoint[OWN_KEY] = self.checkpoint_record() | checkpoint.get(OWN_KEY, {})
 
     def start_step(self, batch: Any) -> None:
@@ -215,10 +230,9 @@ class Classifier(LightningModule):
         if not self._evaluation.is_empty:
             self.predictions = self._evaluation.gather(ranks_of(self.trainer))
             for split, predictions in self.predictions.items():
-                prefix = "test_curve" if split == "test" and not self.trainer.testing else split
                 for name, value in scores_of(predictions, self.metrics).items():
                     shown = name in ("loss", "accuracy")
-                    self.log(f"{prefix}/{name}", value, prog_bar=shown, sync_dist=True)
+                    self.log(f"{split}/{name}", value, prog_bar=shown, sync_dist=True)
         self._has_validated = self.trainer.validating and self.trainer.state.fn == "fit"
 
     def checkpoint_record(self) -> dict[str, Any]:
@@ -228,7 +242,7 @@ class Classifier(LightningModule):
             "precision": self.trainer.precision,
             "average_decay": self._average_decay,
             "channels_last": self.channels_last,
-            "own_forward": type(self).forward is not Classifier.forward,
+            "needs_module": self.changed_network or type(self).forward is not Classifier.forward,
         }
 
     def _update_average(self) -> None:
@@ -244,11 +258,3 @@ class Classifier(LightningModule):
             # Lightning's fine-tuning callbacks derive a new group's rate from the current one.
             finetunes = any(isinstance(c, BaseFinetuning) for c in self.trainer.callbacks)  # type: ignore[attr-defined]
             scheduler.advance_to(step, added_at_peak=not finetunes)
-
-    def _score_batch(self, batch: Batch, split: str, loader: int, views: str) -> None:
-        split = batch.split or (f"{split}_{loader}" if loader else split)
-        # A rank has no images only when there are more ranks than images.
-        logits = (
-            batch_logits(self, batch.images, views, self._views[1]) if len(batch.labels) else None
-        )
-        self._evaluation.add(split, batch, logits)

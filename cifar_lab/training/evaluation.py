@@ -1,6 +1,7 @@
 """The logits of one validation or test, from all batches and ranks."""
 
 from collections import defaultdict
+from collections.abc import Callable
 from itertools import chain, zip_longest
 
 import numpy as np
@@ -9,6 +10,7 @@ from torch import Tensor
 from cifar_lab.data.batch import Batch
 from cifar_lab.parallel.ranks import RankGroup
 from cifar_lab.runs.predictions import Predictions
+from cifar_lab.runs.scoring import batch_logits
 
 _Part = tuple[Tensor | None, ...]
 """Logits, labels, indices, and logits with test-time augmentation."""
@@ -22,11 +24,20 @@ class Evaluation:
     def is_empty(self) -> bool:
         return not self._parts
 
-    def add(self, split: str, batch: Batch, logits: tuple[Tensor, Tensor | None] | None) -> None:
+    def add(
+        self,
+        split: str,
+        network: Callable[[Tensor], Tensor],
+        batch: Batch,
+        views: str = "none",
+        margin: float = 0.0,
+    ) -> None:
         """Everything stays on its device until the end."""
-        self._parts[split].append(
-            (logits[0], batch.labels, batch.indices, logits[1]) if logits else ()
-        )
+        part: _Part = ()
+        if len(batch.labels):  # a rank has none when there are more ranks than images
+            plain, augmented = batch_logits(network, batch.images, views, margin)
+            part = (plain, batch.labels, batch.indices, augmented)
+        self._parts[split].append(part)
 
     def gather(self, ranks: RankGroup) -> dict[str, Predictions]:
         """Ranks hold consecutive parts of each batch, so taking them in turn restores the order."""

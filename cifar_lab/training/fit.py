@@ -33,6 +33,7 @@ from cifar_lab.training.callbacks.restoring import Restoring
 from cifar_lab.training.callbacks.saving import Saving
 from cifar_lab.training.callbacks.step_boundary import StepBoundary
 from cifar_lab.training.callbacks.step_metrics import StepMetrics
+from cifar_lab.training.callbacks.test_curve import TestCurve
 from cifar_lab.training.classifier import Classifier
 from cifar_lab.training.loggers import open_logger
 from cifar_lab.training.prepare import PreparedRun
@@ -82,6 +83,8 @@ def fit_and_test(
             *build_callbacks(config, data.num_classes),
             OptimizerWatch(plan, logged),
         ]
+        if config.evaluation.test_curve and plan.scored_test_images:
+            callbacks.append(TestCurve(data, logged, costs))
         if config.trainer.compile:  # late, as `costs` must see the plain network; and in place
             callbacks.append(LambdaCallback(on_train_start=lambda *_: model.network.compile()))
         trainer = build_trainer(plan, directory, rank_info, ranks, callbacks, logger.logger)

@@ -1,8 +1,10 @@
 """Measuring memory, and explaining its lack."""
 
+import copy
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 
 import psutil
@@ -13,6 +15,7 @@ from cifar_lab.config.plan import Plan
 from cifar_lab.console import format_bytes
 from cifar_lab.data.dataset import SIDE
 from cifar_lab.errors import CifarLabError
+from cifar_lab.kernels.modules import use_winograd
 from cifar_lab.models.checkpointing import scratch_buffers
 from cifar_lab.parallel.launcher import MEMORY_ADVICE
 
@@ -36,6 +39,9 @@ def activation_bytes(network: nn.Module, images: Tensor) -> int:
 
 def least_activation_bytes(network: nn.Module, plan: Plan) -> int:
     """What this machine's devices hold together at the least, scaled up from a few images."""
+    if plan.hardware.winograd:  # the kernels keep less than torch's layers
+        network = copy.deepcopy(network).to(memory_format=torch.channels_last)
+        use_winograd(network)
     with torch.random.fork_rng(devices=[]):
         two, three = (activation_bytes(network, torch.zeros(n, 3, SIDE, SIDE)) for n in (2, 3))
     in_fp32 = (three - two) * plan.micro_batch * plan.hardware.devices
@@ -49,7 +55,13 @@ def check_host_memory(network: nn.Module, plan: Plan) -> tuple[str, ...]:
     """
     if plan.hardware.gpus:
         return ()
-    needed, host = least_activation_bytes(network, plan), psutil.virtual_memory()
+    host, plain = (
+        psutil.virtual_memory(),
+        replace(plan, hardware=replace(plan.hardware, winograd=False)),
+    )
+    if least_activation_bytes(network, plain) <= _SAFE_SHARE * host.available:
+        return ()  # without building the kernels, which belongs on the run's clock
+    needed = least_activation_bytes(network, plan)
     claim = f"The activations alone need {format_bytes(needed)}, and this machine has"
     if needed > host.total + psutil.swap_memory().total and not plan.config.dry_run:
         raise CifarLabError(f"{claim} {format_bytes(host.total)} of memory. {MEMORY_ADVICE}")

@@ -76,3 +76,18 @@ def report_validation(trainer: Trainer) -> None:
                 f"The choices are: {', '.join(trainer.callback_metrics)}."
             )
         scheduler.report(float(trainer.callback_metrics[scheduler.monitor]))
+
+
+def check_monitors(trainer: Trainer) -> None:
+    for scheduler in step_schedulers(trainer):
+        if scheduler.monitor and not sum(trainer.num_val_batches):
+            raise CifarLabError(
+                f"The scheduler follows {scheduler.monitor}. Give it validation data."
+            )
+
+
+def refresh_states(trainer: Trainer, checkpoint: dict[str, Any]) -> None:
+    if "lr_schedulers" in checkpoint:
+        strategy, configs = trainer.strategy, trainer.lr_scheduler_configs
+        checkpoint["optimizer_states"] = list(map(strategy.optimizer_state, trainer.optimizers))
+        checkpoint["lr_schedulers"] = [config.scheduler.state_dict() for config in configs]

@@ -32,7 +32,7 @@ def preflight(prepared: PreparedRun, is_new: bool) -> tuple[PreparedRun, Size]:
     if _has_own_parts(config):
         with quick_imports():
             from cifar_lab.training.rehearsal import rehearse
-        rehearse(prepared, network)
+        notices += rehearse(prepared, network)
 
     if config.trainer.channels_last and not takes_channels_last(network):
         config = with_setting(config, "trainer.channels_last", False)

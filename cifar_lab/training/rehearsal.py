@@ -20,10 +20,14 @@ from cifar_lab.training.evaluation import Evaluation
 from cifar_lab.training.prepare import PreparedRun
 
 _IMAGES = 4
+_OWN_OPTIMIZER = (
+    "The module has its own configure_optimizers. Unless that calls super(), the optimizer and the "
+    "schedule above are not used, and their settings have no effect."
+)
 
 
-def rehearse(prepared: PreparedRun, network: nn.Module) -> None:
-    """The network is a spare one, and is changed."""
+def rehearse(prepared: PreparedRun, network: nn.Module) -> tuple[str, ...]:
+    """Return notices. The network is a spare one, and is changed."""
     plan = prepared.plan
     with keeping_random_states(), warnings.catch_warnings():
         warnings.simplefilter("ignore")  # the run itself gives those that matter
@@ -35,10 +39,14 @@ def rehearse(prepared: PreparedRun, network: nn.Module) -> None:
         batch = data.first_batch(min(_IMAGES, plan.micro_batch))
         logits = network(batch.images)
         _try_loss(prepared, model, logits, batch)
-        _try_optimizer(prepared, model)
+        has_own_optimizer = type(model).configure_optimizers is not Classifier.configure_optimizers
+        if not has_own_optimizer:
+            _try_optimizer(prepared, model)
         evaluation = Evaluation()
-        evaluation.add("val", batch, (logits, None))
+        with torch.no_grad():
+            evaluation.add("val", network.eval(), batch)
         scores_of(evaluation.gather(RankGroup())["val"], model.metrics)
+    return (_OWN_OPTIMIZER,) * has_own_optimizer
 
 
 def _try_loss(prepared: PreparedRun, model: Classifier, logits: torch.Tensor, batch: Batch) -> None:
@@ -67,12 +75,36 @@ def _check_gradient(loss: torch.Tensor) -> None:
         )
 
 
+def _try_update(optimizer: torch.optim.Optimizer, target: str) -> None:
+    """With gradients of zero, which costs no pass through the network."""
+    parameters = [p for group in optimizer.param_groups for p in group["params"]]
+    calls = []
+
+    def closure() -> torch.Tensor:
+        calls.append(True)
+        for parameter in parameters:
+            parameter.grad = torch.zeros_like(parameter)
+        return torch.zeros(())
+
+    for parameter in parameters:
+        parameter.grad = torch.zeros_like(parameter)
+    with explaining(f"optimizer._target_={target} cannot take a step", "Choose another."):
+        optimizer.step(closure=closure)  # type: ignore[arg-type]
+    if not calls:
+        raise CifarLabError(
+            f"The step of optimizer._target_={target} must call its `closure`, which computes "
+            "the gradients. Begin it with: with torch.enable_grad(): loss = closure()"
+        )
+
+
 def _try_optimizer(prepared: PreparedRun, model: Classifier) -> None:
     plan = prepared.plan
     optimizer = optimization.make_optimizer(model.make_optimizer, model, "32-true", clips=False)
     scheduler = optimization.make_scheduler(
         model.make_scheduler, optimizer, plan.steps, plan.steps_per_epoch, model.monitor
     )
+    if isinstance(config := plan.config.optimizer, Component) and type(model) is Classifier:
+        _try_update(optimizer, config.target)
     if (monitor := scheduler.monitor) is None:
         return
     if not plan.scored_val_images:
@@ -80,10 +112,9 @@ def _try_optimizer(prepared: PreparedRun, model: Classifier) -> None:
             f"The scheduler follows {monitor}, so it needs validation images. "
             "Set data.val_size=5000, and leave trainer.limit_val_batches above 0."
         )
-    config = prepared.config
-    known = [f"val/{name}" for name in ("loss", "accuracy", "calibration_error", *config.metrics)]
+    known = [f"val/{name}" for name in ("loss", "accuracy", "calibration_error", *model.metrics)]
     known += [f"train/{part}{name}" for part in ("", "epoch_") for name in ("loss", "accuracy")]
-    may_log_more = config.trainer.callbacks or type(model) is not Classifier
+    may_log_more = plan.config.trainer.callbacks or type(model) is not Classifier
     if monitor.startswith("test") or (monitor not in known and not may_log_more):
         raise CifarLabError(
             f"scheduler.monitor={monitor} is no figure of training or validation. "

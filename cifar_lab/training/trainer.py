@@ -35,6 +35,17 @@ _NEEDLESS_WARNINGS = (
 )
 
 
+class PlannedTrainer(Trainer):
+    def __init__(self, plan: Plan, **arguments: Any) -> None:
+        super().__init__(**arguments)
+        self._planned_steps = plan.steps
+
+    @property
+    def estimated_stepping_batches(self) -> int:
+        """Lightning would count from the loader, which on resume holds a part of an epoch."""
+        return self._planned_steps
+
+
 def _device_of(plan: Plan, rank_info: RankInfo) -> torch.device:
     gpus = plan.hardware.gpus
     return torch.device("cuda", gpus[rank_info.local_rank]) if gpus else torch.device("cpu")
@@ -59,7 +70,8 @@ def build_trainer(
         devices = list(hardware.gpus) or hardware.devices
     validation = ValidationSchedule(plan)
     profiler = config.profiler and _PROFILERS[config.profiler](directory, "profile")
-    return Trainer(
+    return PlannedTrainer(
+        plan,
         accelerator=hardware.accelerator,
         devices=devices,
         num_nodes=hardware.nodes,

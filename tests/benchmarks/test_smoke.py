@@ -9,6 +9,7 @@ NARROW = "model.depth=10 model.width=1 data.batch_size=8"
 BRIEF = f"{SMALL} trainer.max_epochs=1 data.batch_size=100"
 MOMENTS = {
     "augmentation": ("--passes 1", "policy=rand"),
+    "kernels": ("--rounds 1 --models fast90 --batch 8", "fast90"),
     "memory": (f"--steps 1 --test-batches 1 --rows 2 {SMALL} {NARROW}", "checkpointing"),
     "recipe": (f"fast90 --reference-batch 20 {BRIEF}", "of the limit"),
     "release": (f"--commit HEAD --rounds 1 --recipes fast90 -- {BRIEF}", "fast90"),
@@ -16,7 +17,6 @@ MOMENTS = {
     "soak": ("--kills 1", "Survived 1 kills"),
     "speed": (f"--rounds 1 --models simple_cnn -- {SMALL} data.train_size=3000", "simple_cnn"),
     "trial": (f"fast90 --held-out 40 {BRIEF}", "Accuracy"),
-    "winograd": ("--rounds 1", "fast90"),
 }
 
 

@@ -39,6 +39,7 @@ def composed(tmp_path):
             "data: {augment.cutout: 8}\ndata.batch_size: 64",
             "data.augment.cutout=8 data.batch_size=64",
         ),
+        ("experiment: fast94\nseed: 3", "+experiment=fast94 seed=3"),
         ("defaults: [fast90]\nmodel: resnet20", "+experiment=fast90 model=resnet20"),
         (RMSPROP, " ".join(own("optimizer", "torch.optim.RMSprop", alpha=0.9, lr=0.01))),
         ("model: {_target_: tests.probes.Small}", "model._target_=tests.probes.Small"),
@@ -75,6 +76,7 @@ def test_the_command_line_wins_over_a_file(composed, text, typed, alone):
     [
         ("model: resnet21", "mine.yaml: there is no model called resnet21. Did you mean resnet20"),
         ("optimizer.lr: 1\noptimizer: {lr: 2}", "sets optimizer.lr twice"),
+        ("trainer: {callbacks: [{_target_: a.B}]}", "trainer.callbacks cannot be a list"),
         ("trainer: {max_time: 1:30:00}", "a time in quotes"),
     ],
 )
@@ -113,8 +115,18 @@ def test_a_users_group_file_is_a_choice(composed):
 def test_a_recipe_takes_another_model():
     recipe, other = compose("+experiment=fast90"), compose("+experiment=fast90", "model=resnet20")
     assert other == recipe.model_copy(update={"model": compose("model=resnet20").model})
-    assert compose(recipe, "model=resnet20") == other
-    assert compose(recipe, "data=cifar100") == compose("+experiment=fast90", "data=cifar100")
+    assert compose({"experiment": "fast90", "model": "resnet20"}) == other
+
+
+@pytest.mark.parametrize("choice", ["+experiment=fast90", "optimizer=sgd"])
+def test_no_choice_is_mixed_into_a_whole_config(choice):
+    with pytest.raises(CifarLabError, match="has made its choices"):
+        compose(compose(), choice)
+
+
+def test_a_name_that_is_no_model_is_said_to_be_a_label(composed):
+    (notice,) = composed("model: {name: resnet34}").notices
+    assert notice.endswith("only a label for model/simple_cnn.")
 
 
 def test_a_typo_is_never_dropped_as_inherited(composed):

@@ -137,3 +137,9 @@ def test_normalisation_is_measured_given_or_off():
     assert measured.std == pytest.approx((pixels / 255).std((0, 1, 2)), abs=1e-6)
     assert measure_normalization(DataConfig(mean=[0.5] * 3), pixels).mean == [0.5] * 3
     assert measure_normalization(DataConfig(normalize=False), pixels).std == [1.0] * 3
+
+
+def test_each_of_several_transforms_gets_uint8():
+    dim = {"_target_": "tests.ideas.dim"}
+    found = epoch_of(transforms={"a": dim, "b": dim}, **NOTHING).batch(0, COUNT).images
+    torch.testing.assert_close(found, normalized(PLANAR / 255 / 4), atol=1 / 255 / 0.2, rtol=0)

@@ -30,7 +30,7 @@ def test_each_hook_logs_into_the_row_of_its_step(diary):
     assert logged(diary, "epoch started") == {1: 0, 6: 1}
     assert logged(diary, "seen") == {5: 5, 10: 5}
     assert diary.metrics["grad_norm"].gt(0).all()
-    assert "hidden" not in diary.metrics
+    assert not [column for column in diary.metrics if "hidden" in column]
     by_epoch = diary.metrics.groupby("epoch")["label_step"].mean().tolist()
     assert list(logged(diary, "label_epoch").values()) == pytest.approx(by_epoch)
 
@@ -40,7 +40,8 @@ def test_evaluation_weighs_uneven_batches_and_keeps_the_test_images_apart(diary)
     held_out = dataset.train.labels[split_validation(dataset.train.labels, 23)[1]]
     assert diary.summary["val_label"] == pytest.approx(held_out.mean())
     assert diary.summary["test_label"] == pytest.approx(dataset.test.labels.mean())
-    assert logged(diary, "test_curve/label")[10] == pytest.approx(dataset.test.labels.mean())
+    assert diary.summary["val_by_metric"] == pytest.approx(held_out.mean())
+    assert logged(diary, "test_curve/top3")[10] == diary.summary["test_top3"]
     assert not [key for key in diary.summary if "test_curve" in key]
 
 

@@ -190,6 +190,7 @@ def test_the_forecast_of_the_activations_is_close_and_never_above(finished):
 )
 def test_the_forecast_follows_the_hardware_settings(override, share):
     network, base = PreActivationWideResNet(depth=10, width=1), ("trainer.precision=32", EMULATE)
+    base += ("trainer.winograd=false",)  # the kernels, which keep less, are for fp32 alone
     plain = least_activation_bytes(network, plan_for(*base))
     assert least_activation_bytes(network, plan_for(*base, *override.split())) == share * plain
 

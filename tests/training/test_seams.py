@@ -2,6 +2,7 @@ import shutil
 
 import pytest
 import torch
+import yaml
 from torch.optim import lr_scheduler
 from torchmetrics.functional.classification import multiclass_accuracy
 
@@ -216,6 +217,56 @@ def test_a_subclass_with_its_own_forward_is_what_gets_loaded(tmp_path):
     torch.testing.assert_close(again.logits, done.predictions.logits)
 
 
+def test_a_subclass_that_changes_the_network_is_averaged_and_loaded_as_changed(tmp_path):
+    done = train(tmp_path, *MLP, *own("module", "Surgeon", scale=0.9), "average.decay=0.001")
+    with pytest.raises(CifarLabError, match=r"tests\.ideas\.Surgeon"):
+        done.load_model()
+    for weights in ("final", "last"):  # which are nearly the same here
+        again = evaluate(done.load_model(weights, trust_code=True))
+        torch.testing.assert_close(again.logits, done.predictions.logits, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize(
+    "seam",
+    [
+        own("module", "OwnOptimizer"),
+        own("module", "ByHand"),
+        [
+            *own("optimizer", "timm.optim.Lookahead", k=2),
+            *own("optimizer.base_optimizer", "torch.optim.RAdam"),
+        ],
+        [
+            *own("loss", "torch.nn.CrossEntropyLoss", weight=str(list(range(10))).replace(" ", "")),
+            *("trainer.precision=bf16-true", "trainer.emulate_precision=true"),
+        ],
+    ],
+)
+def test_other_common_ways_resume_bit_for_bit(tmp_path, seam):
+    calm = train(tmp_path / "calm", *MLP, *seam)
+    with pytest.raises(Interrupted):
+        train(tmp_path / "struck", *MLP, *seam, *probe("Signal", steps="[7]"))
+    assert differences(resume(tmp_path / "struck", TRUST).path, calm.path) == []
+    log = (calm.path / "train.log").read_text()
+    assert ("its own configure_optimizers" in log) == ("OwnOptimizer" in seam[0])
+
+
+def test_no_saved_file_gets_round_the_trust_check(tmp_path, stock):
+    directory = shutil.copytree(stock.path, tmp_path / "run")
+    marks = {"_target_": "tests.ideas.touch", "name": str(tmp_path / "mark")}
+    checkpoint = checkpoint_of(directory)
+    checkpoint["cifar_lab"]["needs_module"] = True
+    checkpoint["cifar_lab"]["config"]["loss"] = marks
+    torch.save(checkpoint, directory / "checkpoints" / "last.ckpt")
+    hidden = {"_target_": "cifar_lab.Classifier", "x": marks, "x._target_": "cifar_lab.Classifier"}
+    (directory / "config.yaml").write_text(
+        yaml.safe_dump(stock.config | {"module": hidden}, sort_keys=False)
+    )
+    for load in (load_model, resume):
+        with pytest.raises(CifarLabError, match=r"tests\.ideas\.touch\. If you trust"):
+            load(directory)
+    assert not (tmp_path / "mark").exists()
+
+
 def test_saved_targets_need_trust_at_any_depth(tmp_path, with_every_seam):
     for load in (resume, Classifier.load_from_checkpoint):
         with pytest.raises(CifarLabError, match=r"torch\.nn\.functional\.cross_entropy.*trust"):
@@ -268,6 +319,11 @@ CROP = "torchvision.transforms.v2.CenterCrop"
         (own("loss", "detached_loss"), "no gradient"),
         ([*own("loss", "TemperedLoss"), *own("loss.inner", "a.b")], r"loss\.inner\._target_"),
         (own("module", "Unreduced"), r"compute_loss of module\._target_.*shape \(4,\)"),
+        (own("optimizer", "torch.optim.SparseAdam"), "SparseAdam cannot take a step"),
+        (own("optimizer", "Deaf"), "must call its `closure`"),
+        (own("optimizer", "Langevin", noise=0, weight_decay=0.1), "has no weight decay"),
+        (own("scheduler", f"{SCHEDULERS}.StepLR", step_size=1, monitor="val/loss"), "no metric"),
+        (["module.rho=1"], r"Set module\._target_ too"),
         (own("module", "Forgetful"), r"\*\*kwargs"),
         (own("module", "Tutorial"), "must be a subclass of cifar_lab.Classifier"),
         (own("module", "Curriculum", growth=1, grwoth=1), r"module\.grwoth"),

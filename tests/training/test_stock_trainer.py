@@ -3,7 +3,7 @@ from functools import partial
 import pytest
 import torch
 from lightning.pytorch import Callback, Trainer
-from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.callbacks import GradientAccumulationScheduler, ModelCheckpoint
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
@@ -11,10 +11,10 @@ from cifar_lab import Classifier, ImageDataModule, compose
 from cifar_lab.errors import CifarLabError
 from cifar_lab.runs.model import load_model
 from tests.helpers import CONVNET, MLP, TINY, command, largest_gap, own, train, weights_of
-from tests.ideas import Curriculum, Tutorial
+from tests.ideas import Curriculum, Surgeon, Tutorial
 
 pytestmark = pytest.mark.filterwarnings(
-    "error::UserWarning", "ignore:.*(workers|treespec|across ranks is zero)"
+    "error::UserWarning", "ignore:.*(workers|treespec|across ranks is zero|ModelCheckpoint)"
 )
 RICH = (
     "model=speednet", "model.widths=[8,8,8]", "optimizer=muon", "average.decay=0.9",
@@ -85,6 +85,38 @@ def test_a_loaded_run_gives_the_logits_that_it_scored(tmp_path):
 def test_a_named_subclass_needs_no_trust_for_itself(tmp_path):
     train(tmp_path, *MLP, *own("module", "Curriculum", growth=2))
     assert Curriculum.load_from_checkpoint(tmp_path).weight == 4
+
+
+def test_a_checkpoint_remembers_the_class_and_the_arguments_of_from_config(tmp_path):
+    config = compose(*TINY, *MLP)
+    data, trainer = ImageDataModule.from_config(config), stock(max_steps=2)
+    model = Surgeon.from_config(config, data, scale=0.9, average_decay=0.5)
+    trainer.fit(model, data)
+    trainer.save_checkpoint(tmp_path / "saved.ckpt")
+    images = data.sample(4).images
+    for kind, trust in ((Surgeon, False), (Classifier, True)):
+        loaded = kind.load_from_checkpoint(tmp_path / "saved.ckpt", trust_code=trust)
+        assert torch.equal(loaded.eval()(images), model.eval()(images))
+
+
+def test_a_plateau_is_saved_with_its_validation_and_needs_one(tmp_path):
+    plateau = own(
+        "scheduler", "torch.optim.lr_scheduler.ReduceLROnPlateau", patience=0, threshold=1
+    )
+    saver = ModelCheckpoint(tmp_path, "{step}", save_top_k=-1)
+    calm, resumed = from_config(*MLP, *plateau), from_config(*MLP, *plateau)
+    stock(max_epochs=3, val_check_interval=5, callbacks=[saver]).fit(*calm)
+    stock(max_epochs=3, val_check_interval=5).fit(*resumed, ckpt_path=tmp_path / "step=5.ckpt")
+    assert largest_gap(resumed[0].state_dict(), calm[0].state_dict()) == 0
+    with pytest.raises(CifarLabError, match="Give it validation data"):
+        stock(max_epochs=1).fit(*from_config(*MLP, *plateau, "data.val_size=0"))
+
+
+def test_changing_accumulation_is_refused():
+    with pytest.raises(CifarLabError, match="accumulate_grad_batches"):
+        stock(max_epochs=1, callbacks=[GradientAccumulationScheduler({0: 2})]).fit(
+            *from_config(*MLP)
+        )
 
 
 def test_loading_runs_no_code_from_the_file(tmp_path):

@@ -22,6 +22,8 @@ from cifar_lab.parallel.ranks import RankGroup
 
 Scope = Literal["step", "epoch", "moment", "validation", "test"]
 """A `moment` is outside any batch, such as an epoch's start; its value always gets a row."""
+HIDDEN = "\0"
+"""Marks a name that callbacks may monitor, but that gets no column."""
 REDUCTIONS: dict[str, Callable[..., float]] = {"mean": fmean, "sum": sum, "max": max, "min": min}
 
 
@@ -53,7 +55,8 @@ class LoggedValues(Callback):
     def __init__(self, ranks: RankGroup, steps_done: int) -> None:
         self.steps_done = steps_done
         """By all processes together."""
-        self.names_in_batch: set[str] = set()
+        self.in_batch: dict[str, Any] = {}
+        """What `self.log` was given in this micro-batch."""
         self._ranks, self._step = ranks, steps_done
         self._scope: Scope = "moment"
         self._batch: Batch | None = None
@@ -84,8 +87,9 @@ class LoggedValues(Callback):
         if self._scope == "step" and on_epoch:
             both = on_step is not False
             names = {"step": f"{name}_step", "epoch": f"{name}_epoch"} if both else {"epoch": name}
-        self.names_in_batch.add(name)
+        self.in_batch[name] = value
         for scope, column in names.items():
+            column = HIDDEN * (logger is False) + column
             own = value
             if isinstance(value, Metric) and scope != "step":
                 self._metrics[scope, column] = value
@@ -95,8 +99,7 @@ class LoggedValues(Callback):
             own = _scalar(name, own)
             if scope != "epoch":  # until the value of all ranks takes its place
                 self._trainer.callback_metrics[name] = torch.as_tensor(own)
-            if logger is not False:
-                self.note(column, own, scope, _reduction(name, reduce_fx), batch_size)
+            self.note(column, own, scope, _reduction(name, reduce_fx), batch_size)
 
     def log_metrics(self, metrics: Mapping[str, Any], step: int | None = None) -> None:
         """As a logger's. The values belong to the step under way, however the caller counts."""
@@ -113,11 +116,13 @@ class LoggedValues(Callback):
     ) -> None:
         batch = self._batch
         images = 1 if batch is None else 0 if batch.is_idle else len(batch.labels)
-        if batch is not None and batch.split == "test" and scope == "validation":
-            name = "test_curve/" + name.removeprefix("val").lstrip("/_")
         if images and name not in ("step", "epoch"):
             key = Key(self._step, scope, _column(name), reduction)
             self._pending.append((key, value, weight or images))
+
+    def note_after_step(self, name: str, value: float) -> None:
+        """For the row of the latest step of any process."""
+        self._pending.append((Key(self.steps_done - 1, "moment", name, "mean"), value, 1))
 
     def drain(self) -> dict[Key, list[Part]]:
         """All ranks' values for the steps that are done. All ranks must call this together."""
@@ -140,7 +145,7 @@ class LoggedValues(Callback):
         self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
     ) -> None:
         self._enter(batch.place.step, "step", batch)
-        self.names_in_batch.clear()
+        self.in_batch.clear()
 
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int

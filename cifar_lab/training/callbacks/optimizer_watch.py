@@ -24,7 +24,7 @@ class OptimizerWatch(Callback):
     ) -> None:
         groups = optimizer.param_groups
         main = next((group for group in groups if group.get("peak_lr") == self._peak_lr), groups[0])
-        if "lr" in main and "lr" not in self._logged.names_in_batch:
+        if "lr" in main and "lr" not in self._logged.in_batch:
             self._logged.note("lr", float(main["lr"]), "step")
         if self._may_skip:
             gradients = [p.grad for group in groups for p in group["params"] if p.grad is not None]

@@ -11,7 +11,14 @@ from cifar_lab import console
 from cifar_lab.config.plan import Plan
 from cifar_lab.runs.metrics import Row
 from cifar_lab.runs.summary import summary_entries
-from cifar_lab.training.callbacks.logged_values import REDUCTIONS, Key, LoggedValues, Part, reduce
+from cifar_lab.training.callbacks.logged_values import (
+    HIDDEN,
+    REDUCTIONS,
+    Key,
+    LoggedValues,
+    Part,
+    reduce,
+)
 from cifar_lab.training.classifier import Classifier
 from cifar_lab.training.progress import Progress, diverged
 
@@ -51,9 +58,12 @@ class StepMetrics(Callback):
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
         """A subclass's own training_step may log nothing, and its loss must still be watched."""
-        loss = outputs.get("loss") if isinstance(outputs, dict) else outputs
+        outputs = {"loss": outputs} if not isinstance(outputs, dict) else outputs
+        loss = outputs.get("loss")
+        if "train/accuracy" in self._logged.in_batch:  # where users' callbacks look for it
+            outputs.setdefault("accuracy", self._logged.in_batch["train/accuracy"])
         for name, scope in (("train/loss", "step"), ("train/epoch_loss", "epoch")):
-            if loss is not None and name not in self._logged.names_in_batch:
+            if loss is not None and name not in self._logged.in_batch:
                 # Lightning has divided it by the number of micro-batches.
                 whole = loss.detach() * trainer.accumulate_grad_batches
                 self._logged.note(name, whole, scope)  # type: ignore[arg-type]
@@ -96,12 +106,12 @@ class StepMetrics(Callback):
         by_scope: dict[str, Row] = defaultdict(dict)
         for key, parts in values.items():
             by_scope[key.scope][key.name] = reduce(key, parts)
-        if found := by_scope["moment"] | by_scope["validation"]:
+        found = by_scope["moment"] | by_scope["validation"]
+        if _shown(found):
             self._add_to_row(step, found)
-        validation = {k: v for k, v in by_scope["validation"].items() if "test_curve/" not in k}
-        self._progress.validation |= summary_entries(validation, "val")
-        self.test |= by_scope["test"]
-        self._publish(by_scope["test"])
+        self._progress.validation |= summary_entries(_shown(by_scope["validation"]), "val")
+        self.test |= _shown(by_scope["test"])
+        self._publish(found | by_scope["test"])
 
     def _add_to_epoch(self, key: Key, value: float) -> None:
         total, count = self._progress.epoch_totals.get(key.name, (None, 0))
@@ -114,12 +124,13 @@ class StepMetrics(Callback):
     def _add_to_row(self, step: int, values: Row) -> None:
         values, self._progress.since_last_row = self._progress.since_last_row | values, {}
         place = {"step": step + 1, "epoch": step // self._plan.steps_per_epoch + 1}
-        self._rows.setdefault(step + 1, place).update(values)  # type: ignore[arg-type]
+        self._rows.setdefault(step + 1, place).update(_shown(values))  # type: ignore[arg-type]
         self._publish(values)
 
     def _publish(self, values: Row) -> None:
         monitored = self._model.trainer.callback_metrics
         for name, value in values.items():
+            name = name.removeprefix(HIDDEN)
             monitored[name] = torch.tensor(value, dtype=torch.float64)
             if name.endswith("_epoch"):  # Lightning's plain name means the epoch's value
                 monitored[name.removesuffix("_epoch")] = monitored[name]
@@ -132,3 +143,7 @@ class StepMetrics(Callback):
             for rank in sorted({part.rank for part in parts}):
                 own = REDUCTIONS["mean"](part.value for part in parts if part.rank == rank)
                 console.log(f"step {done} rank {rank} loss {own:.6f}")
+
+
+def _shown(values: Row) -> Row:
+    return {name: value for name, value in values.items() if not name.startswith(HIDDEN)}

@@ -14,7 +14,7 @@ class ValidationSchedule(Callback):
         self._plan = plan
 
     def trainer_arguments(self) -> dict[str, Any]:
-        if self._plan.validation_interval is None:
+        if not self._plan.scored_val_images:
             # Stock intervals, by which ModelCheckpoint and EarlyStopping act at an epoch's end.
             return {"limit_val_batches": 0}
         return {"val_check_interval": 1, "check_val_every_n_epoch": None}
@@ -23,4 +23,5 @@ class ValidationSchedule(Callback):
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
         done = batch.place.done_after
-        trainer.limit_val_batches = 1.0 if done and self._plan.validates_after(done) else 0
+        is_due = done and self._plan.scored_val_images and self._plan.validates_after(done)
+        trainer.limit_val_batches = 1.0 if is_due else 0
