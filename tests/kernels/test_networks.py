@@ -121,6 +121,9 @@ def steps_of(result):
     ],
 )  # fmt: skip
 def test_a_network_keeps_its_keys_and_its_meaning(layers, steps):
+    # Drawn again under the seed: with some weights, rounding decides a near tie in the pooling.
+    for parameter in nn.Sequential(*layers).parameters():
+        nn.init.normal_(parameter, std=0.05 if parameter.ndim > 1 else 1)
     images = batch(layers[0].in_channels)
     fast = assert_same_meaning(lambda: nn.Sequential(*copy.deepcopy(layers)), images)
     assert steps_of(fast(images)) == steps
