@@ -281,7 +281,7 @@ class TrainerConfig(Section):
     channels_last: bool = True
     """Store images and filters in the layout that convolution kernels prefer."""
     winograd: bool = True
-    """Use Winograd's method for 3x3 convolutions in fp32 on x86 CPUs. It needs a C compiler."""
+    """Use cifar_lab's fp32 CPU kernels for convolutions and BatchNorm. They need a C compiler."""
     fused_optimizer: bool = True
     """Update all parameters in one kernel."""
     keep_memory: bool = True

@@ -59,7 +59,7 @@ def plan_text(prepared: PreparedRun, size: Size, directory: Path | None) -> str:
             f"{plural(hardware.devices * hardware.nodes, kind)} ({hardware.strategy}){threads}, "
             f"{hardware.device_name}",
         ),
-        ("Precision", hardware.precision + ", with Winograd convolutions" * hardware.winograd),
+        ("Precision", hardware.precision + ", with CPU kernels" * hardware.winograd),
         ("Memory", ", ".join(f"{name} {format_bytes(n * width)}" for name, n in kept.items())),
         (
             "Batch",
