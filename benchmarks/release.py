@@ -18,10 +18,10 @@ from benchmarks.speed import ratio
 CHECKOUT = Path(__file__).resolve().parents[1]
 # Each is cut to some seconds of training, with its schedule and its resolutions squeezed to fit.
 RECIPES = {
-    "default": ("trainer.max_steps=150",),
-    "resnet20": ("+experiment=resnet20", "trainer.max_steps=40"),
-    "fast90": ("+experiment=fast90", "trainer.max_steps=120"),
-    "wrn": ("model=wrn", "data.batch_size=16", "trainer.max_steps=5"),
+    "default": ("trainer.max_steps=250",),
+    "resnet20": ("+experiment=resnet20", "trainer.max_steps=80"),
+    "fast90": ("+experiment=fast90", "trainer.max_steps=210"),
+    "wrn": ("model=wrn", "data.batch_size=16", "trainer.max_steps=6"),
 }
 UNSCORED = ("trainer.limit_val_batches=0", "trainer.limit_test_batches=0")
 
@@ -30,7 +30,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--commit", default="71f279e", help="default: the first release")
     parser.add_argument("--recipes", nargs="+", choices=RECIPES, default=list(RECIPES))
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("overrides", nargs="*")
     options = parser.parse_args()
     print(f"| Recipe | `{options.commit}` | This checkout | Ratio |\n|---|---|---|---|")
@@ -40,12 +40,14 @@ def main() -> None:
         for recipe in options.recipes:
             overrides = (*RECIPES[recipe], *UNSCORED, *options.overrides)
             speeds: dict[Path, list[float]] = {Path(folder): [], CHECKOUT: []}
-            for number in range(options.rounds + 1):
+            for source in speeds:  # builds the kernels, for every resolution
+                summary_of(*overrides, "trainer.max_steps=6", source=source)
+            for number in range(options.rounds):
                 for source in list(speeds)[:: -1 if number % 2 else 1]:
                     speeds[source].append(
                         summary_of(*overrides, source=source)["images_per_second"]
                     )
-            then, now = (values[1:] for values in speeds.values())  # the first compiles kernels
+            then, now = speeds.values()
             medians = " | ".join(f"{statistics.median(values):,.1f}" for values in (then, now))
             print(f"| `{recipe}` | {medians} | {ratio(now, then)} |", flush=True)
 
