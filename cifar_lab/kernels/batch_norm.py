@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -51,13 +52,18 @@ def batch_norm(
     eps: float,
     pool: bool,
     activation: str,
+    skip: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """The output, and the batch's moments: a row of means, and one of biased variances."""
+    """The output, and the batch's moments: a row of means, and one of biased variances.
+
+    `skip` is a residual connection, which is added before a ReLU.
+    """
     sizes, kernels, affine = _checked(images, weight, bias, pool, activation)
     images = images.contiguous(memory_format=LAST)
     output, moments = _empty_results(images, weight, bias, eps, pool, activation)
     call(kernels.batch_norm_moments, sizes, _sums(sizes), images, moments)
-    call(kernels.batch_norm_forward, sizes, ctypes.c_double(eps), images, moments, *affine, output)
+    inputs = (images, moments, *affine, _checked_skip(skip, output, activation))
+    call(kernels.batch_norm_forward, sizes, ctypes.c_double(eps), *inputs, output)
     return output, moments
 
 
@@ -70,13 +76,15 @@ def normalize(
     pool: bool,
     activation: str,
     moments: Tensor,
+    skip: Tensor | None = None,
 ) -> Tensor:
     """With given moments, as in evaluation. It has no gradient."""
     sizes, kernels, affine = _checked(images, weight, bias, pool, activation)
     require(moments.shape == (2, sizes.channels), "normalize", moments)
     inputs = (images.contiguous(memory_format=LAST), moments.contiguous(), *affine)
     output = _empty_results(images, weight, bias, eps, pool, activation)[0]
-    call(kernels.batch_norm_forward, sizes, ctypes.c_double(eps), *inputs, output)
+    skip = _checked_skip(skip, output, activation)
+    call(kernels.batch_norm_forward, sizes, ctypes.c_double(eps), *inputs, skip, output)
     return output
 
 
@@ -127,6 +135,13 @@ def _checked(
     return sizes, kernels, [None if t is None else t.contiguous() for t in (weight, bias)]
 
 
+def _checked_skip(skip: Tensor | None, output: Tensor, activation: str) -> Tensor | None:
+    if skip is None:
+        return None
+    require((skip.shape, activation) == (output.shape, "relu"), "batch_norm", skip)
+    return skip.contiguous(memory_format=LAST)
+
+
 def _sums(sizes: Sizes) -> Tensor:
     return scratch(math.ceil(sizes.pixels / sizes.part) * 2 * sizes.channels)
 
@@ -148,23 +163,29 @@ def _empty_gradients(images: Tensor, *_: object) -> tuple[Tensor, Tensor, Tensor
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    ctx.save_for_backward(*inputs[:3], output[1])
+    ctx.eps, ctx.pool, ctx.activation, skip = inputs[3:]
+    ctx.save_for_backward(*inputs[:3], output[1], None if skip is None else output[0])
     ctx.mark_non_differentiable(output[1])
     ctx.set_materialize_grads(False)
-    ctx.eps, ctx.pool, ctx.activation = inputs[3:]
 
 
 def _backward(ctx: Any, grad_output: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
-    images, weight, bias, moments = ctx.saved_tensors
+    images, weight, bias, moments, output = ctx.saved_tensors
     inputs, wanted = (images, weight, bias), ctx.needs_input_grad
-    options = {"eps": ctx.eps, "pool": ctx.pool, "activation": ctx.activation}
     if grad_output is None:
-        return (None,) * 6
+        return (None,) * len(wanted)
+    activation, grad_skip = ctx.activation, None
+    if output is not None:  # the skip needs the gradient before the ReLU, so that is stored
+        grad_output = grad_skip = torch.ops.aten.threshold_backward(grad_output, output, 0)
+        activation = "none"
+    found: Sequence[Tensor | None]
     if needs_torch(grad_output):
-        function = functools.partial(by_torch, **options)
-        return *torch_gradients(function, inputs, wanted, grad_output), None, None, None
-    found = batch_norm_backward(*inputs, ctx.eps, ctx.pool, ctx.activation, moments, grad_output)
-    return tuple(found[i] if want else None for i, want in enumerate(wanted))
+        function = functools.partial(by_torch, eps=ctx.eps, pool=ctx.pool, activation=activation)
+        found = torch_gradients(function, inputs, wanted, grad_output)
+    else:
+        found = batch_norm_backward(*inputs, ctx.eps, ctx.pool, activation, moments, grad_output)
+    grads = (*found, None, None, None, grad_skip)
+    return tuple(grad if want else None for grad, want in zip(grads, wanted, strict=False))
 
 
 torch.library.register_fake("cifar_lab::batch_norm", _empty_results)

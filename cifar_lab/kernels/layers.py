@@ -33,25 +33,30 @@ def run_conv(
 
 
 def run_norm(
-    norm: nn.BatchNorm2d, images: Tensor, pool: bool = False, activation: str = "none"
+    norm: nn.BatchNorm2d,
+    images: Tensor,
+    pool: bool = False,
+    activation: str = "none",
+    skip: Tensor | None = None,
 ) -> Tensor | None:
     weight, bias, mean, variance = vectors = (
         *(norm.weight, norm.bias),
         *(norm.running_mean, norm.running_var),
     )
     if not (
-        _suits_norm(images, pool, *vectors)
+        _suits_norm(images, pool, *vectors, skip)
+        and (skip is None or skip.shape == images.shape)
         and all(t is None or t.shape == images.shape[1:2] for t in vectors)
         and (mean is None) == (variance is None)
         and norm.eps > 0
     ):
         return None
     if not norm.training and mean is not None and variance is not None:
-        if _need_gradients(images, *vectors):
+        if _need_gradients(images, *vectors, skip):
             return None
         moments = torch.stack([mean, variance])
-        return normalize(images, weight, bias, norm.eps, pool, activation, moments)
-    output, moments = batch_norm(images, weight, bias, norm.eps, pool, activation)
+        return normalize(images, weight, bias, norm.eps, pool, activation, moments, skip)
+    output, moments = batch_norm(images, weight, bias, norm.eps, pool, activation, skip)
     if norm.training and norm.track_running_stats:
         _track(norm, moments, images.numel() // images.shape[1])
     return output

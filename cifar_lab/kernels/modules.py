@@ -6,11 +6,12 @@ The classes keep torch's names, which printed networks and some initialisers go 
 import copy
 from itertools import pairwise
 from operator import attrgetter
-from typing import Any
+from typing import Any, cast
 
 from torch import Tensor, nn
 
 from cifar_lab.kernels.layers import run_conv, run_norm, run_silu
+from cifar_lab.models import resnet
 
 _HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 _own_hooks = attrgetter(*_HOOKS)
@@ -55,18 +56,28 @@ class Sequential(nn.Sequential):
     __prepare_scriptable__ = _as_torchs_own
 
     def forward(self, input: Any) -> Any:
-        layers = list(self)
-        roles = tuple(map(_role, layers))
-        while layers:
-            input, count = _run_fused(layers[0], roles, input) or (layers[0](input), 1)
-            layers, roles = layers[count:], roles[count:]
-        return input
+        return _run_in_turn(list(self), input)
+
+
+class BasicBlock(resnet.BasicBlock):
+    """Lets the last BatchNorm add the skip connection and apply the ReLU."""
+
+    __prepare_scriptable__ = _as_torchs_own
+
+    def forward(self, features: Tensor) -> Tensor:
+        if _role(self.branch) != "sequence" or _role(self.branch[-1]) != "norm":
+            return super().forward(features)
+        *layers, norm = self.branch
+        hidden, skip = _run_in_turn(layers, features), self.skip(features)
+        result = run_norm(cast(BatchNorm2d, norm), hidden, activation="relu", skip=skip)
+        return (norm(hidden) + skip).relu_() if result is None else result
 
 
 _REPLACEMENTS: dict[type, type[nn.Module]] = {
     nn.Conv2d: Conv2d,
     nn.BatchNorm2d: BatchNorm2d,
     nn.SiLU: SiLU,
+    resnet.BasicBlock: BasicBlock,
 }
 _ROLES: dict[type, str] = {
     Conv2d: "conv",
@@ -74,6 +85,7 @@ _ROLES: dict[type, str] = {
     nn.MaxPool2d: "pool",
     nn.ReLU: "relu",
     SiLU: "silu",
+    Sequential: "sequence",
 }
 # Longest first. ReLU and max-pooling commute; SiLU and max-pooling do not.
 _FUSIONS = (
@@ -88,7 +100,7 @@ _FUSIONS = (
 
 
 def use_winograd(network: nn.Module) -> None:
-    """Change, in place, the layers of exactly torch's own classes, and Sequentials of them."""
+    """Change, in place, the layers of exactly these classes, and Sequentials of them."""
     for module in network.modules():
         if type(module) in _REPLACEMENTS:
             module.__class__ = _REPLACEMENTS[type(module)]
@@ -101,6 +113,14 @@ def _can_fuse(sequence: nn.Sequential) -> bool:
     # Gradient checkpointing takes over a Sequential that holds blocks, and must not alter rounding.
     is_flat = not any(layer is None or list(layer.children()) for layer in sequence)
     return is_flat and any(pair in _FUSIONS for pair in pairwise(map(_role, sequence)))
+
+
+def _run_in_turn(layers: list[nn.Module], features: Any) -> Any:
+    roles = tuple(map(_role, layers))
+    while layers:
+        features, count = _run_fused(layers[0], roles, features) or (layers[0](features), 1)
+        layers, roles = layers[count:], roles[count:]
+    return features
 
 
 def _run_fused(first: Any, roles: tuple[str | None, ...], images: Any) -> tuple[Tensor, int] | None:

@@ -61,6 +61,8 @@ def torch_gradients(
         # Through views, or a weight that an earlier layer shares would count that layer's use too.
         views = [t if t is None else t.view_as(t) for t in inputs]
         leaves = [t for t, want in zip(views, wanted, strict=False) if want and t is not None]
-        found = torch.autograd.grad(function(*views), leaves, grad_output, None, create_graph)
+        found = leaves and torch.autograd.grad(
+            function(*views), leaves, grad_output, None, create_graph
+        )
     remaining = iter(found)
     return [next(remaining) if want else None for want in wanted[: len(inputs)]]

@@ -12,6 +12,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from cifar_lab.kernels.modules import use_winograd
 from cifar_lab.models.checkpointing import enable_checkpointing
+from cifar_lab.models.resnet import BasicBlock
 
 
 @pytest.fixture(autouse=True)
@@ -150,6 +151,17 @@ def parametrized(wrap, place):
     return network
 
 
+def residual(change=lambda _: None, stride=1):
+    # Small, since among many inputs of a ReLU some lie so near 0 that rounding decides.
+    network = nn.Sequential(nn.AvgPool2d(3), conv(), BasicBlock(16, 16 * stride, stride, False))
+    change(network[2])
+    return network
+
+
+def tripled(layer):
+    layer.register_forward_hook(lambda _, __, output: 3 * output)
+
+
 def untracked():
     network = block()
     network[2].track_running_stats = False
@@ -196,6 +208,11 @@ ODD_NETWORKS = {
     "spectral norm": lambda: parametrized(parametrizations.spectral_norm, 0),
     "weight norm of BatchNorm": lambda: parametrized(parametrizations.weight_norm, 2),
     "old spectral norm": lambda: parametrized(nn.utils.spectral_norm, 0),
+    "residual": residual,
+    "residual at stride 2": lambda: residual(stride=2),
+    "residual, hook on the branch": lambda: residual(lambda own: tripled(own.branch)),
+    "residual, hook on the last norm": lambda: residual(lambda own: tripled(own.branch[-1])),
+    "residual, frozen": lambda: residual(lambda own: own.requires_grad_(False)),
     "statistics no longer tracked": untracked,
     "subclass of Conv2d": lambda: nn.Sequential(Scaled(16, 16, 3, padding=1), nn.MaxPool2d(2)),
     "subclass of Sequential": lambda: Reversed(*block()),
@@ -208,6 +225,12 @@ ODD_NETWORKS = {
 @pytest.mark.parametrize("name", ODD_NETWORKS)
 def test_unusual_networks_keep_their_meaning(name):
     assert_same_meaning(ODD_NETWORKS[name], batch())
+
+
+def test_a_residual_block_adds_and_activates_within_its_last_norm():
+    assert (
+        steps_of(both(residual)[1](batch())) == "winograd winograd batch_norm winograd batch_norm"
+    )
 
 
 def test_hooks_for_all_modules_see_every_layer():
@@ -265,8 +288,9 @@ def training_between_passes(network, images):
         training_between_passes,
     ],
 )
-def test_other_derivatives_agree_with_torch(derivatives):
-    exact, fast = both(lambda: nn.Sequential(conv(3), *[*block()] * 2))  # shared weights too
+@pytest.mark.parametrize("layers", [lambda: [*block()] * 2, residual], ids=["shared", "residual"])
+def test_other_derivatives_agree_with_torch(derivatives, layers):
+    exact, fast = both(lambda: nn.Sequential(conv(3), *layers()))
     images = batch(3)
     expected = derivatives(exact, images.double().requires_grad_())
     assert_agree(derivatives(fast, images.requires_grad_()), expected)

@@ -23,6 +23,7 @@ typedef struct {
     const float *mean, *scale, *shift; /* the norm is (input - mean) * scale + shift */
     const float *offset, *slope;       /* the gradient's share through the mean and the variance */
     float *sums, *result;
+    const float *skip; /* added before the activation, if not null */
 } Job;
 
 INLINE long parts(const Sizes *s, long pixels) { return divide_up(pixels, s->part); }
@@ -95,6 +96,7 @@ TASK(write_output) {
             Floats centered[4];
             Ints winner;
             Floats normal = normalize(&j, at, c, centered, &winner);
+            if (j.skip) normal += stream(j.skip + pixel * s.channels + c);
             __builtin_prefetch(j.result + pixel * s.channels + c + AHEAD, 1);
             VECTOR(j.result + pixel * s.channels + c) = activate(s.activation, normal);
         }
@@ -176,10 +178,10 @@ static void affine(long channels, double eps, const float *variance, const float
 }
 
 void batch_norm_forward(const Sizes *s, double eps, const float *input, const float *moments,
-                        const float *weight, const float *bias, float *output) {
+                        const float *weight, const float *bias, const float *skip, float *output) {
     float scale[s->channels], shift[s->channels];
     affine(s->channels, eps, moments + s->channels, weight, bias, scale, shift);
-    Job j = {*s, input, NULL, moments, scale, shift, .result = output};
+    Job j = {*s, input, NULL, moments, scale, shift, .result = output, .skip = skip};
     parallel_for(s->threads, parts(s, outputs(s)), write_output, &j);
 }
 
