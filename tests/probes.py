@@ -9,6 +9,7 @@ from pathlib import Path
 import torch
 from lightning.pytorch import Callback
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
 
 
 class Signal(Callback):
@@ -47,6 +48,26 @@ class Poison(Callback):
     def on_after_backward(self, trainer, module):
         if self.now and self.what == "gradient":
             next(module.parameters()).grad.fill_(float("inf"))
+
+
+class Operators(Callback, TorchDispatchMode):
+    """Write down the operators from one step's start to the next one's. Views launch nothing."""
+
+    def __init__(self, step, file):
+        TorchDispatchMode.__init__(self)
+        self.step, self.file, self.names = step, Path(file), []
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        if operator.namespace == "aten" and not operator.is_view:
+            self.names.append(operator.__name__)
+        return operator(*args, **(kwargs or {}))
+
+    def on_train_batch_start(self, trainer, module, batch, index):
+        if batch.place.step + 1 == self.step:
+            self.__enter__()
+        elif batch.place.step == self.step:
+            self.__exit__(None, None, None)
+            self.file.write_text(json.dumps(self.names))
 
 
 class Watch(Callback):

@@ -36,6 +36,7 @@ class Hardware:
     device_name: str
     notices: tuple[str, ...] = ()
     winograd: bool = False
+    compile: bool = False
 
     @property
     def accelerator(self) -> str:
@@ -78,7 +79,7 @@ def resolve_hardware(trainer: TrainerConfig) -> Hardware:
         raise CifarLabError("trainer.sync_batchnorm needs GPUs. Set it to false on a CPU.")
     if trainer.sync_batchnorm and strategy == "dp":
         raise CifarLabError("trainer.sync_batchnorm needs trainer.strategy=ddp.")
-    if trainer.compile and strategy == "dp" and len(gpus) > 1:
+    if trainer.compile is True and strategy == "dp" and len(gpus) > 1:
         raise CifarLabError(
             "trainer.compile cannot follow dp's replicas. Use trainer.strategy=ddp."
         )
@@ -87,7 +88,12 @@ def resolve_hardware(trainer: TrainerConfig) -> Hardware:
 
     has_bf16 = _gpu_has_bf16(gpus[0]) if gpus else cpu_has_bf16()
     precision, notices = choose_precision(trainer, on_gpu, has_bf16)
-    winograd = not on_gpu and precision == "32-true" and _wants_winograd(trainer)
+    compiles = trainer.compile is True or (
+        trainer.compile == "auto" and on_gpu and strategy != "dp"
+    )
+    # The kernels are channels-last, and torch.compile cannot see into them.
+    winograd = trainer.winograd and trainer.channels_last and not compiles
+    winograd = winograd and not on_gpu and precision == "32-true" and suits_this_cpu()
     if winograd and not has_compiler():
         winograd, notices = False, (*notices, _NO_COMPILER)
     several = devices * trainer.num_nodes > 1
@@ -101,6 +107,7 @@ def resolve_hardware(trainer: TrainerConfig) -> Hardware:
         device_name=torch.cuda.get_device_name(gpus[0]) if gpus else _cpu_name(),
         notices=notices,
         winograd=winograd,
+        compile=compiles,
     )
 
 
@@ -162,11 +169,6 @@ def usable_cores(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
             if quota > 0:
                 limits.append(math.ceil(quota / period))
     return min(limits)
-
-
-def _wants_winograd(trainer: TrainerConfig) -> bool:
-    # The kernels are channels-last, and torch.compile cannot see into them.
-    return trainer.winograd and trainer.channels_last and not trainer.compile and suits_this_cpu()
 
 
 def _cpu_processes(trainer: TrainerConfig) -> int:

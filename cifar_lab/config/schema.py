@@ -292,8 +292,8 @@ class TrainerConfig(Section):
     """Let cuDNN time its kernels and take the fastest."""
     deterministic: bool = False
     """Use only repeatable GPU kernels, which turns `benchmark` off. CPU runs repeat anyway."""
-    compile: bool = False
-    """Compile the network with `torch.compile`."""
+    compile: bool | Literal["auto"] = False
+    """Compile the network with `torch.compile`; `auto` does so on GPUs, except under dp."""
     val_check_interval: Count | None = None
     """Validate every so many optimizer steps, in place of by epoch."""
     check_val_every_n_epoch: Count = 1

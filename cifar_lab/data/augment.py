@@ -62,10 +62,10 @@ class AugmentedEpoch:
         }
 
     def batch(self, start: int, stop: int, side: int = SIDE) -> Batch:
-        positions = torch.arange(start, stop, device=self.stored.images.device)
-        images, labels = self._unmixed(positions)
+        images, labels = self._unmixed(slice(start, stop))
         batch = Batch(images, labels, self.stored.source_index[self.choices["index"][start:stop]])
         if "weight" in self.choices:
+            positions = torch.arange(start, stop, device=images.device)
             self._mix(batch, positions, start - start % self.batch_size)
         batch.images = transforms.resize(batch.images, side, self.augment.antialias)
         return batch
@@ -85,7 +85,7 @@ class AugmentedEpoch:
         batch.images = batch.images.lerp(partners, blend)
         batch.probabilities = own.lerp(other, blend.mean((1, 2, 3))[:, None])
 
-    def _unmixed(self, positions: Tensor) -> tuple[Tensor, Tensor]:
+    def _unmixed(self, positions: Tensor | slice) -> tuple[Tensor, Tensor]:
         augment = self.augment
         chosen = {name: values[positions] for name, values in self.choices.items()}
         reflect = augment.crop_fill == "reflect" or not augment.crop_padding

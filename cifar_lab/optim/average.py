@@ -8,6 +8,12 @@ from torch import nn
 def update_average(average: nn.Module, network: nn.Module, decay: float, step: int) -> None:
     # The cap lets the average forget the random start quickly.
     decay = min(decay, (1 + step) / (10 + step))
-    sources = network.state_dict().values()
-    for kept, source in zip(average.state_dict().values(), sources, strict=True):
-        kept.lerp_(source, 1 - decay) if kept.is_floating_point() else kept.copy_(source)
+    # keep_vars saves an operator for each tensor, as does updating them together.
+    pairs = zip(*(n.state_dict(keep_vars=True).values() for n in (average, network)), strict=True)
+    unique = {id(kept): (kept, source) for kept, source in pairs}.values()  # tied weights move once
+    if floats := [pair for pair in unique if pair[0].is_floating_point()]:
+        kept, sources = zip(*floats, strict=True)
+        torch._foreach_lerp_(kept, sources, 1 - decay)
+    if counters := [pair for pair in unique if not pair[0].is_floating_point()]:
+        kept, sources = zip(*counters, strict=True)
+        torch._foreach_copy_(kept, sources)

@@ -1,11 +1,11 @@
 """Muon (Keller Jordan and others) for convolution filters, with SGD for everything else."""
 
-from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.optim.sgd import sgd
 
 Tensors = list[Tensor] | tuple[Tensor, ...]
 
@@ -13,19 +13,38 @@ Tensors = list[Tensor] | tuple[Tensor, ...]
 _A, _B, _C = 3.4445, -4.7750, 2.0315
 
 
-def orthogonalize(matrices: Tensor, iterations: int) -> Tensor:
-    """Push the singular values of a matrix, or of a stack, towards 1 by Newton-Schulz iteration."""
-    if matrices.ndim == 2:
-        return orthogonalize(matrices[None], iterations)[0]
+def orthogonalize(filters: Tensors, iterations: int, dtype: torch.dtype) -> list[Tensor]:
+    """Push the singular values of each tensor, as a matrix with a row per filter, towards 1.
+
+    Tensors of one shape go through the Newton-Schulz iteration together, in `dtype`.
+    """
+    units = torch._foreach_div(filters, torch._foreach_add(torch._foreach_norm(filters), 1e-7))
+    results: dict[int, Tensor] = {}
+    for shape in dict.fromkeys(unit.shape for unit in units):
+        places = [place for place, unit in enumerate(units) if unit.shape == shape]
+        # The order of the columns does not matter, so channels-last filters are read as they lie.
+        channels = -1 if units[places[0]].stride(1) == 1 else 1
+        stacked = torch.stack([units[place].movedim(1, channels) for place in places])
+        done = _iterate(stacked.flatten(2).to(dtype), iterations).to(stacked.dtype)
+        done = done.reshape(stacked.shape).movedim(-1 if channels < 0 else 2, 2)
+        results.update(zip(places, done.unbind(), strict=True))
+    return [results[place] for place in range(len(units))]
+
+
+def _iterate(matrices: Tensor, iterations: int) -> Tensor:
     if matrices.shape[1] > matrices.shape[2]:
-        return orthogonalize(matrices.mT, iterations).mT
-    matrices = matrices / (torch.linalg.vector_norm(matrices, dim=(1, 2), keepdim=True) + 1e-7)
+        return _iterate(matrices.mT, iterations).mT
     # Iterating on the small Gram matrix saves most of the work, but multiplies its rounding errors
     # by 12 each time, which half precision and a GPU's TF32 cannot afford.
-    at_once = 3 if matrices.is_cpu and matrices.element_size() >= 4 else 1
-    for done in range(0, iterations, at_once):
-        step = _combined_steps(matrices.bmm(matrices.mT), min(at_once, iterations - done))
-        matrices = step.bmm(matrices)
+    if matrices.is_cpu and matrices.element_size() >= 4:
+        for done in range(0, iterations, 3):
+            step = _combined_steps(matrices.bmm(matrices.mT), min(3, iterations - done))
+            matrices = step.bmm(matrices)
+        return matrices
+    for _ in range(iterations):
+        gram = matrices.bmm(matrices.mT)
+        step = torch.baddbmm(gram, gram, gram, beta=_B, alpha=_C)
+        matrices = torch.baddbmm(matrices, step, matrices, beta=_A)
     return matrices
 
 
@@ -36,17 +55,6 @@ def _combined_steps(gram: Tensor, count: int) -> Tensor:
     if count == 1:
         return step
     return _combined_steps(step.bmm(gram).bmm(step), count - 1).bmm(step)
-
-
-def _orthogonalize_filters(filters: Tensors, iterations: int, dtype: torch.dtype) -> Tensor:
-    """The filters have one shape. The order of a matrix's columns does not matter, so those that
-    are stored channels-last are flattened as they lie."""
-    if filters[0].stride(1) != 1:
-        stacked = torch.stack(filters)
-        return orthogonalize(stacked.flatten(2).to(dtype), iterations).reshape(stacked.shape)
-    stacked = torch.stack([tensor.movedim(1, -1) for tensor in filters])
-    result = orthogonalize(stacked.flatten(2).to(dtype), iterations)
-    return result.reshape(stacked.shape).movedim(-1, 2)
 
 
 class Muon(torch.optim.Optimizer):
@@ -63,11 +71,12 @@ class Muon(torch.optim.Optimizer):
         nesterov: bool,
         iterations: int,
         compute_dtype: torch.dtype = torch.float32,
+        fused: bool = False,
     ) -> None:
         defaults = {"momentum": momentum, "nesterov": nesterov, "orthogonal": False}
         super().__init__(groups, defaults | {"weight_decay": 0.0})
         self.iterations = iterations
-        self.compute_dtype = compute_dtype
+        self.compute_dtype, self.fused = compute_dtype, fused
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         loss = closure() if closure else None
@@ -75,40 +84,30 @@ class Muon(torch.optim.Optimizer):
             for group in self.param_groups:
                 update = self._update_filters if group["orthogonal"] else self._update_plainly
                 if parameters := [p for p in group["params"] if p.grad is not None]:
-                    update(parameters, [p.grad for p in parameters], group)
+                    update(parameters, group)
         return loss
 
-    def _update_plainly(self, parameters: Tensors, grads: Tensors, group: dict[str, Any]) -> None:
-        grads = torch._foreach_add(grads, parameters, alpha=group["weight_decay"])
-        directions = self._with_momentum(parameters, grads, group)
+    def _update_plainly(self, parameters: list[Tensor], group: dict[str, Any]) -> None:
+        options = {name: group[name] for name in ("lr", "momentum", "nesterov", "weight_decay")}
+        grads, velocities = self._grads_and_velocities(parameters)
+        options |= {"dampening": 0.0, "maximize": False, "fused": self.fused}
+        sgd(parameters, grads, velocities, **options)
+
+    def _update_filters(self, parameters: list[Tensor], group: dict[str, Any]) -> None:
+        grads, velocities = self._grads_and_velocities(parameters)
+        torch._foreach_mul_(velocities, group["momentum"])
+        torch._foreach_add_(velocities, grads)
+        if group["nesterov"]:
+            velocities = torch._foreach_add(grads, velocities, alpha=group["momentum"])
+        directions = orthogonalize(velocities, self.iterations, self.compute_dtype)
+        decay = 1 - group["lr"] * group["weight_decay"]
+        excess = torch._foreach_clamp_min(torch._foreach_norm(parameters), 1e-12)
+        torch._foreach_div_(excess, [len(parameter) ** 0.5 * decay for parameter in parameters])
+        torch._foreach_div_(parameters, excess)
         torch._foreach_sub_(parameters, directions, alpha=group["lr"])
 
-    def _update_filters(self, parameters: Tensors, grads: Tensors, group: dict[str, Any]) -> None:
-        by_shape = defaultdict(list)
-        for pair in zip(parameters, self._with_momentum(parameters, grads, group), strict=True):
-            by_shape[pair[0].shape].append(pair)
-        ordered: list[Tensor] = []
-        directions: list[Tensor] = []
-        for pairs in by_shape.values():
-            same, raw = zip(*pairs, strict=True)
-            stacked = _orthogonalize_filters(raw, self.iterations, self.compute_dtype)
-            ordered += same
-            directions += stacked.to(same[0].dtype).unbind()
-        decay = 1 - group["lr"] * group["weight_decay"]
-        scales = torch._foreach_reciprocal(
-            torch._foreach_clamp_min(torch._foreach_norm(ordered), 1e-12)
-        )
-        torch._foreach_mul_(scales, [len(parameter) ** 0.5 * decay for parameter in ordered])
-        torch._foreach_mul_(ordered, scales)
-        torch._foreach_sub_(ordered, directions, alpha=group["lr"])
-
-    def _with_momentum(self, parameters: Tensors, grads: Tensors, group: dict[str, Any]) -> Tensors:
+    def _grads_and_velocities(self, parameters: list[Tensor]) -> tuple[Any, Any]:
         for parameter in parameters:
             if "momentum_buffer" not in self.state[parameter]:
                 self.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
-        velocities = [self.state[parameter]["momentum_buffer"] for parameter in parameters]
-        torch._foreach_mul_(velocities, group["momentum"])
-        torch._foreach_add_(velocities, grads)
-        if not group["nesterov"]:
-            return velocities
-        return torch._foreach_add(grads, velocities, alpha=group["momentum"])
+        return [p.grad for p in parameters], [self.state[p]["momentum_buffer"] for p in parameters]

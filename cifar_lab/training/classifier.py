@@ -115,7 +115,7 @@ class Classifier(LightningModule):
         batch = Batch.of(batch)
         self.start_step(batch)
         logits = self(batch.images)
-        loss = self.compute_loss(logits.to(torch.promote_types(logits.dtype, torch.float32)), batch)
+        loss = self.compute_loss(logits if logits.element_size() >= 4 else logits.float(), batch)
         assembly.check_loss(loss, self)
         if isinstance(data := getattr(self.trainer, "datamodule", None), ImageDataModule):
             data.note_logits(batch, logits)

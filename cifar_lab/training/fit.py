@@ -85,7 +85,7 @@ def fit_and_test(
         ]
         if config.evaluation.test_curve and plan.scored_test_images:
             callbacks.append(TestCurve(data, logged, costs))
-        if config.trainer.compile:  # late, as `costs` must see the plain network; and in place
+        if plan.hardware.compile:  # late, as `costs` must see the plain network; and in place
             callbacks.append(LambdaCallback(on_train_start=lambda *_: model.network.compile()))
         trainer = build_trainer(plan, directory, rank_info, ranks, callbacks, logger.logger)
         logged.attach(trainer, model)

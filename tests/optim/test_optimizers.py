@@ -5,6 +5,7 @@ import torch
 from torch import nn
 
 from cifar_lab.config.schema import GroupConfig, OptimizerConfig
+from cifar_lab.optim.average import update_average
 from cifar_lab.optim.build import build_optimizer
 from cifar_lab.optim.muon import orthogonalize
 from cifar_lab.optim.state import load_across_hardware
@@ -71,7 +72,10 @@ def test_orthogonalizing_is_the_quintic_applied_to_the_singular_values(shape):
     for _ in range(3):
         values = 3.4445 * values - 4.7750 * values**3 + 2.0315 * values**5
     torch.testing.assert_close(
-        orthogonalize(matrix, 3), left @ values.diag() @ right, atol=1e-5, rtol=0
+        orthogonalize([matrix], 3, torch.float64)[0],
+        left @ values.diag() @ right,
+        atol=1e-5,
+        rtol=0,
     )
     assert 0.6 < values.min() <= values.max() < 1.3
 
@@ -85,15 +89,30 @@ def test_orthogonalizing_keeps_its_accuracy_on_a_steep_spectrum(iterations):
     for _ in range(iterations):
         values = 3.4445 * values - 4.7750 * values**3 + 2.0315 * values**5
     expected = (left * values @ right).float()
-    torch.testing.assert_close(orthogonalize(matrix, iterations), expected, atol=1e-3, rtol=0)
+    (found,) = orthogonalize([matrix], iterations, torch.float32)
+    torch.testing.assert_close(found, expected, atol=1e-3, rtol=0)
 
 
-def test_muon_is_sgd_on_all_but_filters():
+@pytest.mark.parametrize(("dtype", "error"), [(torch.float32, 1e-5), (torch.bfloat16, 0.05)])
+@pytest.mark.parametrize("memory_format", [torch.channels_last, torch.contiguous_format])
+def test_filters_of_several_shapes_are_orthogonalised_as_each_alone(dtype, error, memory_format):
+    torch.manual_seed(0)
+    shapes = [(4, 3, 3, 3), (8, 4, 1, 1), (4, 3, 3, 3), (4, 1, 3, 3)]
+    filters = [torch.randn(shape).contiguous(memory_format=memory_format) for shape in shapes]
+    for tensor, found in zip(filters, orthogonalize(filters, 3, dtype), strict=True):
+        (alone,) = orthogonalize([tensor.flatten(1).double()], 3, torch.float64)
+        torch.testing.assert_close(found, alone.float().view(tensor.shape), atol=error, rtol=0)
+
+
+@pytest.mark.parametrize("fused", [False, True])
+def test_muon_is_sgd_on_all_but_filters(fused):
     settings = {"lr": 0.01, "momentum": 0.85, "nesterov": True, "weight_decay": 0.1}
     ours, theirs = network(), network()
     for model in (ours, theirs):
         model[0].weight.requires_grad_(False)
-    optimizer = build_optimizer(ours.parameters(), OptimizerConfig(name="muon", **settings))
+    optimizer = build_optimizer(
+        ours.parameters(), OptimizerConfig(name="muon", **settings), fused=fused
+    )
     expected = descend(theirs, torch.optim.SGD(theirs.parameters(), **settings))
     torch.testing.assert_close(descend(ours, optimizer), expected)
 
@@ -104,5 +123,18 @@ def test_muon_rescales_a_filter_and_steps_along_the_orthogonalised_gradient():
     descend(
         model, build_optimizer(model.parameters(), OptimizerConfig(name="muon", lr=0.1)), steps=1
     )
-    direction = orthogonalize(model[0].weight.grad.flatten(1), 3).view_as(before)
+    direction = orthogonalize([model[0].weight.grad.flatten(1)], 3, torch.float32)[0].view_as(
+        before
+    )
     torch.testing.assert_close(model[0].weight, before * 2 / before.norm() - 0.1 * direction)
+
+
+def test_the_average_moves_tied_weights_once_and_copies_counters():
+    layer = nn.Linear(2, 2)
+    model = nn.Sequential(layer, nn.BatchNorm1d(2), layer)
+    average = copy.deepcopy(model).requires_grad_(False)
+    nn.init.zeros_(average[0].weight)
+    model(torch.randn(3, 2))
+    update_average(average, model, decay=0.75, step=100)
+    torch.testing.assert_close(average[0].weight, layer.weight / 4)
+    assert average[1].num_batches_tracked == 1
