@@ -137,8 +137,9 @@ def test_another_callback_on_resume_is_said_and_logged(tmp_path):
     assert re.search(said, (tmp_path / "train.log").read_text())
 
 
-def test_the_other_stock_callbacks_of_the_manual_work(tmp_path):
+def test_the_other_stock_callbacks_of_the_manual_work(tmp_path, capsys):
     callbacks = (*lightning("DeviceStatsMonitor"), *lightning("ModelSummary"))
     callbacks += (*lightning("Timer", duration="'00:00:00:00'"), *lightning("LambdaCallback"))
-    done = train(tmp_path, *MLP, *callbacks, *lightning("OnExceptionCheckpoint", dirpath=tmp_path))
+    done = train(tmp_path, *MLP, *callbacks, *lightning("RichModelSummary"))
+    assert "Trainable params" in capsys.readouterr().out
     assert (done.status, done.summary["stopped_early"]) == ("finished", True)
