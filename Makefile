@@ -22,6 +22,7 @@ notebook: .venv/.notebook
 	$(BIN)/jupyter lab notebooks
 
 docs: .venv/.base
+	$(BIN)/python -m docs.make_results
 	$(BIN)/python docs/make_settings.py > docs/settings.md
 
 $(BIN)/python:

@@ -4,8 +4,12 @@ import json
 import subprocess
 import sys
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
+
+CHECKOUT = Path(__file__).resolve().parents[1]
 
 
 def summary_of(*overrides: str, source: Path | None = None) -> dict[str, Any]:
@@ -14,3 +18,11 @@ def summary_of(*overrides: str, source: Path | None = None) -> dict[str, Any]:
         command = [sys.executable, "-m", "cifar_lab.train", *overrides, f"hydra.run.dir={folder}"]
         subprocess.run(command, check=True, stdout=subprocess.DEVNULL, cwd=source)
         return json.loads(Path(folder, "summary.json").read_text())
+
+
+@contextmanager
+def unpacked(commit: str) -> Iterator[Path]:
+    with tempfile.TemporaryDirectory() as folder:
+        archive = subprocess.check_output(["git", "archive", commit], cwd=CHECKOUT)
+        subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
+        yield Path(folder)

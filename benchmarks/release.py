@@ -8,14 +8,11 @@ is reversed every round, and a ratio is the median of the rounds' ratios.
 
 import argparse
 import statistics
-import subprocess
-import tempfile
 from pathlib import Path
 
-from benchmarks.fresh import summary_of
+from benchmarks.fresh import CHECKOUT, summary_of, unpacked
 from benchmarks.speed import ratio
 
-CHECKOUT = Path(__file__).resolve().parents[1]
 # Each is cut to some seconds of training, with its schedule and its resolutions squeezed to fit.
 RECIPES = {
     "default": ("trainer.max_steps=250",),
@@ -34,12 +31,10 @@ def main() -> None:
     parser.add_argument("overrides", nargs="*")
     options = parser.parse_args()
     print(f"| Recipe | `{options.commit}` | This checkout | Ratio |\n|---|---|---|---|")
-    with tempfile.TemporaryDirectory() as folder:
-        archive = subprocess.check_output(["git", "archive", options.commit], cwd=CHECKOUT)
-        subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
+    with unpacked(options.commit) as earlier:
         for recipe in options.recipes:
             overrides = (*RECIPES[recipe], *UNSCORED, *options.overrides)
-            speeds: dict[Path, list[float]] = {Path(folder): [], CHECKOUT: []}
+            speeds: dict[Path, list[float]] = {earlier: [], CHECKOUT: []}
             for source in speeds:  # builds the kernels, for every resolution
                 summary_of(*overrides, "trainer.max_steps=6", source=source)
             for number in range(options.rounds):

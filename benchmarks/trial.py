@@ -1,8 +1,8 @@
-"""One tuning trial of a recipe, scored on 5,000 held-out training images and never on the test set.
+"""Trials of a recipe with changes, scored on 5,000 held-out training images, never on the test set.
 
-python -m benchmarks.trial fast90 [overrides ...]
+python -m benchmarks.trial fast90 ["LABEL: overrides ..." ...]
 
-The trial takes as many steps as the recipe does on all 50,000 images. Accuracy on 5,000 images is
+A trial takes as many steps as the recipe does on all 50,000 images. Accuracy on 5,000 images is
 noisy, so two steadier figures are printed, each a mean over the images and their mirror images:
 the one-view accuracy, and the loss at the best temperature, which label smoothing does not bias.
 """
@@ -21,24 +21,18 @@ from cifar_lab.config.plan import make_plan
 from cifar_lab.data.load import load_dataset
 from cifar_lab.data.preparation import split_validation
 from cifar_lab.inference.scoring import Scorer
-from cifar_lab.runs import load_run
 from cifar_lab.runs.model import load_model
 from cifar_lab.training import run
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("experiment")
-    parser.add_argument("overrides", nargs="*")
-    parser.add_argument("--held-out", type=int, default=5000)
-    options = parser.parse_intermixed_args()
-    overrides = [f"+experiment={options.experiment}", "seed=100", *options.overrides]
+def trial(overrides: list[str], count: int) -> tuple[float, float]:
+    """The accuracy and the loss on `count` held-out images."""
     recipe = compose(*overrides)
     train = load_dataset(recipe.data).train
     steps = make_plan(recipe, resolve_hardware(recipe.trainer), len(train), 1).steps
     config = compose(
         *overrides,
-        f"data.val_size={options.held_out}",
+        f"data.val_size={count}",
         "trainer.max_epochs=-1",
         f"trainer.max_steps={steps}",
         "trainer.limit_val_batches=0",
@@ -46,10 +40,9 @@ def main() -> None:
     )
     with tempfile.TemporaryDirectory() as folder, console.muted():
         run(config, folder)
-        seconds = load_run(folder).summary["total_seconds"]
         scorer = Scorer(load_model(folder))
 
-    held_out = split_validation(train.labels, options.held_out)[1]
+    held_out = split_validation(train.labels, count)[1]
     images, labels = train.images[held_out], torch.from_numpy(train.labels[held_out])
     accuracies, losses = [], []
     for view in (images, images[:, :, ::-1].copy()):
@@ -59,7 +52,21 @@ def main() -> None:
         accuracies.append((logits.argmax(1) == labels).double().mean().item())
         scales = np.arange(0.6, 3, 0.05)
         losses.append(min(functional.cross_entropy(logits * s, labels).item() for s in scales))
-    print(f"Accuracy {np.mean(accuracies):.2%}, loss {np.mean(losses):.3f}, {seconds:.0f} s")
+    return float(np.mean(accuracies)), float(np.mean(losses))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("experiment")
+    parser.add_argument("changes", nargs="*", default=["None: "], help="a trial for each")
+    parser.add_argument("--held-out", type=int, default=5000)
+    options = parser.parse_intermixed_args()
+    print("| Change | Overrides | Accuracy | Loss |\n|---|---|---|---|")
+    for change in options.changes:
+        label, _, words = change.rpartition(": ")
+        overrides = [f"+experiment={options.experiment}", "seed=100", *words.split()]
+        accuracy, loss = trial(overrides, options.held_out)
+        print(f"| {label} | {words and f'`{words}`'} | {accuracy:.2%} | {loss:.3f} |", flush=True)
 
 
 if __name__ == "__main__":

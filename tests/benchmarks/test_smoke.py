@@ -1,5 +1,7 @@
 """Each benchmark runs for a moment, so that none can rot. `make smoke` runs these."""
 
+import shlex
+
 import pytest
 
 from tests.helpers import ROOT, command
@@ -11,12 +13,13 @@ MOMENTS = {
     "augmentation": ("--passes 1", "policy=rand"),
     "kernels": ("--rounds 1 --models fast90 --batch 8", "fast90"),
     "memory": (f"--steps 1 --test-batches 1 --rows 2 {SMALL} {NARROW}", "checkpointing"),
-    "recipe": (f"fast90 --reference-batch 20 {BRIEF}", "of the limit"),
+    "recipe": (f"sprint90 fast90@HEAD --set {BRIEF}", "| fast90@HEAD | 0 |"),
     "release": (f"--commit HEAD --rounds 1 --recipes fast90 -- {BRIEF}", "fast90"),
+    "results": ("--help", "sprint90"),  # test_results.py runs an entry of its own
     "scaling": (f"--rounds 1 --steps 2 {SMALL} data.batch_size=4", "Hogwild"),
     "soak": ("--kills 1", "Survived 1 kills"),
     "speed": (f"--rounds 1 --models simple_cnn -- {SMALL} data.train_size=3000", "simple_cnn"),
-    "trial": (f"fast90 --held-out 40 {BRIEF}", "Accuracy"),
+    "trial": (f"fast90 --held-out 40 'Brief: {BRIEF}'", "| Brief |"),
 }
 
 
@@ -28,9 +31,11 @@ def test_every_benchmark_has_its_moment():
 @pytest.mark.smoke
 @pytest.mark.parametrize("name", MOMENTS)
 def test_a_benchmark_runs(tmp_path, name):
-    if name == "release" and not (ROOT / ".git").exists():
+    if name in ("recipe", "release") and not (ROOT / ".git").exists():
         pytest.skip("needs a git checkout")
     arguments, words = MOMENTS[name]
-    done = command(f"benchmarks.{name}", *arguments.split(), env={"CIFAR_LAB_CACHE": str(tmp_path)})
+    done = command(
+        f"benchmarks.{name}", *shlex.split(arguments), env={"CIFAR_LAB_CACHE": str(tmp_path)}
+    )
     assert done.returncode == 0, done.stderr
     assert words in done.stdout

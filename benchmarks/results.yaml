@@ -1,0 +1,86 @@
+sprint90:
+  command: python -m benchmarks.recipe sprint90 fast90@71f279e fast90 --seeds 20 21 22 23 24 --earlier-runs 3
+  output: ''
+sprint94:
+  command: python -m benchmarks.recipe sprint94 fast94@71f279e --seeds 20 21 22 --earlier-runs 1
+  output: ''
+fast94:
+  command: python -m benchmarks.recipe fast94@71f279e --seeds 10 11 12
+  note: Their times were not kept by seed.
+  output: |
+    | Recipe | Seed | One view | With TTA | Seconds | Off the clock | Peak GB |
+    |---|---|---|---|---|---|---|
+    | fast94@71f279e | 10 | 93.03 | 93.94 | | | |
+    | fast94@71f279e | 11 | 93.39 | 94.11 | | | |
+    | fast94@71f279e | 12 | 93.17 | 93.99 | | | |
+gpu94:
+  command: python -m benchmarks.recipe gpu94 --seeds 20
+  output: ''
+default:
+  command: python -m benchmarks.recipe default --seeds 20 21 22
+  output: ''
+fast90_ingredients:
+  command: |
+    python -m benchmarks.trial fast90 'None: ' 'Another seed: seed=101' \
+      'No whitening: model.whitening=false' \
+      'SGD for Muon, at the one rate tried: optimizer.name=sgd optimizer.lr=0.3 optimizer.weight_decay=1e-3' \
+      'Full-size images, for about the same FLOPs: data.augment.resolutions=[32] trainer.max_epochs=4' \
+      'Random flips for alternating ones: data.augment.flip=random'
+  note: Measured at commit 71f279e, whose kernels differ in rounding alone.
+  output: |
+    | Change | Overrides | Accuracy | Loss |
+    |---|---|---|---|
+    | None |  | 89.25% | 0.329 |
+    | Another seed | `seed=101` | 89.08% | 0.328 |
+    | No whitening | `model.whitening=false` | 88.02% | 0.370 |
+    | SGD for Muon, at the one rate tried | `optimizer.name=sgd optimizer.lr=0.3 optimizer.weight_decay=1e-3` | 88.37% | 0.361 |
+    | Full-size images, for about the same FLOPs | `data.augment.resolutions=[32] trainer.max_epochs=4` | 88.62% | 0.343 |
+    | Random flips for alternating ones | `data.augment.flip=random` | 88.86% | 0.336 |
+sprint90_ingredients:
+  command: |
+    python -m benchmarks.trial sprint90 'None: ' \
+      'No hard examples: data.hard_examples.passes=1' \
+      "fast90's head: model.pooling=max loss.label_smoothing=0.2"
+  output: ''
+release:
+  command: python -m benchmarks.release
+  output: ''
+kernels:
+  command: python -m benchmarks.kernels
+  output: ''
+stock:
+  command: python -m benchmarks.speed --models simple_cnn
+  output: ''
+augmentation:
+  command: python -m benchmarks.augmentation
+  output: ''
+memory:
+  command: python -m benchmarks.memory --steps 10 --bf16-steps 1 --test-batches 4
+  output: ''
+scaling:
+  command: python -m benchmarks.scaling
+  output: ''
+hogwild:
+  command: |
+    folder=$(mktemp -d)
+    python -m cifar_lab.train -m +experiment=hogwild trainer.max_epochs=1 seed=0,1,2 \
+      trainer.share_optimizer_state=false,true hydra.sweep.dir=$folder > /dev/null
+    python -m cifar_lab.report $folder
+  output: ''
+soak:
+  command: python -m benchmarks.soak --kills 50
+  output: ''
+focal:
+  command: |
+    folder=$(mktemp -d)
+    sed -n '/^# focal.py/,/^```/p' docs/ideas.md | sed '$d' > $folder/focal.py
+    cd $folder
+    python -m cifar_lab.train -m +experiment=fast90 loss._target_=null,focal.focal_loss seed=0,1,2 \
+      hydra.sweep.dir=outputs/focal > /dev/null
+    python -m cifar_lab.report outputs/focal | head -5
+  output: |
+    test_accuracy in % on CIFAR-10: means over seeds, with 95% intervals from Student's t.
+
+    loss._target_     n  mean   deviation  interval        with TTA  difference  its interval    verdict
+    (cross-entropy)   3  88.77  0.15       88.40 to 89.14  90.02     -           -               baseline
+    focal.focal_loss  3  88.79  0.18       88.35 to 89.24  90.02     +0.02       -0.17 to +0.21  within noise (3 pairs)

@@ -1,0 +1,17 @@
+# @package _global_
+# x
+defaults:
+  - fast90
+
+model:
+  pooling: max_plus_mean
+data:
+  augment:
+    crop_padding: 1
+  hard_examples: {passes: 2, after_epochs: 1}
+scheduler:
+  warmup_epochs: 0.4
+loss:
+  label_smoothing: 0.09
+trainer:
+  max_epochs: 5

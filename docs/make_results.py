@@ -1,0 +1,182 @@
+"""Carry benchmarks/results.yaml into the pages, the experiments' headings and the speed plot.
+
+A page asks for an entry, or for one of VIEWS, between `<!-- results: NAME -->` and `<!-- end -->`.
+An experiment asks for its own figures with a comment line that starts with `# Measured:`.
+"""
+
+import re
+import textwrap
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+
+import pandas as pd
+from matplotlib.figure import Figure
+
+from benchmarks.results import Results, read
+from cifar_lab.runs.statistics import estimate
+
+ROOT = Path(__file__).resolve().parents[1]
+MACHINE = "two AMD EPYC cores in fp32"
+HEADLINE = ("sprint90", "sprint94", "default")
+_REGION = re.compile(r"(<!-- results: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
+_HEADING = re.compile(r"^# Measured:.*\n(?:#.*\n)*", re.MULTILINE)
+
+
+def runs_of(results: Results) -> pd.DataFrame:
+    """The rows of every entry that benchmarks.recipe wrote."""
+    rows = []
+    for entry, result in results.items():
+        if result["command"].startswith("python -m benchmarks.recipe"):
+            header, _, *lines = (line.split("|")[1:-1] for line in result["output"].splitlines())
+            for name, *cells in lines:
+                numbers = [float(cell.strip() or "nan") for cell in cells]
+                row = zip(map(str.strip, header), [name.strip(), *numbers], strict=True)
+                rows.append({"entry": entry, **dict(row)})
+    return pd.DataFrame(rows)
+
+
+def current(runs: pd.DataFrame) -> dict[str, pd.DataFrame]:
+    """By recipe, quickest first. An earlier commit's runs stand in only where there are no others."""
+    groups = dict(iter(runs.groupby("Recipe")))
+    names = [name for name in groups if "@" not in name or name.partition("@")[0] not in groups]
+    return {name: groups[name] for name in sorted(names, key=lambda n: groups[n]["Seconds"].mean())}
+
+
+def recipes_table(runs: pd.DataFrame) -> str:
+    return _table(
+        ("Recipe", "Seeds", "One view", "With TTA", "Time", "Peak memory"),
+        (
+            (
+                *(_title(name), len(own), _accuracy(own["One view"]), _accuracy(own["With TTA"])),
+                *(_time(own["Seconds"]), f"{own['Peak GB'].max():.1f} GB"),
+            )
+            for name, own in current(runs).items()
+        ),
+    )
+
+
+def headline_table(runs: pd.DataFrame) -> str:
+    groups = current(runs)
+    return _table(
+        ("Recipe", "Accuracy", "Seeds", "Time"),
+        (
+            (_title(name), _in_words(own), len(own), f"{own['Seconds'].mean():,.0f} s")
+            for name, own in ((name, groups[name]) for name in HEADLINE)
+        ),
+    )
+
+
+def speedups_table(runs: pd.DataFrame) -> str:
+    """Only times from one command are compared, since the machine's speed drifts."""
+    rows = []
+    for _, together in runs.groupby("entry", sort=False):
+        times = together.groupby("Recipe", sort=False)["Seconds"].mean()
+        for earlier in (name for name in times.index if "@" in name):
+            rows += [
+                (_title(name), _title(earlier), f"{times[earlier]:,.0f} s", f"{ratio:.2f}")
+                for name, ratio in (times[earlier] / times).items()
+                if "@" not in name
+            ]
+    return _table(("Recipe", "Against", "Which took", "Times as fast"), rows)
+
+
+VIEWS: dict[str, Callable[[pd.DataFrame], str]] = {
+    "recipes": recipes_table,
+    "headline": headline_table,
+    "speedups": speedups_table,
+}
+
+
+def filled(path: Path, results: Results) -> str:
+    """The file as it should be."""
+    runs = runs_of(results)
+
+    def region(match: re.Match[str]) -> str:
+        start, name, end = match.groups()
+        return start + (VIEWS[name](runs) if name in VIEWS else _entry(results[name])) + end
+
+    def heading(_: re.Match[str]) -> str:
+        name, own = next(
+            pair for pair in current(runs).items() if pair[0].partition("@")[0] == path.stem
+        )
+        commit = name.partition("@")[2]
+        text = (
+            f"Measured: {_in_words(own)} ({len(own)} seed{'s' * (len(own) > 1)}), in "
+            f"{own['Seconds'].mean():,.0f} s on {MACHINE}{commit and f', at commit {commit}'}."
+        )
+        return textwrap.fill(text, 100, initial_indent="# ", subsequent_indent="# ") + "\n"
+
+    pattern, fill = (_HEADING, heading) if path.suffix == ".yaml" else (_REGION, region)
+    return pattern.sub(fill, path.read_text())
+
+
+def files() -> list[Path]:
+    patterns = ("README.md", "docs/*.md", "conf/experiment/*.yaml")
+    return [path for pattern in patterns for path in sorted(ROOT.glob(pattern))]
+
+
+def speed_plot(runs: pd.DataFrame) -> Figure:
+    figure = Figure(figsize=(7, 3.8), layout="constrained")
+    axes = figure.subplots()
+    for place, (name, own) in enumerate(current(runs).items()):
+        seconds, plain, augmented = own[["Seconds", "One view", "With TTA"]].mean()
+        several = axes.scatter(seconds, augmented, color="C1", marker="^")
+        one = axes.scatter(seconds, plain, color="C0")
+        offset = (0, -14 - 11 * (place % 2))  # neighbours in time would overlap
+        label = name.partition("@")[0]
+        axes.annotate(label, (seconds, plain), offset, textcoords="offset points", ha="center")
+    axes.set(xscale="log", xlabel=f"seconds on {MACHINE}", ylabel="test accuracy (%)")
+    axes.set_xticks([60, 120, 240, 480, 960], minor=False)
+    axes.minorticks_off()
+    axes.xaxis.set_major_formatter("{x:,.0f}")
+    axes.margins(y=0.15)
+    axes.grid(alpha=0.3)
+    axes.legend([several, one], ["with test-time augmentation", "one view"], loc="lower right")
+    return figure
+
+
+def _entry(result: dict[str, str]) -> str:
+    command, output = result["command"].strip(), result["output"]
+    shown = "" if "\n" in command else f"```sh\n{command}\n```\n\n"
+    return shown + (output if "|---|" in output else f"```text\n{output}```\n")
+
+
+def _table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+    lines = [f"| {' | '.join(map(str, row))} |\n" for row in (header, *rows)]
+    return "".join([lines[0], "|---" * len(header) + "|\n", *lines[1:]])
+
+
+def _title(name: str) -> str:
+    experiment, _, commit = name.partition("@")
+    if experiment == "default":
+        return "The default, a small CNN"
+    return f"`{experiment}`{commit and f' at commit {commit}'}"
+
+
+def _accuracy(values: pd.Series) -> str:
+    found = estimate(values.dropna().tolist())
+    interval = f" ({found.low:.2f} to {found.high:.2f})" if found.n > 1 else ""
+    return f"{found.mean:.2f}%{interval}" if found.n else ""
+
+
+def _in_words(runs: pd.DataFrame) -> str:
+    plain, augmented = runs[["One view", "With TTA"]].mean()
+    if pd.isna(augmented):
+        return f"{plain:.2f}%"
+    return f"{augmented:.2f}% with test-time augmentation and {plain:.2f}% without"
+
+
+def _time(seconds: pd.Series) -> str:
+    spread = f" ({seconds.min():,.0f} to {seconds.max():,.0f})" if seconds.count() > 1 else ""
+    return f"{seconds.mean():,.0f} s{spread}"
+
+
+def main() -> None:
+    results = read()
+    for path in files():
+        path.write_text(filled(path, results))
+    speed_plot(runs_of(results)).savefig(ROOT / "docs" / "pictures" / "speed.png", dpi=110)
+
+
+if __name__ == "__main__":
+    main()
