@@ -86,14 +86,18 @@ def resolve_hardware(trainer: TrainerConfig) -> Hardware:
     if not on_gpu and trainer.ddp.backend == "nccl":
         raise CifarLabError("trainer.ddp.backend=nccl needs GPUs. Use gloo or auto on a CPU.")
 
-    has_bf16 = _gpu_has_bf16(gpus[0]) if gpus else cpu_has_bf16()
-    precision, notices = choose_precision(trainer, on_gpu, has_bf16)
     compiles = trainer.compile is True or (
         trainer.compile == "auto" and on_gpu and strategy != "dp"
     )
     # The kernels are channels-last, and torch.compile cannot see into them.
     winograd = trainer.winograd and trainer.channels_last and not compiles
-    winograd = winograd and not on_gpu and precision == "32-true" and suits_this_cpu()
+    winograd = winograd and not on_gpu and suits_this_cpu()
+    has_bf16 = _gpu_has_bf16(gpus[0]) if gpus else cpu_has_bf16()
+    precision, notices = choose_precision(trainer, on_gpu, has_bf16)
+    # The kernels in fp32 beat bf16 on vector units. AMX's matrix units have many times their peak.
+    if trainer.precision == "auto" and winograd and not cpu_has_amx() and has_compiler():
+        precision = "32-true"
+    winograd = winograd and precision == "32-true"
     if winograd and not has_compiler():
         winograd, notices = False, (*notices, _NO_COMPILER)
     several = devices * trainer.num_nodes > 1
@@ -154,8 +158,12 @@ def choose_precision(
 
 def cpu_has_bf16() -> bool:
     if platform.machine().lower() in ("x86_64", "amd64"):
-        return torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
+        return torch.cpu._is_avx512_bf16_supported() or cpu_has_amx()
     return torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+
+
+def cpu_has_amx() -> bool:
+    return torch.cpu._is_amx_tile_supported()
 
 
 def usable_cores(cgroup: Path = Path("/sys/fs/cgroup")) -> int:

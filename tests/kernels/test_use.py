@@ -34,3 +34,23 @@ def test_a_run_outlives_a_compiler_that_fails_on_the_kernels(tmp_path, monkeypat
     run = train(tmp_path, *CONVNET, "trainer.max_steps=2")
     assert run.summary["status"] == "finished"
     assert (tmp_path / "train.log").read_text().count("cannot build the CPU kernels") == 1
+
+
+@pytest.mark.parametrize(
+    ("amx", "compiler", "overrides", "precision"),
+    [
+        (False, "cc", (), "32-true"),
+        (False, "cc", ("trainer.winograd=false",), "bf16-mixed"),
+        (False, "no-such-compiler", (), "bf16-mixed"),
+        (True, "cc", (), "bf16-mixed"),
+    ],
+)
+def test_auto_prefers_the_kernels_to_bf16_but_for_amx(
+    monkeypatch, amx, compiler, overrides, precision
+):
+    monkeypatch.setenv("CC", compiler)
+    monkeypatch.setattr("cifar_lab.config.hardware.cpu_has_bf16", lambda: True)
+    monkeypatch.setattr("cifar_lab.config.hardware.cpu_has_amx", lambda: amx)
+    hardware = plan_for("trainer.precision=auto", *overrides).hardware
+    assert (hardware.precision, hardware.winograd) == (precision, precision == "32-true")
+    assert not hardware.notices

@@ -251,3 +251,10 @@ def test_a_newer_format_is_refused(stopped):
     (stopped / "summary.json").write_text(json.dumps({"format_version": 99}))
     with pytest.raises(CifarLabError, match="Upgrade cifar_lab"):
         resume(stopped, TRUST)
+
+
+def test_another_precision_on_resume_is_said(tmp_path):
+    with pytest.raises(Interrupted):
+        train(tmp_path, *MLP, *probe("Signal", steps="[3]"))
+    assert resume(tmp_path, TRUST, "trainer.precision=64").summary["status"] == "finished"
+    assert "precision changes from 32-true to 64-true" in (tmp_path / "train.log").read_text()
