@@ -136,6 +136,7 @@ def check_settings(config: Config, hardware: Hardware) -> None:
             f"data.batch_size={batch} does not divide over {hardware.devices_per_step} devices x "
             f"{trainer.accumulate_grad_batches} micro-batches. Use {nearest}."
         )
+    _check_norm_batch(config, hardware, batch // chunks)
     if config.average.decay and hardware.precision in ("bf16-true", "16-true"):
         raise CifarLabError(
             f"In {hardware.precision}, the small updates of average.decay would round to nothing. "
@@ -149,6 +150,24 @@ def check_settings(config: Config, hardware: Hardware) -> None:
             )
     elif optimizer.name in ("sgd", "muon") and optimizer.nesterov and optimizer.momentum == 0:
         raise CifarLabError("optimizer.nesterov=true needs optimizer.momentum above 0.")
+
+
+def _check_norm_batch(config: Config, hardware: Hardware, micro_batch: int) -> None:
+    size = config.model.norm_batch
+    if size and config.trainer.sync_batchnorm:
+        raise CifarLabError(
+            "trainer.sync_batchnorm would join model.norm_batch's groups. Drop one."
+        )
+    if size and hardware.workers > 1:
+        raise CifarLabError(
+            "model.norm_batch needs steps that follow each other, and Hogwild's overlap. "
+            "Use trainer.strategy=ddp."
+        )
+    if size and micro_batch % size:
+        raise CifarLabError(
+            f"model.norm_batch={size} does not divide the micro-batch of {micro_batch}. Use fewer "
+            f"devices or micro-batches, or model.norm_batch={math.gcd(size, micro_batch)}."
+        )
 
 
 def lr_scale(config: Config) -> float:

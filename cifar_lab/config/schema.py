@@ -40,6 +40,8 @@ class ModelConfig(Component):
     """Import path of the class or function that builds the network."""
     gradient_checkpointing: bool = False
     """Recompute each block in the backward pass instead of storing its activations."""
+    norm_batch: Count | None = None
+    """Images in each of BatchNorm's groups, whatever the split; null for the micro-batch."""
 
 
 class ModuleConfig(Component):

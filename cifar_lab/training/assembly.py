@@ -167,6 +167,7 @@ def _keywords(config: Config, classes: int, given: Mapping[str, Any]) -> dict[st
         "tta": config.evaluation.tta,
         "tta_margin": config.evaluation.tta_margin,
         "gradient_clipping": clipping if trainer.gradient_clip_val else None,
+        "norm_batch": config.model.norm_batch,
         "seed": config.seed,
     }
     if "loss" not in given:

@@ -17,6 +17,7 @@ from cifar_lab.config.schema import Config, OptimizerConfig, SchedulerConfig, Vi
 from cifar_lab.data.batch import Batch
 from cifar_lab.data.module import ImageDataModule
 from cifar_lab.data.randomness import seed_generators, seed_of
+from cifar_lab.models.norm_groups import InGroups, NormGroups
 from cifar_lab.optim.average import update_average
 from cifar_lab.optim.build import build_optimizer
 from cifar_lab.optim.scheduler import StepScheduler, build_scheduler
@@ -45,6 +46,7 @@ class Classifier(LightningModule):
         tta: Views = "none",
         tta_margin: float = 0.5,
         gradient_clipping: tuple[float, str] | None = None,
+        norm_batch: int | None = None,
         channels_last: bool = False,
         seed: int | None = None,
     ) -> None:
@@ -68,6 +70,7 @@ class Classifier(LightningModule):
         self._average_decay, self._gradient_clipping = average_decay, gradient_clipping
         self._views, self._seed = (tta, tta_margin), seed
         self._evaluation = Evaluation()
+        self._norm_groups = NormGroups(norm_batch) if norm_batch else None
         self._step_under_way: tuple[int, int] | None = None
         """The run's step, and this process's count of updates before it."""
         self._next_step: int | None = None
@@ -102,6 +105,8 @@ class Classifier(LightningModule):
     def forward(self, images: Tensor) -> Tensor:
         """The logits of normalised images; in eval mode by the averaged weights, if any."""
         network = self.network if self.training or self.average is None else self.average
+        if self.training and self._norm_groups:
+            network = InGroups(network, self._norm_groups)
         return self.call_network(network, images)
 
     def compute_loss(self, logits: Tensor, batch: Batch) -> Tensor:
@@ -177,7 +182,7 @@ class Classifier(LightningModule):
     def lr_scheduler_step(self, scheduler: Any, metric: Any) -> None:
         if isinstance(scheduler, StepScheduler):
             # Before the callbacks, which may save. They still see the step's own learning rate.
-            self._update_average()
+            self._after_update()
         else:  # from a subclass's own configure_optimizers
             super().lr_scheduler_step(scheduler, metric)
 
@@ -208,6 +213,8 @@ class Classifier(LightningModule):
         if place is not None and place.is_idle:
             return
         step = self.trainer.global_step if place is None else place.step
+        if self._norm_groups and not self._step_under_way:
+            self._norm_groups.start_step()
         self._step_under_way = (step, self.trainer.global_step)
         self._advance_schedule(step)
         if self._seed is not None:
@@ -217,7 +224,7 @@ class Classifier(LightningModule):
 
     def finish_step(self) -> None:
         """After an update, move the average and the schedule; after validation, tell the latter."""
-        self._update_average()
+        self._after_update()
         if self._next_step is not None:
             self._advance_schedule(self._next_step)
             self._next_step = None
@@ -245,11 +252,13 @@ class Classifier(LightningModule):
             "needs_module": self.changed_network or type(self).forward is not Classifier.forward,
         }
 
-    def _update_average(self) -> None:
-        """Once for each update."""
+    def _after_update(self) -> None:
+        """Move the running statistics and the average, once for each update."""
         if self._step_under_way and self.trainer.global_step > self._step_under_way[1]:
             step, self._step_under_way = self._step_under_way[0], None
             self._next_step = step + 1
+            if self._norm_groups:
+                self._norm_groups.finish_step(self.network, self.trainer.strategy.reduce)
             if self.average is not None:
                 update_average(self.average, self.network, self._average_decay, step)
 

@@ -40,6 +40,7 @@ def plan_text(prepared: PreparedRun, size: Size, directory: Path | None) -> str:
     plan, config, hardware = prepared.plan, prepared.config, prepared.plan.hardware
     arguments = _arguments(config.model)
     arguments += ["gradient checkpointing"] * config.model.gradient_checkpointing
+    arguments += [f"BatchNorm in groups of {n}" for n in [config.model.norm_batch] if n]
     width = hardware.bytes_per_weight
     kept = {
         "parameters": size.parameters * (2 if config.average.decay else 1),

@@ -38,7 +38,7 @@ def check_network(network: nn.Module, plan: Plan, classes: int) -> None:
     name = plan.config.model.target
     if not any(parameter.requires_grad for parameter in network.parameters()):
         raise CifarLabError(f"{name} has no parameters to train. Choose another model.")
-    count = min(2, plan.micro_batch)
+    count = min(2, plan.config.model.norm_batch or plan.micro_batch)
     for side in sorted({SIDE, *plan.config.data.augment.resolutions}, reverse=True):
         try:
             with torch.no_grad(), keeping_random_states():
@@ -48,7 +48,7 @@ def check_network(network: nn.Module, plan: Plan, classes: int) -> None:
             if side != SIDE:
                 remedy = f"Remove {side} from data.augment.resolutions"
             elif count == 1:
-                remedy += ", or a larger micro-batch"
+                remedy += ", or a larger micro-batch and model.norm_batch"
             raise CifarLabError(
                 f"{name} cannot take {count} x 3 x {side} x {side} images: {error}. {remedy}."
             ) from error

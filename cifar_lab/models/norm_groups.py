@@ -1,0 +1,66 @@
+"""BatchNorm over groups of a fixed size (Hoffer and others' ghost batches), for any network.
+
+Each group is a forward pass of its own, from the buffers that the step began with. The buffers then
+move once, by the mean of what the groups would have done to them. So no split of a step changes
+either the statistics or their running averages.
+"""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _NormBase
+
+
+class NormGroups:
+    def __init__(self, size: int) -> None:
+        self.size = size
+        self._changes: list[list[Tensor]] = []
+        """For each group of this step, its change to each buffer. dp's threads add to it."""
+
+    def start_step(self) -> None:
+        self._changes.clear()
+
+    def run(self, network: nn.Module, images: Tensor) -> Tensor:
+        return torch.cat([self._run_group(network, group) for group in images.split(self.size)])
+
+    def finish_step(self, network: nn.Module, mean_of_ranks: Callable[[Tensor], Tensor]) -> None:
+        buffers = _buffers(network)
+        if not (buffers and self._changes):
+            return
+        by_group = [_flat(changes).to(buffers[0].device) for changes in self._changes]
+        mean = mean_of_ranks(torch.stack(by_group).mean(0))
+        for buffer, change in zip(buffers, mean.split([b.numel() for b in buffers]), strict=True):
+            change = change if buffer.is_floating_point() else change.round()  # a count of batches
+            buffer.add_(change.view(buffer.shape).to(buffer.dtype))
+        self._changes.clear()
+
+    def _run_group(self, network: nn.Module, images: Tensor) -> Tensor:
+        before = [buffer.clone() for buffer in _buffers(network)]
+        logits: Tensor = network(images)
+        if after := _buffers(network):
+            self._changes.append(list(torch._foreach_sub(after, before)))
+            torch._foreach_copy_(after, before)
+        return logits
+
+
+class InGroups(nn.Module):
+    """A module, so that dp can put a copy on each device."""
+
+    def __init__(self, network: nn.Module, groups: NormGroups) -> None:
+        super().__init__()
+        self.network, self.groups = network, groups
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.groups.run(self.network, images)
+
+
+def _buffers(network: nn.Module) -> list[Tensor]:
+    # Through .data: putting them back must not count as a change to a tensor saved for backward.
+    norms = (module for module in network.modules() if isinstance(module, _NormBase))
+    return [buffer.data for norm in norms for buffer in norm.buffers(recurse=False)]
+
+
+def _flat(tensors: list[Tensor]) -> Tensor:
+    flat = torch.cat([tensor.flatten() for tensor in tensors])
+    return flat if flat.dtype == torch.float64 else flat.float()

@@ -1,0 +1,73 @@
+import copy
+
+import pytest
+import torch
+from torch import nn
+
+from cifar_lab.errors import CifarLabError, Interrupted
+from cifar_lab.models.norm_groups import NormGroups
+from tests.helpers import largest_gap, plan_for, probe, resume, train, weights_of
+
+RESNET = (
+    "model=resnet20", "optimizer=sgd", "optimizer.lr=0.05", "trainer.max_steps=3",
+    "data.batch_size=12", "average.decay=0.5", "trainer.precision=64",
+    "trainer.limit_val_batches=0", "trainer.limit_test_batches=0",
+)  # fmt: skip
+GROUPED = (*RESNET, "model.norm_batch=2")
+
+
+@pytest.fixture(scope="module")
+def reference(tmp_path_factory):
+    return weights_of(train(tmp_path_factory.mktemp("reference"), *GROUPED).path)
+
+
+@pytest.mark.parametrize(
+    "split",
+    [
+        "trainer.devices=2 trainer.accumulate_grad_batches=3",
+        "trainer.devices=3",
+        "trainer.accumulate_grad_batches=2 model.gradient_checkpointing=true",
+        "trainer.strategy=dp trainer.devices=3",
+    ],
+)
+def test_every_split_gives_the_same_weights_and_buffers(tmp_path, reference, split):
+    train(tmp_path, *GROUPED, *split.split())
+    assert largest_gap(weights_of(tmp_path), reference) < 1e-9
+
+
+def test_a_resume_may_change_the_split(tmp_path, reference):
+    with pytest.raises(Interrupted):
+        train(tmp_path, *GROUPED, *probe("Signal", steps="[2]"))
+    resume(tmp_path, "trust_code=true", "trainer.accumulate_grad_batches=6")
+    assert largest_gap(weights_of(tmp_path), reference) < 1e-9
+
+
+def test_one_group_is_plain_batchnorm_and_smaller_ones_are_not(tmp_path, reference):
+    plain = weights_of(train(tmp_path / "plain", *RESNET).path)
+    whole = weights_of(train(tmp_path / "whole", *RESNET, "model.norm_batch=12").path)
+    assert largest_gap(whole, plain) < 1e-9
+    assert largest_gap(reference, plain) > 1e-3
+
+
+def test_the_running_statistics_move_once_by_the_mean_of_the_groups():
+    torch.manual_seed(0)
+    norm, features, groups = nn.BatchNorm1d(3, momentum=0.25), torch.randn(12, 3), NormGroups(4)
+    by_group = features.view(3, 4, 3)
+    expected = torch.cat([copy.deepcopy(norm)(group) for group in by_group])
+    torch.testing.assert_close(groups.run(norm, features), expected)
+    groups.finish_step(norm, lambda own: own)
+    torch.testing.assert_close(norm.running_mean, features.mean(0) / 4)
+    torch.testing.assert_close(norm.running_var, 0.75 + by_group.var(1).mean(0) / 4)
+    assert norm.num_batches_tracked == 1
+
+
+@pytest.mark.parametrize(
+    ("settings", "words"),
+    [
+        ("trainer.accumulate_grad_batches=8", "micro-batch of 16.*model.norm_batch=16"),
+        ("trainer.strategy=cpu-multiprocess trainer.devices=2", "Use trainer.strategy=ddp"),
+    ],
+)
+def test_a_split_that_would_break_a_group_is_refused(settings, words):
+    with pytest.raises(CifarLabError, match=words):
+        plan_for("model.norm_batch=32", *settings.split())
