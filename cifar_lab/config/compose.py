@@ -10,9 +10,11 @@ from typing import Any, Self, cast
 
 import hydra
 import yaml
+from hydra._internal.sources_registry import SourcesRegistry
 from hydra.core.config_store import ConfigStore
 from hydra.core.global_hydra import GlobalHydra
 from hydra.core.hydra_config import HydraConfig
+from hydra.core.plugins import Plugins
 from hydra.core.singleton import Singleton
 from hydra.core.utils import JobRuntime
 from hydra.errors import HydraException
@@ -23,11 +25,11 @@ from omegaconf.errors import OmegaConfBaseException
 from cifar_lab.config.choices import CONF_DIR, DEFAULT_GROUPS, GROUPS, choices_in
 from cifar_lab.config.inheritance import remove_null_entries, settle_targets
 from cifar_lab.config.layers import SCHEMA, Layer, compose_in_layers
-from cifar_lab.config.overrides import key_of, tidy
+from cifar_lab.config.overrides import key_of, literal, tidy
 from cifar_lab.config.saved import resumed_config
 from cifar_lab.config.schema import Config
 from cifar_lab.config.settings import differing_keys, flatten, is_under, parse_config
-from cifar_lab.config.user_files import UserFolderSource, as_experiment
+from cifar_lab.config.user_files import LimitedFileSource, UserFolderSource, as_experiment
 from cifar_lab.errors import CifarLabError, require_extra
 from cifar_lab.files import user_path
 
@@ -106,10 +108,14 @@ class ConfigLoader:
         callers: dict[type, Any] = {
             kind: singletons.pop(kind) for kind in kinds if kind in singletons
         }
+        Plugins.instance()  # its first use registers Hydra's own sources
+        sources = SourcesRegistry.instance().types
+        own_source, sources["file"] = sources["file"], LimitedFileSource
         try:
             hydra.initialize_config_dir(str(self.config_path.resolve()), "train", "1.3")
             yield GlobalHydra.instance()
         finally:
+            sources["file"] = own_source
             for kind in kinds:
                 singletons.pop(kind, None)
             singletons.update(callers)
@@ -229,7 +235,7 @@ def _escaped(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return list(map(_escaped, value))
     if isinstance(value, str | os.PathLike):
-        return re.sub(r"(\\*)\$\{", r"\1\1\\${", os.fspath(value))
+        return literal(value)
     return value
 
 
@@ -246,6 +252,6 @@ def _as_short_errors() -> Iterator[None]:
         # Hydra appends its search path, and OmegaConf its internal types.
         causes = [str(cause) for cause in (error, error.__cause__) if cause is not None]
         text = " ".join(re.split(r"Config search path|\n +full_key", c)[0].strip() for c in causes)
-        if isinstance(error, UnicodeError):
+        if isinstance(error, UnicodeError | yaml.reader.ReaderError):
             text = "a YAML file is not UTF-8. Save it as UTF-8."
         raise CifarLabError(f"Cannot compose the config: {text}") from error

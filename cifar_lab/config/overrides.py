@@ -1,5 +1,7 @@
 """Overrides as people type them, made into what Hydra's grammar needs."""
 
+import os
+import re
 import shlex
 from collections.abc import Callable
 
@@ -15,6 +17,11 @@ _PATH_KEYS = ("data.root", "resume", "init_from", "hydra.run.dir", "hydra.sweep.
 
 def key_of(override: str) -> str:
     return override.partition("=")[0].lstrip("+~")
+
+
+def literal(text: str | os.PathLike[str]) -> str:
+    """Spelled so that Hydra does not interpolate it."""
+    return re.sub(r"(\\*)\$\{", r"\1\1\\${", os.fspath(text))
 
 
 def parse(override: str) -> Override:

@@ -10,6 +10,7 @@ from cifar_lab.config.inheritance import name_of, remove_null_entries
 from cifar_lab.config.schema import Config
 from cifar_lab.config.settings import assign, flatten, parse_config, saved_settings
 from cifar_lab.config.trust import outside_code, require_own_code
+from cifar_lab.config.yaml_limits import LOADER, check_yaml
 from cifar_lab.errors import CifarLabError
 from cifar_lab.files import write_atomically
 
@@ -25,7 +26,8 @@ def read_settings(directory: Path) -> dict[str, Any]:
     """Read config.yaml as data alone: no tags, and no interpolation."""
     path = directory / CONFIG_FILE
     try:
-        settings = yaml.load(path.read_bytes(), getattr(yaml, "CSafeLoader", yaml.SafeLoader))
+        check_yaml(path)
+        settings = yaml.load(path.read_bytes(), LOADER)
     except (FileNotFoundError, NotADirectoryError):
         raise CifarLabError(
             f"{directory} is not a run directory: it has no {CONFIG_FILE}. Check the path."

@@ -21,12 +21,23 @@ from cifar_lab.config.choices import (
 )
 from cifar_lab.config.schema import Config
 from cifar_lab.config.settings import schema_fields
+from cifar_lab.config.yaml_limits import check_yaml
 from cifar_lab.errors import CifarLabError, did_you_mean
 
 _KEYED_BY_SETTINGS = ("search.space", "hydra.sweeper.params")
 _SECTIONS = {key.rpartition(".")[0] for key, _ in schema_fields()} | {
     "metrics", "data.augment.transforms", "trainer.callbacks", "hydra", "hydra.sweeper",
 }  # fmt: skip
+
+
+class LimitedFileSource(FileConfigSource):
+    """In place of Hydra's own source, for `--config-path` and `hydra.searchpath`."""
+
+    def load_config(self, config_path: str) -> ConfigResult:
+        file = Path(self.path, self._normalize_file_name(config_path))
+        if not file.is_relative_to(CONF_DIR) and file.is_file():
+            check_yaml(file)
+        return super().load_config(config_path)
 
 
 class UserFolderSource(FileConfigSource):
@@ -41,6 +52,7 @@ class UserFolderSource(FileConfigSource):
 
     def load_config(self, config_path: str) -> ConfigResult:
         file = self._file(config_path) or Path(self.path, config_path)
+        check_yaml(file)
         text = file.read_text("utf-8-sig")
         if not text.strip():
             raise CifarLabError(f"{file} is empty. Write its settings into it.")

@@ -1,0 +1,41 @@
+import pytest
+
+from cifar_lab.config.compose import ConfigLoader, compose
+from cifar_lab.config.saved import read_settings
+from cifar_lab.errors import CifarLabError
+
+
+def chained(count, value):
+    lines = [f"a{n}: &a{n} {value.format(f'*a{n - 1}')}" for n in range(1, count)]
+    return "\n".join(["a0: &a0 1", *lines])
+
+
+HOSTILE = {
+    "nested": ("a: " + "[" * 3000 + "]" * 3000, "32 levels"),
+    "nested by aliases": (chained(100, "[{}]"), "32 levels"),
+    "holding itself": ("a: &loop [*loop]", "&loop holds itself"),
+    "multiplied": (chained(12, "[" + "{0}, " * 9 + "{0}]"), "20,000 values"),
+    "large": ("#" * 2**21, "1 MB"),
+}
+READERS = {
+    "experiment": lambda folder: compose("+experiment=config", config_dir=folder.parent),
+    "main config": lambda folder: ConfigLoader(config_path=folder).compose([]),
+    "saved run": read_settings,
+}
+
+
+@pytest.mark.parametrize("reader", READERS)
+@pytest.mark.parametrize("kind", HOSTILE)
+def test_yaml_past_a_limit_is_refused(tmp_path, kind, reader):
+    text, words = HOSTILE[kind]
+    (folder := tmp_path / "experiment").mkdir()
+    (folder / "config.yaml").write_text(text)
+    with pytest.raises(CifarLabError, match=words):
+        READERS[reader](folder)
+
+
+def test_ordinary_anchors_work(tmp_path):
+    (tmp_path / "experiment").mkdir()
+    text = "optimizer:\n  biases: &rates {lr: 0.5}\n  matrices: *rates\n"
+    (tmp_path / "experiment" / "own.yaml").write_text(text)
+    assert compose("+experiment=own", config_dir=tmp_path).optimizer.matrices.lr == 0.5
