@@ -1,4 +1,7 @@
-PYTHON ?= python3
+# A Python that Hydra and torch support, unless PYTHON names one.
+IS_SUPPORTED := -c 'import sys; sys.exit(not (3, 11) <= sys.version_info < (3, 14))'
+PYTHON ?= $(shell for name in python3 python3.13 python3.12 python3.11; do \
+	$$name $(IS_SUPPORTED) 2> /dev/null && echo $$name && break; done)
 BIN := .venv/bin
 
 .PHONY: demo test smoke lint notebook docs
@@ -26,6 +29,8 @@ docs: .venv/.base
 	$(BIN)/python docs/make_settings.py > docs/settings.md
 
 $(BIN)/python:
+	@$(or $(PYTHON),false) $(IS_SUPPORTED) 2> /dev/null || { echo "cifar_lab needs Python 3.11, \
+	3.12 or 3.13. Install one, or name it: make PYTHON=/path/to/python3.13" >&2; exit 1; }
 	$(PYTHON) -m venv .venv
 
 .venv/.base: pyproject.toml | $(BIN)/python

@@ -26,7 +26,7 @@ RECIPE = (
     "trainer.threads=1", "trainer.max_epochs=-1", "trainer.log_every_n_steps=1",
     "trainer.checkpoint_every_seconds=0", "average.decay=0.9",
 )  # fmt: skip
-BLOWS = ("SIGTERM", "SIGINT", "SIGKILL", "SIGKILL during a save")
+BLOWS = ("SIGTERM", "SIGINT", "SIGHUP", "SIGUSR1", "SIGUSR2", "SIGKILL", "SIGKILL during a save")
 _PATIENCE_SECONDS = 300
 
 

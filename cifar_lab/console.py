@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from datetime import datetime
 from pathlib import Path
+from typing import IO, Any, cast
 
 from rich.console import Console
 from rich.progress import Progress, ProgressColumn
@@ -16,10 +17,31 @@ from cifar_lab.errors import CifarLabError, Interrupted
 from cifar_lab.files import writing
 
 
+class _Lossy:
+    """A run must go on and save when its terminal, its pipe or its output's disk is gone."""
+
+    def __init__(self, stream: IO[str]) -> None:
+        self._stream = stream
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    def write(self, text: str) -> None:
+        try:
+            self._stream.write(text)
+            self._stream.flush()
+        except OSError:
+            _discard_output()
+
+
 class _Terminal(Console):
-    def on_broken_pipe(self) -> None:
-        """Ctrl-C also ends a `tee` that reads us, and the run must still save and exit as usual."""
-        _discard_output()
+    @property
+    def file(self) -> IO[str]:
+        return cast(IO[str], _Lossy(super().file))
+
+    @file.setter
+    def file(self, stream: IO[str]) -> None:
+        self._file = stream
 
 
 def _discard_output() -> None:
@@ -36,6 +58,16 @@ _log_files: list[Path] = []
 def say(text: str, style: str | None = None) -> None:
     terminal.print(text, style=style)
     log(text)
+
+
+def answer(text: str) -> None:
+    """Print what a command was run for. Unlike what it says on the way, this must arrive."""
+    try:
+        print(text, flush=True)
+    except OSError as error:
+        _discard_output()
+        if not isinstance(error, BrokenPipeError):  # a reader such as `head` has seen enough
+            raise CifarLabError(f"Cannot write the output: {error.strerror}.") from None
 
 
 def notice(text: str) -> None:

@@ -21,7 +21,7 @@ def main() -> None:
         model = load_model(options.run, options.weights, options.trust_code)
         metrics = own_metrics(model, options.trust_code)
         predictions = evaluate(model, options.data, options.tta, options.whole)
-        console.say(evaluation_text(predictions, metrics))
+        console.answer(evaluation_text(predictions, metrics))
 
 
 if __name__ == "__main__":

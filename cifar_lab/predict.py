@@ -28,7 +28,7 @@ def main() -> None:
         console.complain(str(error))
 
     def print_row(row: Iterable[object]) -> None:
-        print(*row, sep="\t")
+        console.answer("\t".join(map(str, row)))
 
     with console.short_errors():
         from cifar_lab.inference.labelling import label_files

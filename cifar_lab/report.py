@@ -23,7 +23,7 @@ def main() -> None:
     options = parser.parse_args()
     with console.short_errors():
         comparison = compare(load_runs(*options.paths), options.metric, options.baseline)
-        console.say(as_text(comparison))
+        console.answer(as_text(comparison))
         for path, write in ((options.csv, write_csv), (options.html, write_html)):
             if path:
                 write(comparison, path)

@@ -11,6 +11,7 @@ from typing import Literal
 import psutil
 import torch
 
+from cifar_lab.config.gpus import gpu_count, gpu_problem, hide_broken_gpus
 from cifar_lab.config.schema import TrainerConfig
 from cifar_lab.console import plural
 from cifar_lab.errors import CifarLabError
@@ -69,7 +70,12 @@ def resolve_hardware(trainer: TrainerConfig) -> Hardware:
     wants_gpu = trainer.accelerator in ("gpu", "cuda")
     if hogwild and wants_gpu:
         raise CifarLabError("trainer.strategy=cpu-multiprocess runs on CPUs. For GPUs, use ddp.")
-    on_gpu = wants_gpu or (trainer.accelerator == "auto" and not hogwild and gpu_count() > 0)
+    hide_broken_gpus()
+    takes_gpu = trainer.accelerator != "cpu" and not hogwild
+    problem = gpu_problem() if takes_gpu else None
+    if problem and wants_gpu:
+        raise CifarLabError(f"No GPU can be used: {problem}.")
+    on_gpu = wants_gpu or (takes_gpu and gpu_count() > 0)
     gpus = choose_gpus(trainer, gpu_count()) if on_gpu else ()
     devices = len(gpus) or _cpu_processes(trainer)
     strategy = trainer.strategy
@@ -100,6 +106,8 @@ def resolve_hardware(trainer: TrainerConfig) -> Hardware:
     winograd = winograd and precision == "32-true"
     if winograd and not has_compiler():
         winograd, notices = False, (*notices, _NO_COMPILER)
+    if problem:
+        notices += (f"The run is on the CPU, because {problem}.",)
     several = devices * trainer.num_nodes > 1
     return Hardware(
         gpus=gpus,
@@ -113,10 +121,6 @@ def resolve_hardware(trainer: TrainerConfig) -> Hardware:
         winograd=winograd,
         compile=compiles,
     )
-
-
-def gpu_count() -> int:
-    return torch.cuda.device_count() if torch.cuda.is_available() else 0
 
 
 def choose_gpus(trainer: TrainerConfig, present: int) -> tuple[int, ...]:

@@ -8,14 +8,17 @@ import gc
 import os
 import signal
 
+from cifar_lab.parallel.signals import STOP_SIGNALS
 
-def _handle_stop_signals(handler: signal.Handlers) -> None:
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, handler)
+_INHERITED = {number: signal.signal(number, signal.SIG_IGN) for number in STOP_SIGNALS}
 
 
-_handle_stop_signals(signal.SIG_IGN)
-os.register_at_fork(after_in_child=lambda: _handle_stop_signals(signal.SIG_DFL))
+def _restore_signals() -> None:
+    for number, handler in _INHERITED.items():
+        signal.signal(number, signal.SIG_IGN if handler == signal.SIG_IGN else signal.SIG_DFL)
+
+
+os.register_at_fork(after_in_child=_restore_signals)
 # Should an import ask about CUDA, it must not start the driver, which does not survive a fork.
 os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
 gc.disable()  # it would only slow the imports that follow

@@ -6,6 +6,7 @@ imported the libraries and computed nothing. Ranks and sweep jobs so share one s
 
 import multiprocessing
 import multiprocessing.forkserver
+import multiprocessing.util
 import os
 import pickle
 import signal
@@ -21,7 +22,7 @@ from typing import Any
 from cifar_lab.errors import CifarLabError, Interrupted
 from cifar_lab.files import writing
 from cifar_lab.parallel.child import Order, serve
-from cifar_lab.parallel.signals import StopRequest
+from cifar_lab.parallel.signals import STOP_SIGNALS, StopRequest
 
 POLL_SECONDS = 0.05
 MEMORY_ADVICE = (
@@ -35,8 +36,20 @@ _CONTEXT: Any = multiprocessing.get_context("forkserver" if sys.platform == "lin
 def start_importing(module: str) -> None:
     """Have `module` imported in the background, for children that are started later."""
     if _CONTEXT.get_start_method() == "forkserver":
+        _find_room_for_socket()
         _CONTEXT.set_forkserver_preload(["cifar_lab.parallel.forkserver", module])
         multiprocessing.forkserver.ensure_running()
+
+
+def _find_room_for_socket() -> None:
+    """A socket's path may have 107 bytes, and multiprocessing adds 32 to the temporary folder."""
+    usual = tempfile.gettempdir()
+    if len(os.fsencode(usual)) > 70:
+        tempfile.tempdir = "/tmp"
+        try:
+            multiprocessing.util.get_temp_dir()  # it keeps its first answer
+        finally:
+            tempfile.tempdir = usual
 
 
 class Child:
@@ -77,7 +90,7 @@ class Child:
         with suppress(OSError, EOFError, pickle.UnpicklingError):
             return pickle.loads(self._outcome.read_bytes())  # from our child, in a private folder
         code = self.exit_code or 0
-        if -code in (signal.SIGINT, signal.SIGTERM):  # before it could install its handlers
+        if -code in STOP_SIGNALS:  # before it could install its handlers
             return 0.0, Interrupted(-code)
         if code >= 0:
             return 0.0, CifarLabError(f"{self.name} exited with status {code} and no message.")

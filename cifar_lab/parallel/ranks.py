@@ -1,6 +1,7 @@
 """How the processes of a run talk to each other, apart from gradients."""
 
 import os
+import re
 import socket
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -82,8 +83,13 @@ def join_ranks(rank_info: RankInfo, hardware: Hardware, config: DdpConfig) -> It
         failed = False
         try:
             yield RankGroup(rank_info.rank, size, group)
-        except Exception:
+        except Exception as error:
             failed = True
+            if isinstance(error, RuntimeError) and re.search(r"gloo.*Timed out", str(error)):
+                raise CifarLabError(
+                    f"Rank {rank_info.rank} waited {config.timeout_seconds:g} s for another, which "
+                    "is stopped or stuck. If it is merely slow, raise trainer.ddp.timeout_seconds."
+                ) from error
             raise
         finally:
             # Closing would make the other ranks fail before this one's error is on record.

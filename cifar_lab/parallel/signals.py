@@ -1,4 +1,4 @@
-"""Ctrl-C and SIGTERM as a request to stop at the next safe point."""
+"""Ctrl-C, SIGTERM, a hang-up and Slurm's warnings as a request to stop at the next safe point."""
 
 import signal
 import threading
@@ -8,7 +8,9 @@ from types import FrameType
 
 from cifar_lab.errors import Interrupted
 
-_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+_NAMES = ("SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2")
+STOP_SIGNALS = tuple(getattr(signal, name) for name in _NAMES if hasattr(signal, name))
+_ALWAYS_HEARD = (signal.SIGINT, signal.SIGTERM)
 
 
 class StopRequest:
@@ -19,23 +21,31 @@ class StopRequest:
 
     def install(self) -> None:
         if threading.current_thread() is threading.main_thread():
-            for number in _STOP_SIGNALS:
-                signal.signal(number, self._receive)
+            for number in STOP_SIGNALS:
+                # nohup's wish stands.
+                if number in _ALWAYS_HEARD or signal.getsignal(number) != signal.SIG_IGN:
+                    signal.signal(number, self._receive)
 
     def check(self) -> None:
         if self.signal_number:
             raise Interrupted(self.signal_number)
 
     @contextmanager
-    def listening(self) -> Iterator["StopRequest"]:
-        before = {number: signal.getsignal(number) for number in _STOP_SIGNALS}
-        self.install()
+    def listening(self, at_once: bool = True) -> Iterator["StopRequest"]:
+        """Unless `at_once`, it is up to the block to `install`."""
+        before = {number: signal.getsignal(number) for number in STOP_SIGNALS}
+        if at_once:
+            self.install()
         try:
             yield self
         finally:
             if threading.current_thread() is threading.main_thread():
                 for number, handler in before.items():
                     signal.signal(number, signal.SIG_DFL if handler is None else handler)
+                # The caller's own handler, such as submitit's that requeues, meets a saved run.
+                handler = before.get(self.signal_number)
+                if self.signal_number not in _ALWAYS_HEARD and callable(handler):
+                    handler(self.signal_number, None)
 
     def _receive(self, number: int, _frame: FrameType | None) -> None:
         if self.signal_number and number == signal.SIGINT and not self._supervised:

@@ -8,6 +8,7 @@ from omegaconf import OmegaConf
 
 from cifar_lab import console
 from cifar_lab.config.compose import ConfigLoader
+from cifar_lab.config.overrides import literal
 from cifar_lab.errors import CifarLabError, require_extra
 from cifar_lab.parallel.signals import StopRequest
 from cifar_lab.runs import Run
@@ -72,7 +73,7 @@ def sweep(loader: ConfigLoader, overrides: Sequence[str]) -> Path:
         finally:
             console.say(f"\n{_table(list(done.values()), with_test=not searches)}\n")
             if any(job.status != "finished" for job in done.values()):
-                again = shlex.quote(f"hydra.sweep.dir={path}")
+                again = shlex.quote(f"hydra.sweep.dir={literal(path)}")
                 console.say(f"To run the unfinished jobs, repeat the command with {again}")
     console.say(conclusion, style="bold")
     _fail_if_any(failed, len(done))

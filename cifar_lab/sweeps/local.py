@@ -59,7 +59,8 @@ def _share_of_machine(job: SweepJob, slot: int, at_once: int) -> dict[str, str]:
     if at_once == 1:
         return {}
     with quick_imports():
-        from cifar_lab.config.hardware import gpu_count, usable_cores
+        from cifar_lab.config.gpus import gpu_count
+        from cifar_lab.config.hardware import usable_cores
 
     trainer = job.config.trainer
     processes = trainer.devices if isinstance(trainer.devices, int) and trainer.devices > 0 else 1

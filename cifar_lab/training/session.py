@@ -13,6 +13,7 @@ from cifar_lab import console
 from cifar_lab.config.build import check_targets
 from cifar_lab.config.compose import Destination, default_run_dir
 from cifar_lab.config.hardware import Hardware, resolve_hardware
+from cifar_lab.config.overrides import literal
 from cifar_lab.config.saved import read_settings, write_settings
 from cifar_lab.config.schema import Config
 from cifar_lab.config.settings import idle_settings, with_settings
@@ -94,7 +95,7 @@ def _run(
 
         if stop is None:
             # A cluster's ranks listen once they train: waiting for a lost node must stay killable.
-            stop = StopRequest() if rank_info else stack.enter_context(StopRequest().listening())
+            stop = stack.enter_context(StopRequest().listening(at_once=rank_info is None))
         if rank_info is not None and not leads:
             with suppress(OutOfTime):
                 _train_here(prepared, destination.path, start.checkpoint, rank_info, stop)
@@ -201,7 +202,7 @@ def _recording_the_end(path: Path) -> Iterator[None]:
 def _resuming(path: Path) -> list[str]:
     """The user has just run this config's code, so the command that continues it trusts it."""
     has_own_code = any(outside_code(read_settings(path)))
-    return [f"resume={path.absolute()}", *["trust_code=true"] * has_own_code]
+    return [f"resume={literal(path.absolute())}", *["trust_code=true"] * has_own_code]
 
 
 def _train_here(

@@ -1,0 +1,116 @@
+"""What a run meets on other people's machines."""
+
+import os
+import shlex
+import shutil
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from cifar_lab.config.gpus import too_old
+from cifar_lab.errors import Interrupted
+from cifar_lab.runs import load_run
+from tests.helpers import MLP, ROOT, TINY, command, probe, resume, train
+
+OLD_DRIVER = """
+int cuDriverGetVersion(int *version) { *version = 12080; return 0; }
+int cuInit(unsigned flags) { return 0; }
+"""
+ONE_GPU = """
+int nvmlInit(void) { return 0; }
+int nvmlDeviceGetCount_v2(int *count) { *count = 1; return 0; }
+"""
+
+
+@pytest.mark.skipif(
+    not (shutil.which("cc") and (torch.version.cuda or "").startswith("13")),
+    reason="needs a C compiler, and a torch built for CUDA 13",
+)
+def test_with_an_old_driver_the_run_says_why_it_is_on_the_cpu(tmp_path):
+    for name, source in (("libcuda.so.1", OLD_DRIVER), ("libnvidia-ml.so.1", ONE_GPU)):
+        arguments = ["cc", "-shared", "-fPIC", "-x", "c", "-", "-o", tmp_path / name]
+        subprocess.run(arguments, input=source, text=True, check=True)
+    arguments = (*TINY, *MLP, "trainer.accelerator=auto", f"hydra.run.dir={tmp_path / 'run'}")
+    done = command("cifar_lab.train", *arguments, env={"LD_LIBRARY_PATH": str(tmp_path)})
+    assert (done.returncode, done.stderr) == (0, "")
+    assert "on the CPU, because the NVIDIA driver is too old" in done.stdout
+
+
+def test_a_gpu_older_than_torchs_kernels_is_named():
+    built_for = ["sm_75", "sm_90", "sm_100a", "compute_120"]
+    assert "sm_75 or later, and the GPU is sm_70" in too_old((7, 0), built_for)
+    assert too_old((7, 5), built_for) is too_old((13, 0), built_for) is None
+
+
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs /dev/full")
+def test_a_full_disk_under_the_output_fails_a_report_but_no_run(tmp_path):
+    def with_full_output(*arguments):
+        env = os.environ | {"TMPDIR": str(deep)}
+        with Path("/dev/full").open("w") as full:
+            options = {"stdout": full, "stderr": subprocess.PIPE, "text": True, "env": env}
+            return subprocess.run([sys.executable, "-m", *arguments], cwd=ROOT, **options)
+
+    (deep := tmp_path / ("too long for a socket " * 5)).mkdir()
+    sweep = tmp_path / "sweep"
+    trained = with_full_output("cifar_lab.train", "-m", *TINY, *MLP, f"hydra.sweep.dir={sweep}")
+    assert (trained.returncode, trained.stderr) == (0, "")
+    (log,) = sweep.glob("*/train.log")
+    assert "Test accuracy" in log.read_text()
+    reported = with_full_output("cifar_lab.report", sweep)
+    assert reported.returncode == 1
+    assert reported.stderr == "Error: Cannot write the output: No space left on device.\n"
+
+
+@pytest.fixture
+def handle():
+    before = {number: signal.getsignal(number) for number in (signal.SIGHUP, signal.SIGUSR2)}
+    yield signal.signal
+    for number, handler in before.items():
+        signal.signal(number, handler)
+
+
+def test_under_nohup_a_hang_up_stays_ignored(tmp_path, handle):
+    handle(signal.SIGHUP, signal.SIG_IGN)
+    done = train(tmp_path, *MLP, *probe("Signal", steps="[3]", name="SIGHUP"))
+    assert done.status == "finished"
+
+
+def test_the_callers_own_handler_is_called_once_the_run_is_saved(tmp_path, handle):
+    seen = []
+    handle(signal.SIGUSR2, lambda *_: seen.append(load_run(tmp_path).summary))
+    with pytest.raises(Interrupted):
+        train(tmp_path, *MLP, *probe("Signal", steps="[3]", name="SIGUSR2"))
+    assert [(summary["status"], summary["steps"]) for summary in seen] == [("interrupted", 3)]
+
+
+def test_the_printed_resume_command_works_under_a_folder_that_looks_like_a_variable(tmp_path):
+    directory = tmp_path / "${x}" / "run"
+    with pytest.raises(Interrupted):
+        train(directory, *MLP, *probe("Signal", steps="[3]"))
+    where, *others = shlex.split((directory / "train.log").read_text().splitlines()[-1])[5:]
+    assert resume(where.removeprefix("resume="), *others).path == directory
+    assert load_run(directory).status == "finished"
+
+
+def test_a_stopped_rank_ends_the_run_with_the_name_of_the_timeout(tmp_path):
+    stopped = probe("Signal", steps="[2]", name="SIGSTOP", rank=1)
+    settings = ("trainer.devices=2", "trainer.ddp.timeout_seconds=8", f"hydra.run.dir={tmp_path}")
+    done = command("cifar_lab.train", *TINY, *MLP, *stopped, *settings)
+    assert done.returncode == 1
+    assert done.stderr.startswith("Error: Rank 0 waited 8 s for another")
+    assert "trainer.ddp.timeout_seconds" in done.stderr
+
+
+def test_make_names_the_pythons_that_it_needs_before_it_makes_anything(tmp_path):
+    for name in ("Makefile", "pyproject.toml"):
+        shutil.copy(ROOT / name, tmp_path)
+    (old := tmp_path / "python3.9").write_text("#!/bin/sh\nexit 1\n")
+    old.chmod(0o755)
+    arguments = ["make", "demo", f"PYTHON={old}"]
+    done = subprocess.run(arguments, cwd=tmp_path, capture_output=True, text=True)
+    assert "needs Python 3.11, 3.12 or 3.13" in done.stderr
+    assert not (tmp_path / ".venv").exists()
