@@ -44,13 +44,32 @@ sprint90_ingredients:
   output: ''
 release:
   command: python -m benchmarks.release
-  output: ''
+  output: |
+    | Recipe | `71f279e` | This checkout | Ratio |
+    |---|---|---|---|
+    | `default` | 3,584.1 | 3,933.2 | 1.10 (0.86 to 1.25) |
+    | `resnet20` | 1,099.1 | 1,095.6 | 1.02 (0.88 to 1.13) |
+    | `fast90` | 3,448.1 | 4,409.2 | 1.25 (1.07 to 1.28) |
+    | `wrn` | 17.0 | 20.0 | 1.18 (1.06 to 1.36) |
 kernels:
   command: python -m benchmarks.kernels
-  output: ''
+  output: |
+    | Network | Batch | Kernels | torch | Ratio | torch, bf16 | Ratio | Faster setting |
+    |---|---|---|---|---|---|---|---|
+    | `simple_cnn` | 128 | 5,429.6 | 2,842.3 | 1.88 (1.85 to 1.97) | 5,140.6 | 1.07 (1.01 to 1.16) | `trainer.precision=32` |
+    | `resnet20` | 128 | 1,445.0 | 774.6 | 1.66 (1.53 to 1.96) | 1,319.9 | 1.09 (0.95 to 1.25) | `trainer.precision=32` |
+    | `layer10_cnn` | 64 | 511.5 | 198.7 | 2.39 (2.31 to 2.76) | 317.7 | 1.35 (1.24 to 1.84) | `trainer.precision=32` |
+    | `wrn` | 32 | 25.0 | 10.1 | 2.64 (1.93 to 2.72) | 18.8 | 1.47 (0.97 to 1.58) | `trainer.precision=32` |
+    | `fast90` | 192 | 4,138.6 | 1,811.0 | 2.27 (2.25 to 2.29) | 2,522.2 | 1.60 (1.58 to 1.72) | `trainer.precision=32` |
+    | `fast94` | 500 | 1,545.2 | 481.3 | 3.30 (3.13 to 3.42) | 765.6 | 2.14 (1.96 to 2.18) | `trainer.precision=32` |
 stock:
   command: python -m benchmarks.speed --models simple_cnn
-  output: ''
+  output: |
+    AMD EPYC (AVX512), 2 cores, tuned path in 32-true
+
+    | Model | Batch | Rounds | Stock | cifar_lab | Bare loop | To stock | To bare loop |
+    |---|---|---|---|---|---|---|---|
+    | `simple_cnn` | 128 | 15 | 1,261.3 | 3,697.2 | 3,934.4 | 2.90 (2.16 to 3.44) | 0.89 (0.77 to 1.14) |
 augmentation:
   command: python -m benchmarks.augmentation
   output: ''
