@@ -36,7 +36,7 @@ def runs_of(results: Results) -> pd.DataFrame:
 
 
 def current(runs: pd.DataFrame) -> dict[str, pd.DataFrame]:
-    """By recipe, quickest first. An earlier commit's runs stand in only where there are no others."""
+    """By recipe, quickest first. An earlier commit's runs stand in where there are no others."""
     groups = dict(iter(runs.groupby("Recipe")))
     names = [name for name in groups if "@" not in name or name.partition("@")[0] not in groups]
     return {name: groups[name] for name in sorted(names, key=lambda n: groups[n]["Seconds"].mean())}

@@ -23,6 +23,7 @@ class Target(NamedTuple):
 
 AVX2 = Target(8, 16, ("-mavx2", "-mfma"))
 AVX512 = Target(16, 32, ("-mavx512f", "-mavx512dq", "-mavx512vl", "-mfma"))
+HALF_AVX512 = AVX512._replace(lanes=8)
 NEON = Target(4, 32, ())
 
 
@@ -34,7 +35,7 @@ def targets() -> tuple[Target, ...]:
     if platform.machine() == "aarch64":
         return (NEON,)
     capability = torch.backends.cpu.get_cpu_capability()
-    return {"AVX2": (AVX2,), "AVX512": (AVX512, AVX2)}.get(capability, ())
+    return {"AVX2": (AVX2,), "AVX512": (AVX512, HALF_AVX512)}.get(capability, ())
 
 
 def target_for(*channels: int) -> Target | None:

@@ -11,6 +11,7 @@ LINE = 16  # floats in a cache line
 # Sizes of a layer's transformed filters, in floats. Small ones fit a core's own cache, so each
 # thread can have a gradient of its own. Large ones come from memory, so they must serve many rows.
 _SMALL_FILTERS, _LARGE_FILTERS = 2**17, 2**22
+_ALL_COPIES = 2**20  # a few threads can afford larger gradients of their own
 _ROWS, _MANY_ROWS = 64, 256
 # Measured costs, each as the extra size of a matrix product that would take as long.
 _FILTER_ROWS = 24
@@ -81,7 +82,8 @@ def lay_out(shape: Shape, tile: int, threads: int, backward: bool) -> Layout:
     down, across = (math.ceil(shape.computed(side) / tile) for side in (height, width))
     planes = point_count(tile, stride) ** 2
     filter_plane = _odd_lines((_lines(inputs) * LINE + 1) * (_lines(outputs) * LINE + 1))
-    teams = threads if planes * filter_plane <= _SMALL_FILTERS and images >= threads else 1
+    are_small = planes * filter_plane <= max(_SMALL_FILTERS, _ALL_COPIES // threads)
+    teams = threads if are_small and images >= threads else 1
     rows = _MANY_ROWS if planes * filter_plane > _LARGE_FILTERS else _ROWS
     most = max(math.ceil(rows / (down * across)), threads // teams)
     block = _even_share(math.ceil(images / teams), most)

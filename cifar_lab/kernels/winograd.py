@@ -29,8 +29,8 @@ def convolve(
 ) -> Tensor | None:
     """With the cheapest tile; None where torch should do it."""
     shape = _shape(images, weight, stride, pool)
-    target = target_for(shape.inputs, shape.outputs)
-    if not (target and (tile := best_tile(shape)) and _kernels(target, tile, stride)):
+    has_target = target_for(shape.inputs, shape.outputs)
+    if not (has_target and (tile := best_tile(shape)) and _kernels_for(shape, tile)):
         return None
     return winograd(images, weight, bias, stride, pool, tile)[0]
 
@@ -101,10 +101,18 @@ def _result_shapes(shape: Shape) -> tuple[tuple[int, ...], tuple[int, ...]]:
     return (shape.images, shape.outputs, height, width), (shape.images, words, shape.outputs)
 
 
+def _kernels_for(shape: Shape, tile: int) -> tuple[ctypes.CDLL, Any] | None:
+    # Planes are padded to whole lines, so only the transforms need vectors that the inputs fill.
+    narrow, wide = target_for(shape.inputs, shape.outputs), target_for(shape.outputs)
+    return _kernels(narrow, wide, tile, shape.stride) if narrow and wide else None
+
+
 @functools.cache
-def _kernels(target: Target, tile: int, stride: int) -> tuple[ctypes.CDLL, Any] | None:
-    kernels = library("winograd", target)
-    own = kernels and library("transforms", target, line_transforms(tile, stride))
+def _kernels(
+    narrow: Target, wide: Target, tile: int, stride: int
+) -> tuple[ctypes.CDLL, Any] | None:
+    kernels = library("winograd", wide)
+    own = kernels and library("transforms", narrow, line_transforms(tile, stride))
     if kernels is None or own is None:
         return None
     return kernels, ctypes.byref(ctypes.c_void_p.in_dll(own, "transforms"))
@@ -114,10 +122,9 @@ def _checked(
     images: Tensor, weight: Tensor, stride: int, pool: bool, tile: int
 ) -> tuple[Shape, ctypes.CDLL, Any]:
     shape = _shape(images, weight, stride, pool)
-    target = target_for(shape.inputs, shape.outputs)
     fits = weight.shape[1:] == (shape.inputs, 3, 3) and tile in TILES.get(stride, ())
     fits = fits and shape.inputs > 0 and not (pool and stride > 1) and all(_result_shapes(shape)[0])
-    kernels: Any = fits and target and _kernels(target, tile, stride)
+    kernels: Any = fits and _kernels_for(shape, tile)
     require(kernels, "winograd", images, weight)
     return shape, kernels[0], kernels[1]
 

@@ -93,7 +93,9 @@ def find_resume_point(directory: Path, prepared: PreparedRun) -> ResumePoint:
         )
     was, now = record["precision"], prepared.plan.hardware.precision
     if was != now:
-        notices.append(f"The precision changes from {was} to {now}. Set trainer.precision to choose.")
+        notices.append(
+            f"The precision changes from {was} to {now}. Set trainer.precision to choose."
+        )
     notices += _changed_callbacks(parse_config(record["config"]), prepared.config)
     notices.append(f"Resuming after step {steps_done:,} of {prepared.plan.steps:,}.")
     return ResumePoint(path, steps_done, False, tuple(damaged), tuple(notices))

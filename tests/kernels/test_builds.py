@@ -29,13 +29,22 @@ def assert_right_results(lanes):
         assert batch_norm_error(shape, inputs > 1, "silu" if outputs > 2 else "relu") < 1e-5
 
 
-@pytest.mark.parametrize("target", [AVX512, NEON], ids=["AVX-512", "NEON"])
+@pytest.mark.parametrize("target", [AVX2, AVX512, NEON], ids=["AVX2", "AVX-512", "NEON"])
 def test_other_widths_give_the_same_results(target, monkeypatch, unloaded, set_threads):
     if target not in targets():  # the compiler makes them of this CPU's instructions
         target = target._replace(flags=(*targets()[-1].flags, "-O0"))
     monkeypatch.setattr(compiler, "targets", lambda: (target,))
     set_threads(2)
     assert_right_results(target.lanes)
+
+
+@pytest.mark.parametrize("pool", [False, True])
+def test_inputs_may_fill_half_of_the_outputs_vectors(pool, monkeypatch, unloaded):
+    narrow = targets()[-1]
+    wide = narrow._replace(lanes=2 * narrow.lanes, flags=(*narrow.flags, "-O0"))
+    monkeypatch.setattr(compiler, "targets", lambda: (wide, narrow))
+    torch.manual_seed(0)
+    assert winograd_error((5, 3 * narrow.lanes, 10, 6), 2 * wide.lanes, tile=4, pool=pool) < 1e-5
 
 
 def test_clang_gives_the_same_results(monkeypatch, unloaded, set_threads):

@@ -55,7 +55,7 @@ def test_a_nan_shows_and_stays_in_its_image(pool):
     assert winograd_error((3, 8, 7, 7), 8, tile=4, pool=pool) < 1e-5  # nor in the scratch memory
 
 
-@pytest.mark.parametrize(("channels", "teams"), [(16, 3), (96, 1)])
+@pytest.mark.parametrize(("channels", "teams"), [(16, 3), (128, 1)])
 def test_results_repeat_bit_for_bit_on_several_threads(channels, teams, set_threads):
     set_threads(3)
     assert lay_out(Shape(37, channels, 9, 9, channels, 1, True), 4, 3, True).teams == teams

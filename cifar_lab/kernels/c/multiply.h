@@ -8,7 +8,7 @@
 
 typedef struct {
     long rows, columns, depth; /* rows go in pairs, so `a` must have room for an even number */
-    Matrix a, b, c;            /* a.row must be LINE */
+    Matrix a, b, c;            /* a.row must be LINE; b and c need room for whole vectors */
     bool transposed, add;      /* c = a b, or a' b; or c += the same */
 } Product;
 
@@ -61,7 +61,7 @@ INLINE void multiply_panel(int vectors, bool transposed, const Product *p, long 
 
 INLINE void multiply_panels(bool transposed, const Product *p) {
     for (long column = 0, vectors; column < p->columns; column += vectors * LANES) {
-        long left = (p->columns - column) / LANES;
+        long left = divide_up(p->columns - column, LANES);
         vectors = left >= PATCH_VECTORS ? PATCH_VECTORS : min(left, 2);
         if (vectors == 1) multiply_panel(1, transposed, p, column);
         else if (vectors == 2) multiply_panel(2, transposed, p, column);
