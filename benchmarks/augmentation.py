@@ -5,10 +5,10 @@ python -m benchmarks.augmentation
 
 import argparse
 import statistics
+import timeit
 
 import numpy as np
 
-from benchmarks.recipe import seconds
 from cifar_lab.config.compose import compose
 from cifar_lab.data.augment import AugmentedEpoch, StoredImages
 from cifar_lab.data.dataset import make_dataset
@@ -35,7 +35,7 @@ def images_per_second(extra: str, passes: int) -> float:
         for start in range(0, COUNT, BATCH):
             epoch.batch(start, start + BATCH)
 
-    return COUNT / statistics.median(seconds(one_pass) for _ in range(passes))
+    return COUNT / statistics.median(timeit.repeat(one_pass, repeat=passes, number=1))
 
 
 def main() -> None:

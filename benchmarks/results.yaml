@@ -2,7 +2,7 @@ sprint90:
   command: python -m benchmarks.recipe sprint90 fast90@71f279e fast90 --seeds 20 21 22 23 24 --earlier-runs 3
   output: ''
 sprint94:
-  command: python -m benchmarks.recipe sprint94 fast94@71f279e --seeds 20 21 22 --earlier-runs 1
+  command: python -m benchmarks.recipe sprint94 fast94@71f279e --seeds 20 21 22 --earlier-runs 2
   output: ''
 fast94:
   command: python -m benchmarks.recipe fast94@71f279e --seeds 10 11 12
@@ -74,7 +74,7 @@ augmentation:
   command: python -m benchmarks.augmentation
   output: ''
 memory:
-  command: python -m benchmarks.memory --steps 10 --bf16-steps 1 --test-batches 4
+  command: python -m benchmarks.memory --steps 10 --test-batches 4
   output: ''
 scaling:
   command: python -m benchmarks.scaling
