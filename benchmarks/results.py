@@ -16,7 +16,7 @@ import yaml
 
 FILE = Path(__file__).with_name("results.yaml")
 Results = dict[str, dict[str, str]]
-"""By name, a `command` and its `output`."""
+"""By name, a `command`, its `output`, and perhaps a `note` for the reader."""
 
 
 class _Dumper(yaml.SafeDumper):

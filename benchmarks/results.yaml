@@ -2,7 +2,7 @@ sprint90:
   command: python -m benchmarks.recipe sprint90 fast90@71f279e fast90 --seeds 20 21 22 23 24 --earlier-runs 3
   output: ''
 sprint94:
-  command: python -m benchmarks.recipe sprint94 fast94@71f279e --seeds 20 21 22 --earlier-runs 2
+  command: python -m benchmarks.recipe sprint94 fast94@71f279e --seeds 20 21 22 --earlier-runs 1
   output: ''
 fast94:
   command: python -m benchmarks.recipe fast94@71f279e --seeds 10 11 12
@@ -26,7 +26,7 @@ fast90_ingredients:
       'SGD for Muon, at the one rate tried: optimizer.name=sgd optimizer.lr=0.3 optimizer.weight_decay=1e-3' \
       'Full-size images, for about the same FLOPs: data.augment.resolutions=[32] trainer.max_epochs=4' \
       'Random flips for alternating ones: data.augment.flip=random'
-  note: Measured at commit 71f279e, whose kernels differ in rounding alone.
+  note: These were measured at commit 71f279e, whose kernels differ in rounding alone.
   output: |
     | Change | Overrides | Accuracy | Loss |
     |---|---|---|---|
@@ -97,6 +97,7 @@ focal:
     python -m cifar_lab.train -m +experiment=fast90 loss._target_=null,focal.focal_loss seed=0,1,2 \
       hydra.sweep.dir=outputs/focal > /dev/null
     python -m cifar_lab.report outputs/focal | head -5
+  note: This was measured on two AMD EPYC cores with AVX2, where the sweep took 15 minutes.
   output: |
     test_accuracy in % on CIFAR-10: means over seeds, with 95% intervals from Student's t.
 

@@ -103,7 +103,7 @@ def main() -> None:
         for kill in range(1, options.kills + 1):
             blow = dice.choice(BLOWS)
             strike(arguments, struck, blow, dice)
-            print(f"{kill}: {blow} near step {last_row(struck)}", flush=True)
+            print(f"{kill}: {blow} near step {last_row(struck)}", file=sys.stderr)
             arguments = [f"resume={struck}"]
         for command in (arguments, [*recipe, f"hydra.run.dir={calm}"]):
             process = start(command)

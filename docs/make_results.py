@@ -16,7 +16,7 @@ from benchmarks.results import Results, read
 from cifar_lab.runs.statistics import estimate
 
 ROOT = Path(__file__).resolve().parents[1]
-MACHINE = "two AMD EPYC cores in fp32"
+MACHINE = "two AMD EPYC cores with AVX-512"
 HEADLINE = ("sprint90", "sprint94", "default")
 _REGION = re.compile(r"(<!-- results: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
 _HEADING = re.compile(r"^# Measured:.*\n(?:#.*\n)*", re.MULTILINE)
@@ -138,7 +138,8 @@ def speed_plot(runs: pd.DataFrame) -> Figure:
 def _entry(result: dict[str, str]) -> str:
     command, output = result["command"].strip(), result["output"]
     shown = "" if "\n" in command else f"```sh\n{command}\n```\n\n"
-    return shown + (output if "|---|" in output else f"```text\n{output}```\n")
+    note = f"\n{result['note']}\n" if "note" in result else ""
+    return shown + (output if "|---|" in output else f"```text\n{output}```\n") + note
 
 
 def _table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:

@@ -1,6 +1,6 @@
 # @package _global_
-# Keller Jordan's airbench, made small: 90.11% with extra views and 89.02% without (5 seeds),
-# in 139 s on two AMD EPYC cores in fp32.
+# Keller Jordan's airbench, made small.
+# Measured:
 defaults:
   - override /model: speednet
   - override /optimizer: muon

@@ -1,6 +1,6 @@
 # @package _global_
-# fast90, wider and longer: 94.01% with extra views and 93.20% without (3 seeds),
-# in 799 s on two AMD EPYC cores in fp32.
+# fast90, wider and longer.
+# Measured:
 defaults:
   - fast90
 

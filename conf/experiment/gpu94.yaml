@@ -1,5 +1,6 @@
 # @package _global_
 # The record method for one GPU, after airbench, Hiverge and Fulcrum: few, large steps.
+# Measured:
 defaults:
   - fast90
 

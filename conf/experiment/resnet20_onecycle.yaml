@@ -1,6 +1,5 @@
 # @package _global_
-# ResNet-20 in 30 epochs of OneCycle: 90.56% (1 seed), in 60 min on two AMD EPYC cores in fp32
-# with trainer.winograd=false.
+# ResNet-20 in 30 epochs of OneCycle.
 defaults:
   - override /model: resnet20
   - override /optimizer: sgd

@@ -1,5 +1,6 @@
 # @package _global_
-# x
+# The quickest to 90% on a CPU: fast90 in fewer steps, with more of them on hard examples.
+# Measured:
 defaults:
   - fast90
 

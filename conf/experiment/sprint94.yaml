@@ -1,5 +1,6 @@
 # @package _global_
-# The shortest way to 94% on a CPU: gpu94's network and schedule, in more and smaller steps.
+# The quickest to 94% on a CPU: gpu94's network and schedule, in more and smaller steps.
+# Measured:
 defaults:
   - fast90
 
