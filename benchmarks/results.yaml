@@ -1,6 +1,21 @@
 sprint90:
   command: python -m benchmarks.recipe sprint90 fast90@71f279e fast90 --seeds 20 21 22 23 24 --earlier-runs 3
-  output: ''
+  output: |
+    | Recipe | Seed | One view | With TTA | Seconds | Off the clock | Peak GB |
+    |---|---|---|---|---|---|---|
+    | sprint90 | 20 | 89.34 | 90.69 | 71.2 | 9.6 | 1.41 |
+    | fast90@71f279e | 20 | 89.02 | 90.08 | 110.4 | 9.5 | 1.50 |
+    | fast90 | 20 | 89.01 | 90.39 | 80.2 | 6.3 | 1.41 |
+    | sprint90 | 21 | 88.98 | 90.74 | 60.3 | 7.2 | 1.41 |
+    | fast90@71f279e | 21 | 89.49 | 90.33 | 115.2 | 6.6 | 1.50 |
+    | fast90 | 21 | 88.83 | 89.77 | 80.0 | 8.7 | 1.60 |
+    | sprint90 | 22 | 89.33 | 91.00 | 65.0 | 8.6 | 1.41 |
+    | fast90@71f279e | 22 | 88.83 | 89.86 | 104.7 | 7.7 | 1.50 |
+    | fast90 | 22 | 88.78 | 90.03 | 83.0 | 7.7 | 1.41 |
+    | sprint90 | 23 | 89.03 | 90.28 | 59.4 | 7.2 | 1.41 |
+    | fast90 | 23 | 88.99 | 89.94 | 70.3 | 7.5 | 1.41 |
+    | sprint90 | 24 | 88.85 | 90.34 | 63.2 | 8.2 | 1.41 |
+    | fast90 | 24 | 89.58 | 90.47 | 86.9 | 6.2 | 1.47 |
 sprint94:
   command: python -m benchmarks.recipe sprint94 fast94@71f279e --seeds 20 21 22 --earlier-runs 1
   output: ''
