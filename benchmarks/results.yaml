@@ -18,7 +18,13 @@ sprint90:
     | fast90 | 24 | 89.58 | 90.47 | 86.9 | 6.2 | 1.47 |
 sprint94:
   command: python -m benchmarks.recipe sprint94 fast94@71f279e --seeds 20 21 22 --earlier-runs 1
-  output: ''
+  output: |
+    | Recipe | Seed | One view | With TTA | Seconds | Off the clock | Peak GB |
+    |---|---|---|---|---|---|---|
+    | sprint94 | 20 | 93.25 | 94.17 | 380.9 | 9.9 | 1.84 |
+    | fast94@71f279e | 20 | 92.98 | 94.07 | 1923.9 | 9.3 | 1.82 |
+    | sprint94 | 21 | 93.27 | 94.06 | 371.9 | 10.9 | 1.85 |
+    | sprint94 | 22 | 93.33 | 94.09 | 358.1 | 8.1 | 1.88 |
 fast94:
   command: python -m benchmarks.recipe fast94@71f279e --seeds 10 11 12
   note: Their times were not kept by seed.
