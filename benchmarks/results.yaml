@@ -36,7 +36,10 @@ fast94:
     | fast94@71f279e | 12 | 93.17 | 93.99 | | | |
 gpu94:
   command: python -m benchmarks.recipe gpu94 --seeds 20
-  output: ''
+  output: |
+    | Recipe | Seed | One view | With TTA | Seconds | Off the clock | Peak GB |
+    |---|---|---|---|---|---|---|
+    | gpu94 | 20 | 93.14 | 93.95 | 350.8 | 9.6 | 3.06 |
 default:
   command: python -m benchmarks.recipe default --seeds 20 21 22
   output: ''
