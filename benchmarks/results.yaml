@@ -42,7 +42,12 @@ gpu94:
     | gpu94 | 20 | 93.14 | 93.95 | 350.8 | 9.6 | 3.06 |
 default:
   command: python -m benchmarks.recipe default --seeds 20 21 22
-  output: ''
+  output: |
+    | Recipe | Seed | One view | With TTA | Seconds | Off the clock | Peak GB |
+    |---|---|---|---|---|---|---|
+    | default | 20 | 78.03 |  | 76.6 | 9.0 | 1.35 |
+    | default | 21 | 77.86 |  | 75.3 | 7.4 | 1.46 |
+    | default | 22 | 77.58 |  | 72.1 | 7.1 | 1.77 |
 fast90_ingredients:
   command: |
     python -m benchmarks.trial fast90 'None: ' 'Another seed: seed=101' \
