@@ -70,7 +70,12 @@ sprint90_ingredients:
     python -m benchmarks.trial sprint90 'None: ' \
       'No hard examples: data.hard_examples.passes=1' \
       "fast90's head: model.pooling=max loss.label_smoothing=0.2"
-  output: ''
+  output: |
+    | Change | Overrides | Accuracy | Loss |
+    |---|---|---|---|
+    | None |  | 88.94% | 0.332 |
+    | No hard examples | `data.hard_examples.passes=1` | 88.21% | 0.351 |
+    | fast90's head | `model.pooling=max loss.label_smoothing=0.2` | 89.40% | 0.333 |
 release:
   command: python -m benchmarks.release
   output: |
