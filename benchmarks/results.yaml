@@ -106,7 +106,16 @@ stock:
     | `simple_cnn` | 128 | 15 | 1,261.3 | 3,697.2 | 3,934.4 | 2.90 (2.16 to 3.44) | 0.89 (0.77 to 1.14) |
 augmentation:
   command: python -m benchmarks.augmentation
-  output: ''
+  output: |
+    | Crop, flip, normalisation, and | Images/s |
+    |---|---|
+    | nothing | 97,845 |
+    | `cutout=16` | 78,931 |
+    | `brightness=0.2 contrast=0.2` | 91,727 |
+    | `mixup=1` | 34,420 |
+    | `cutmix=1` | 46,081 |
+    | `policy=trivial` | 6,308 |
+    | `policy=rand` | 3,858 |
 memory:
   command: python -m benchmarks.memory --steps 10 --test-batches 4
   output: ''
