@@ -118,7 +118,16 @@ augmentation:
     | `policy=rand` | 3,858 |
 memory:
   command: python -m benchmarks.memory --steps 10 --test-batches 4
-  output: ''
+  output: |
+    | Setting | Activations | Fewer by | Peak memory | Images/s | Steps | Test accuracy |
+    |---|---|---|---|---|---|---|
+    | plain fp32 | 513.4 MB | 1.0x | 2,042 MB | 267.3 | 10 | 6.8% |
+    | checkpointing | 123.3 MB | 4.2x | 2,057 MB | 167.4 | 10 | 6.8% |
+    | 4 micro-batches | 128.4 MB | 4.0x | 1,597 MB | 203.9 | 10 | 16.2% |
+    | checkpointing, 4 micro-batches | 30.8 MB | 16.7x | 1,494 MB | 149.7 | 10 | 16.2% |
+    | plain fp32, `keep_memory=false` | 513.4 MB | 1.0x | 2,137 MB | 261.6 | 10 | 6.8% |
+    | bf16 | 333.0 MB | 1.5x | 1,580 MB | 99.4 | 10 | 10.4% |
+    | all three | 15.6 MB | 32.9x | 1,250 MB | 68.4 | 10 | 16.4% |
 scaling:
   command: python -m benchmarks.scaling
   output: ''
