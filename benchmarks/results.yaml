@@ -130,7 +130,12 @@ memory:
     | all three | 15.6 MB | 32.9x | 1,250 MB | 68.4 | 10 | 16.4% |
 scaling:
   command: python -m benchmarks.scaling
-  output: ''
+  output: |
+    | Processes | Images/s | To one process |
+    |---|---|---|
+    | 2 ddp ranks | 299.9 | 0.83 (0.73 to 0.92) |
+    | one process, 2 threads | 360.7 | 1.00 (1.00 to 1.00) |
+    | 2 Hogwild workers | 344.4 | 0.95 (0.83 to 1.08) |
 hogwild:
   command: |
     folder=$(mktemp -d)
