@@ -142,7 +142,16 @@ hogwild:
     python -m cifar_lab.train -m +experiment=hogwild trainer.max_epochs=1 seed=0,1,2 \
       trainer.share_optimizer_state=false,true hydra.sweep.dir=$folder > /dev/null
     python -m cifar_lab.report $folder
-  output: ''
+  output: |
+    test_accuracy in % on CIFAR-10: means over seeds, with 95% intervals from Student's t.
+
+    trainer.share_optimizer_state  n  mean   deviation  interval        difference  its interval    verdict
+    false                          3  59.24  0.48       58.06 to 60.42  -           -               baseline
+    true                           3  53.81  1.06       51.18 to 56.44  -5.43       -6.98 to -3.87  lower (3 pairs)
+
+    trainer.share_optimizer_state  precision  total s  epoch s  images/s  speed-up  peak memory  activations
+    false                          32-true    14.8     12.7     3,552     1.00      1.93 GB      38.7 MB
+    true                           32-true    15.3     13.0     3,468     0.98      1.95 GB      38.7 MB
 soak:
   command: python -m benchmarks.soak --kills 50
   output: ''
