@@ -5,7 +5,7 @@ import os
 import signal
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import datetime
 from pathlib import Path
 from typing import IO, Any, cast
@@ -31,7 +31,7 @@ class _Lossy:
             self._stream.write(text)
             self._stream.flush()
         except OSError:
-            _discard_output()
+            _drop_unwritten(self._stream)
 
 
 class _Terminal(Console):
@@ -44,8 +44,14 @@ class _Terminal(Console):
         self._file = stream
 
 
-def _discard_output() -> None:
-    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+def _drop_unwritten(stream: IO[str]) -> None:
+    """Python would fail on it again at exit. The stream stays, since a full disk may recover."""
+    with suppress(OSError), Path(os.devnull).open("w") as nowhere:
+        own = os.dup(number := stream.fileno())
+        os.dup2(nowhere.fileno(), number)
+        stream.flush()
+        os.dup2(own, number)
+        os.close(own)
 
 
 # Markup is off so that users' names and paths are printed as they are.
@@ -60,14 +66,16 @@ def say(text: str, style: str | None = None) -> None:
     log(text)
 
 
-def answer(text: str) -> None:
+def answer(text: str, is_last: bool = True) -> None:
     """Print what a command was run for. Unlike what it says on the way, this must arrive."""
     try:
         print(text, flush=True)
     except OSError as error:
-        _discard_output()
+        _drop_unwritten(sys.stdout)
         if not isinstance(error, BrokenPipeError):  # a reader such as `head` has seen enough
             raise CifarLabError(f"Cannot write the output: {error.strerror}.") from None
+        if not is_last:
+            raise
 
 
 def notice(text: str) -> None:
@@ -75,7 +83,7 @@ def notice(text: str) -> None:
 
 
 def complain(text: str) -> None:
-    print(f"Error: {text}", file=sys.stderr, flush=True)
+    _Lossy(sys.stderr).write(f"Error: {text}\n")
 
 
 def log(text: str) -> None:
@@ -130,7 +138,7 @@ def short_errors() -> Iterator[None]:
     except KeyboardInterrupt:
         sys.exit(128 + signal.SIGINT)
     except BrokenPipeError:  # the reader, such as `head`, has seen enough
-        _discard_output()
+        _drop_unwritten(sys.stdout)
         sys.exit(1)
 
 

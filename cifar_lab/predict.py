@@ -28,7 +28,7 @@ def main() -> None:
         console.complain(str(error))
 
     def print_row(row: Iterable[object]) -> None:
-        console.answer("\t".join(map(str, row)))
+        console.answer("\t".join(map(str, row)), is_last=False)
 
     with console.short_errors():
         from cifar_lab.inference.labelling import label_files

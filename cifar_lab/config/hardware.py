@@ -11,7 +11,7 @@ from typing import Literal
 import psutil
 import torch
 
-from cifar_lab.config.gpus import gpu_count, gpu_problem, hide_broken_gpus
+from cifar_lab.config.gpus import gpu_count, gpu_problem
 from cifar_lab.config.schema import TrainerConfig
 from cifar_lab.console import plural
 from cifar_lab.errors import CifarLabError
@@ -70,7 +70,6 @@ def resolve_hardware(trainer: TrainerConfig) -> Hardware:
     wants_gpu = trainer.accelerator in ("gpu", "cuda")
     if hogwild and wants_gpu:
         raise CifarLabError("trainer.strategy=cpu-multiprocess runs on CPUs. For GPUs, use ddp.")
-    hide_broken_gpus()
     takes_gpu = trainer.accelerator != "cpu" and not hogwild
     problem = gpu_problem() if takes_gpu else None
     if problem and wants_gpu:

@@ -1,5 +1,6 @@
 """A run's config.yaml, and the user's changes to it when the run is resumed."""
 
+import io
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -10,7 +11,7 @@ from cifar_lab.config.inheritance import name_of, remove_null_entries
 from cifar_lab.config.schema import Config
 from cifar_lab.config.settings import assign, flatten, parse_config, saved_settings
 from cifar_lab.config.trust import outside_code, require_own_code
-from cifar_lab.config.yaml_limits import LOADER, check_yaml
+from cifar_lab.config.yaml_limits import LOADER, check_yaml, check_yaml_stream
 from cifar_lab.errors import CifarLabError
 from cifar_lab.files import write_atomically
 
@@ -18,8 +19,15 @@ CONFIG_FILE = "config.yaml"
 
 
 def write_settings(directory: Path, config: Config) -> None:
-    text = yaml.safe_dump(saved_settings(config), sort_keys=False, allow_unicode=True)
-    write_atomically(directory / CONFIG_FILE, text.encode())
+    write_atomically(directory / CONFIG_FILE, _as_yaml(config))
+
+
+def check_readable_when_saved(config: Config) -> None:
+    check_yaml_stream(io.BytesIO(_as_yaml(config)), "The config")
+
+
+def _as_yaml(config: Config) -> bytes:
+    return yaml.safe_dump(saved_settings(config), sort_keys=False, allow_unicode=True).encode()
 
 
 def read_settings(directory: Path) -> dict[str, Any]:

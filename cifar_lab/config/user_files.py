@@ -40,6 +40,10 @@ class LimitedFileSource(FileConfigSource):
         return super().load_config(config_path)
 
 
+# A launcher pickles the registry, and Hydra then compares the sources' names with its own.
+LimitedFileSource.__name__ = FileConfigSource.__name__
+
+
 class UserFolderSource(FileConfigSource):
     """Hydra's source for the folder of `--config-dir`."""
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from pathlib import Path
+from typing import BinaryIO
 
 import yaml
 
@@ -12,14 +13,20 @@ LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 
 
 def check_yaml(file: Path) -> None:
+    with file.open("rb") as stream:
+        check_yaml_stream(stream, str(file))
+
+
+def check_yaml_stream(stream: BinaryIO, file: str) -> None:
     """Walk the parser's events, which neither recurses nor copies what an alias names."""
-    if file.stat().st_size > MAX_BYTES:
+    if len(stream.read(MAX_BYTES + 1)) > MAX_BYTES:
         raise CifarLabError(f"{file} is over the limit of 1 MB for a config. Check the path.")
+    stream.seek(0)
     total = 0
     anchored: dict[str, tuple[int, int]] = {}  # the number of values, and their depth
     opened: list[tuple[str | None, int]] = []  # the anchor, and the values before it
     deepest = [0]  # within the file, and within each open list or mapping
-    for event in _events(file):
+    for event in _events(stream, file):
         count, depth = 1, 0
         if isinstance(event, yaml.CollectionStartEvent):
             opened.append((event.anchor, total))
@@ -41,14 +48,14 @@ def check_yaml(file: Path) -> None:
             )
 
 
-def _events(file: Path) -> Iterator[yaml.Event]:
+def _events(stream: BinaryIO, file: str) -> Iterator[yaml.Event]:
     try:
-        yield from yaml.parse(file.read_bytes(), LOADER)
+        yield from yaml.parse(stream, LOADER)
     except yaml.YAMLError as error:
         if "nesting depth" in str(error):  # libyaml reads ahead, and meets its own limit first
             raise _too_deep(file) from None
         raise
 
 
-def _too_deep(file: Path) -> CifarLabError:
+def _too_deep(file: str) -> CifarLabError:
     return CifarLabError(f"{file} nests more than {MAX_DEPTH} levels deep. Flatten it.")

@@ -11,6 +11,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _NormBase
 
+from cifar_lab.errors import CifarLabError
+
 
 class NormGroups:
     def __init__(self, size: int) -> None:
@@ -26,8 +28,13 @@ class NormGroups:
 
     def finish_step(self, network: nn.Module, mean_of_ranks: Callable[[Tensor], Tensor]) -> None:
         buffers = _buffers(network)
-        if not (buffers and self._changes):
+        if not buffers:
             return
+        if not self._changes:
+            raise CifarLabError(
+                "model.norm_batch had no effect, as the module called self.network itself. "
+                "Call super().forward(images) instead, or drop the setting."
+            )
         by_group = [_flat(changes).to(buffers[0].device) for changes in self._changes]
         mean = mean_of_ranks(torch.stack(by_group).mean(0))
         for buffer, change in zip(buffers, mean.split([b.numel() for b in buffers]), strict=True):

@@ -216,6 +216,9 @@ def _cautions(groups: list[Group]) -> list[str]:
             str(asked) != "auto" and not used.startswith(str(asked))
             for asked, used in zip(runs["trainer.precision"], runs["precision"], strict=True)
         ),
+        "trainer.precision=auto differed between these runs, so they are grouped apart.": (
+            runs["precision"][runs["trainer.precision"] == "auto"].nunique() > 1
+        ),
         "Each interval is 95% on its own: of many comparisons, one in twenty misleads.": (
             len(groups) > 3 and any(len(group.rows) > 1 for group in groups)
         ),

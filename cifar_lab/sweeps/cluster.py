@@ -15,6 +15,7 @@ from cifar_lab import console
 from cifar_lab.config.compose import ConfigLoader
 from cifar_lab.config.settings import with_setting
 from cifar_lab.errors import CifarLabError, Interrupted
+from cifar_lab.parallel.signals import StopRequest
 from cifar_lab.sweeps.jobs import SweepJob, record_failure, run_job
 
 
@@ -32,7 +33,8 @@ def run_on_cluster(
     console.say(f"Launching {console.plural(len(jobs), 'job')}; their output is in {sweep_dir}")
     with loader.hydra() as hydra:
         context = HydraContext(hydra.config_loader(), Callbacks(tree))
-        launcher = Plugins.instance().instantiate_launcher(context, partial(_task, jobs), tree)
+        task = partial(_task, jobs, tasks == 1)
+        launcher = Plugins.instance().instantiate_launcher(context, task, tree)
         shared = list(tree.hydra.overrides.task)
         named = [[*shared, f"hydra.sweep.subdir='{job.directory.name}'"] for job in jobs]
         try:
@@ -45,10 +47,11 @@ def run_on_cluster(
     return [job for job in jobs if job.status != "finished"]
 
 
-def _task(jobs: Sequence[SweepJob], _config: DictConfig) -> None:
+def _task(jobs: Sequence[SweepJob], is_alone: bool, _config: DictConfig) -> None:
     job = jobs[HydraConfig.get().job.num]
     try:
-        run_job(None, job)
+        with StopRequest(defers_handlers=True).listening(at_once=is_alone) as stop:
+            run_job(stop, job)
     except Interrupted:
         pass  # it is saved, and its summary says so
     except Exception as error:

@@ -91,7 +91,7 @@ def keeps_nothing(config: Config) -> bool:
     return bool(config.dry_run or config.trainer.fast_dev_run)
 
 
-def run_job(stop: StopRequest | None, job: SweepJob, quiet: bool = False) -> None:
+def run_job(stop: StopRequest, job: SweepJob, quiet: bool = False) -> None:
     from cifar_lab.training import run
 
     with console.muted(quiet):

@@ -105,7 +105,7 @@ class Classifier(LightningModule):
     def forward(self, images: Tensor) -> Tensor:
         """The logits of normalised images; in eval mode by the averaged weights, if any."""
         network = self.network if self.training or self.average is None else self.average
-        if self.training and self._norm_groups:
+        if self.training and self._norm_groups and self._step_under_way:
             network = InGroups(network, self._norm_groups)
         return self.call_network(network, images)
 

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from cifar_lab.config.hardware import resolve_hardware
 from cifar_lab.config.schema import Config
 from cifar_lab.config.settings import with_setting
 from cifar_lab.errors import require_extra
@@ -36,7 +37,8 @@ def preflight(prepared: PreparedRun, is_new: bool) -> tuple[PreparedRun, Size]:
 
     if config.trainer.channels_last and not takes_channels_last(network):
         config = with_setting(config, "trainer.channels_last", False)
-        plan = replace(plan, config=config, hardware=replace(plan.hardware, winograd=False))
+        # Ranks and resumes go by the saved setting, and without the kernels `auto` may be bf16.
+        plan = replace(plan, config=config, hardware=resolve_hardware(config.trainer))
         notices += (_NO_CHANNELS_LAST,)
     return replace(prepared, plan=plan, notices=notices), size
 

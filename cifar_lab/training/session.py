@@ -12,9 +12,10 @@ from pathlib import Path
 from cifar_lab import console
 from cifar_lab.config.build import check_targets
 from cifar_lab.config.compose import Destination, default_run_dir
+from cifar_lab.config.gpus import hide_broken_gpus
 from cifar_lab.config.hardware import Hardware, resolve_hardware
 from cifar_lab.config.overrides import literal
-from cifar_lab.config.saved import read_settings, write_settings
+from cifar_lab.config.saved import check_readable_when_saved, read_settings, write_settings
 from cifar_lab.config.schema import Config
 from cifar_lab.config.settings import idle_settings, with_settings
 from cifar_lab.config.trust import outside_code
@@ -68,11 +69,13 @@ def _cut_short(config: Config) -> Config:
 def _run(
     config: Config, destination: Destination, stop: StopRequest | None, notices: Sequence[str]
 ) -> Run | None:
+    hide_broken_gpus()
     hardware = resolve_hardware(config.trainer)
     rank_info = external_rank(config.trainer, hardware)
     leads = rank_info is None or rank_info.rank == 0
     with console.muted(not leads), explaining_memory_errors(), ExitStack() as stack:
         check_extras(config)
+        check_readable_when_saved(config)
         last_change = files.last_change(destination.path)
         # A cluster's other ranks may find the directory that the first has only just made.
         resuming = (leads or config.resume is not None) and _continues(config, destination)
@@ -90,7 +93,8 @@ def _run(
             return Run(destination.path) if leads else None
         prepared, size = preflight(replace(prepared, notices=tuple(notices)), not start.checkpoint)
         if config.dry_run:
-            _announce(prepared, size, start, None)
+            if leads:
+                _announce(prepared, size, start, None)
             return None
 
         if stop is None:
@@ -168,7 +172,7 @@ def _open_directory(path: Path, prepared: PreparedRun, size: Size, start: Resume
 
 
 def _announce(prepared: PreparedRun, size: Size, start: ResumePoint, path: Path | None) -> None:
-    console.say(plan_text(prepared, size, path))
+    (console.say if path else console.answer)(plan_text(prepared, size, path))
     notices = (
         *prepared.dataset.notices,
         *prepared.plan.hardware.notices,
@@ -239,6 +243,7 @@ def _train_in_children(
 def be_rank(
     stop: StopRequest, config: Config, path: Path, checkpoint: Path | None, rank_info: RankInfo
 ) -> None:
+    hide_broken_gpus()
     with console.muted(rank_info.rank > 0), console.logging_to(path / files.LOG_FILE):
         prepared = prepare_run(config, resolve_hardware(config.trainer))
         _train_here(prepared, path, checkpoint, rank_info, stop)

@@ -1,5 +1,6 @@
 import pytest
 
+from cifar_lab import fit
 from cifar_lab.config.compose import ConfigLoader, compose
 from cifar_lab.config.saved import read_settings
 from cifar_lab.errors import CifarLabError
@@ -39,3 +40,16 @@ def test_ordinary_anchors_work(tmp_path):
     text = "optimizer:\n  biases: &rates {lr: 0.5}\n  matrices: *rates\n"
     (tmp_path / "experiment" / "own.yaml").write_text(text)
     assert compose("+experiment=own", config_dir=tmp_path).optimizer.matrices.lr == 0.5
+
+
+def test_a_config_that_could_not_be_read_back_is_refused_before_it_trains(tmp_path):
+    settings = {"model": {"_target_": "torch.nn.Identity", "table": list(range(20_000))}}
+    with pytest.raises(CifarLabError, match="20,000 values"):
+        fit(settings, f"hydra.run.dir={tmp_path / 'run'}")
+    assert not (tmp_path / "run").exists()
+
+
+def test_a_syntax_error_names_its_file(tmp_path):
+    (tmp_path / "config.yaml").write_text("a: [1\n")
+    with pytest.raises(CifarLabError, match=r'in ".*config.yaml", line 1'):
+        read_settings(tmp_path)

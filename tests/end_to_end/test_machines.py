@@ -13,6 +13,7 @@ import torch
 
 from cifar_lab.config.gpus import too_old
 from cifar_lab.errors import Interrupted
+from cifar_lab.parallel.signals import StopRequest
 from cifar_lab.runs import load_run
 from tests.helpers import MLP, ROOT, TINY, command, probe, resume, train
 
@@ -79,12 +80,36 @@ def test_under_nohup_a_hang_up_stays_ignored(tmp_path, handle):
     assert done.status == "finished"
 
 
-def test_the_callers_own_handler_is_called_once_the_run_is_saved(tmp_path, handle):
+def test_the_callers_own_handler_keeps_its_signal(tmp_path, handle):
     seen = []
-    handle(signal.SIGUSR2, lambda *_: seen.append(load_run(tmp_path).summary))
-    with pytest.raises(Interrupted):
-        train(tmp_path, *MLP, *probe("Signal", steps="[3]", name="SIGUSR2"))
-    assert [(summary["status"], summary["steps"]) for summary in seen] == [("interrupted", 3)]
+    handle(signal.SIGUSR2, lambda number, _: seen.append(number))
+    done = train(tmp_path, *MLP, *probe("Signal", steps="[3]", name="SIGUSR2"))
+    assert (done.status, seen) == ("finished", [signal.SIGUSR2])
+
+
+def test_a_deferred_handler_is_called_afterwards_even_if_sigterm_came_first(handle):
+    seen = []
+    handle(signal.SIGUSR2, lambda number, _: seen.append(number))
+    with StopRequest(defers_handlers=True).listening() as stop:
+        signal.raise_signal(signal.SIGTERM)
+        signal.raise_signal(signal.SIGUSR2)
+        assert (stop.signal_number, seen) == (signal.SIGTERM, [])
+    assert seen == [signal.SIGUSR2]
+
+
+def test_output_that_was_lost_once_arrives_again_when_there_is_room(tmp_path):
+    program = """
+import resource, signal
+from cifar_lab import console
+signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+for limit, text in ((0, "lost"), (1000, "kept")):
+    resource.setrlimit(resource.RLIMIT_FSIZE, (limit, 1000))
+    console.say(text)
+    console.complain(text)
+"""
+    with (tmp_path / "output").open("w") as file:
+        subprocess.run([sys.executable, "-c", program], stdout=file, stderr=file, check=True)
+    assert (tmp_path / "output").read_text() == "kept\nError: kept\n"
 
 
 def test_the_printed_resume_command_works_under_a_folder_that_looks_like_a_variable(tmp_path):

@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch import nn
 
+from cifar_lab import Classifier
 from cifar_lab.errors import CifarLabError, Interrupted
 from cifar_lab.models.norm_groups import NormGroups
 from tests.helpers import largest_gap, plan_for, probe, resume, train, weights_of
@@ -71,3 +72,19 @@ def test_the_running_statistics_move_once_by_the_mean_of_the_groups():
 def test_a_split_that_would_break_a_group_is_refused(settings, words):
     with pytest.raises(CifarLabError, match=words):
         plan_for("model.norm_batch=32", *settings.split())
+
+
+class Direct(Classifier):
+    def forward(self, images):
+        return self.network(images)
+
+
+def test_a_module_that_goes_round_the_groups_is_refused(tmp_path):
+    with pytest.raises(CifarLabError, match="norm_batch had no effect"):
+        train(tmp_path, *GROUPED, f"module._target_={__name__}.Direct")
+
+
+def test_outside_a_trainer_the_running_statistics_still_move():
+    model = Classifier(nn.BatchNorm1d(1, momentum=0.5), norm_batch=2)
+    model(torch.full((4, 1), 2.0))
+    assert model.network.running_mean == 1
