@@ -14,9 +14,13 @@ from pathlib import Path
 
 import yaml
 
+from cifar_lab.config.hardware import resolve_hardware
+from cifar_lab.config.schema import TrainerConfig
+from cifar_lab.console import plural
+
 FILE = Path(__file__).with_name("results.yaml")
 Results = dict[str, dict[str, str]]
-"""By name, a `command`, its `output`, and perhaps a `note` for the reader."""
+"""By name, a `command`, its `output`, the `machine`, and perhaps a `note` for the reader."""
 
 
 class _Dumper(yaml.SafeDumper):
@@ -33,6 +37,12 @@ def read(file: Path = FILE) -> Results:
     return results
 
 
+def machine() -> str:
+    hardware = resolve_hardware(TrainerConfig())
+    name = hardware.device_name.replace("(R)", "").replace(" Processor", "")
+    return name if hardware.gpus else f"{plural(hardware.threads, 'core')} of {name}"
+
+
 def record(name: str, file: Path = FILE) -> str:
     """A command that fails leaves the old figures."""
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
@@ -42,6 +52,7 @@ def record(name: str, file: Path = FILE) -> str:
     )
     results = read(file)
     results[name]["output"] = "".join(f"{line.rstrip()}\n" for line in output.splitlines())
+    results[name]["machine"] = machine()
     file.write_text(yaml.dump(results, Dumper=_Dumper, sort_keys=False, width=1000))
     return output
 

@@ -16,7 +16,6 @@ from benchmarks.results import Results, read
 from cifar_lab.runs.statistics import estimate
 
 ROOT = Path(__file__).resolve().parents[1]
-MACHINE = "two AMD EPYC cores with AVX-512"
 HEADLINE = ("sprint90", "sprint94", "default")
 _REGION = re.compile(r"(<!-- results: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
 _HEADING = re.compile(r"^# Measured:.*\n(?:#.*\n)*", re.MULTILINE)
@@ -31,7 +30,7 @@ def runs_of(results: Results) -> pd.DataFrame:
             for name, *cells in lines:
                 numbers = [float(cell.strip() or "nan") for cell in cells]
                 row = zip(map(str.strip, header), [name.strip(), *numbers], strict=True)
-                rows.append({"entry": entry, **dict(row)})
+                rows.append({"entry": entry, "machine": result["machine"], **dict(row)})
     return pd.DataFrame(rows)
 
 
@@ -44,11 +43,11 @@ def current(runs: pd.DataFrame) -> dict[str, pd.DataFrame]:
 
 def recipes_table(runs: pd.DataFrame) -> str:
     return _table(
-        ("Recipe", "Seeds", "One view", "With TTA", "Time", "Peak memory"),
+        ("Recipe", "Seeds", "One view", "With TTA", "Time", "Peak memory", "Timed on"),
         (
             (
                 *(_title(name), len(own), _accuracy(own["One view"]), _accuracy(own["With TTA"])),
-                *(_time(own["Seconds"]), f"{own['Peak GB'].max():.1f} GB"),
+                *(_time(own["Seconds"]), f"{own['Peak GB'].max():.1f} GB", _timed_on(own)),
             )
             for name, own in current(runs).items()
         ),
@@ -58,9 +57,9 @@ def recipes_table(runs: pd.DataFrame) -> str:
 def headline_table(runs: pd.DataFrame) -> str:
     groups = current(runs)
     return _table(
-        ("Recipe", "Accuracy", "Seeds", "Time"),
+        ("Recipe", "Accuracy", "Seeds", "Time", "On"),
         (
-            (_title(name), _in_words(own), len(own), f"{own['Seconds'].mean():,.0f} s")
+            (_title(name), _in_words(own), len(own), _mean_time(own), _timed_on(own))
             for name, own in ((name, groups[name]) for name in HEADLINE)
         ),
     )
@@ -102,7 +101,7 @@ def filled(path: Path, results: Results) -> str:
         commit = name.partition("@")[2]
         text = (
             f"Measured: {_in_words(own)} ({len(own)} seed{'s' * (len(own) > 1)}), in "
-            f"{own['Seconds'].mean():,.0f} s on {MACHINE}{commit and f', at commit {commit}'}."
+            f"{_mean_time(own)} on {_timed_on(own)}{commit and f', at commit {commit}'}."
         )
         return textwrap.fill(text, 100, initial_indent="# ", subsequent_indent="# ") + "\n"
 
@@ -125,7 +124,7 @@ def speed_plot(runs: pd.DataFrame) -> Figure:
         offset = (0, -14 - 11 * (place % 2))  # neighbours in time would overlap
         label = name.partition("@")[0]
         axes.annotate(label, (seconds, plain), offset, textcoords="offset points", ha="center")
-    axes.set(xscale="log", xlabel=f"seconds on {MACHINE}", ylabel="test accuracy (%)")
+    axes.set(xscale="log", xlabel="seconds on two CPU cores", ylabel="test accuracy (%)")
     axes.set_xticks([60, 120, 240, 480, 960], minor=False)
     axes.minorticks_off()
     axes.xaxis.set_major_formatter("{x:,.0f}")
@@ -138,7 +137,8 @@ def speed_plot(runs: pd.DataFrame) -> Figure:
 def _entry(result: dict[str, str]) -> str:
     command, output = result["command"].strip(), result["output"]
     shown = "" if "\n" in command else f"```sh\n{command}\n```\n\n"
-    note = f"\n{result['note']}\n" if "note" in result else ""
+    where = [f"This was measured on {result['machine']}."] if "machine" in result else []
+    note = f"\n{textwrap.fill(' '.join([*where, result.get('note', '')]), 100)}\n"
     return shown + (output if "|---|" in output else f"```text\n{output}```\n") + note
 
 
@@ -165,6 +165,14 @@ def _in_words(runs: pd.DataFrame) -> str:
     if pd.isna(augmented):
         return f"{plain:.2f}%"
     return f"{augmented:.2f}% with test-time augmentation and {plain:.2f}% without"
+
+
+def _timed_on(runs: pd.DataFrame) -> str:
+    return " and ".join(runs.dropna(subset="Seconds")["machine"].unique())
+
+
+def _mean_time(runs: pd.DataFrame) -> str:
+    return f"{runs['Seconds'].mean():,.0f} s"
 
 
 def _time(seconds: pd.Series) -> str:

@@ -13,6 +13,7 @@ HEADER = "| Recipe | Seed | One view | With TTA | Seconds | Off the clock | Peak
 RUNS = {
     "new": {
         "command": "python -m benchmarks.recipe quick slow@abc",
+        "machine": "an abacus",
         "output": HEADER
         + "| quick | 0 | 88.00 | 90.00 | 40.0 | 5.0 | 1.20 |\n"
         + "| slow@abc | 0 | 89.00 | | 100.0 | 5.0 | 1.50 |\n"
@@ -38,6 +39,7 @@ def test_an_entry_keeps_what_its_command_prints_unless_that_fails(tmp_path):
     with pytest.raises(subprocess.CalledProcessError):
         record("bad", file)
     assert {k: v["output"] for k, v in read(file).items()} == {"good": "42\n", "bad": "old"}
+    assert [name for name, entry in read(file).items() if "machine" in entry] == ["good"]
 
 
 def test_tables_and_headings_are_worked_out_from_the_runs(tmp_path):
@@ -47,7 +49,7 @@ def test_tables_and_headings_are_worked_out_from_the_runs(tmp_path):
     )
     text = filled(page, RUNS)
     low, high = stats.t.interval(0.95, 1, 90.25, stats.sem([90, 90.5]))
-    assert f"| 90.25% ({low:.2f} to {high:.2f}) | 50 s (40 to 60) | 1.4 GB |" in text
+    assert f"| 90.25% ({low:.2f} to {high:.2f}) | 50 s (40 to 60) | 1.4 GB | an abacus |" in text
     assert "| `quick` | `slow` at commit abc | 100 s | 2.00 |" in text
     assert "old" not in text
     experiment.write_text("# Quick.\n# Measured: long\n# ago.\nseed: 0\n")

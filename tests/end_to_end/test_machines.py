@@ -112,6 +112,14 @@ for limit, text in ((0, "lost"), (1000, "kept")):
     assert (tmp_path / "output").read_text() == "kept\nError: kept\n"
 
 
+def test_without_channels_last_a_resume_keeps_the_precision(tmp_path):
+    settings = ("model._target_=tests.probes.Viewing", "trainer.precision=auto")
+    with pytest.raises(Interrupted):
+        train(tmp_path, *settings, *probe("Signal", steps="[3]"))
+    before = load_run(tmp_path).summary["precision"]
+    assert resume(tmp_path, "trust_code=true").summary["precision"] == before
+
+
 def test_the_printed_resume_command_works_under_a_folder_that_looks_like_a_variable(tmp_path):
     directory = tmp_path / "${x}" / "run"
     with pytest.raises(Interrupted):

@@ -1,6 +1,9 @@
 import csv
 import json
+import os
 import shutil
+import subprocess
+import sys
 
 import numpy as np
 import onnxruntime
@@ -79,6 +82,15 @@ def test_predict_labels_what_it_can_and_names_the_rest(trained, tmp_path):
     assert [row["label"] for row in rows[:21]] == expected
     confidence = [float(row["confidence"]) for row in rows[:21]]
     assert confidence == pytest.approx(trained.predictions.confidence[in_file_order], abs=1e-4)
+
+
+def test_predict_stops_when_its_reader_has_left(trained, tmp_path):
+    reading, writing = os.pipe()
+    os.close(reading)
+    arguments = [sys.executable, "-m", "cifar_lab.predict", trained.path, tmp_path / "absent.png"]
+    done = subprocess.run(arguments, stdout=writing, stderr=subprocess.PIPE)
+    os.close(writing)
+    assert (done.returncode, done.stderr) == (1, b"")  # it never came to the absent file
 
 
 def test_export_writes_the_class_names_and_keeps_an_existing_file(trained):
