@@ -116,6 +116,14 @@ def test_other_data_is_kept_apart(copy, original, tmp_path):
     assert "not all scored on the same data" in as_text(comparison)
 
 
+def test_runs_for_which_auto_meant_different_precisions_are_kept_apart(copy, tmp_path):
+    for precision in ("32-true", "bf16-mixed"):
+        copy({"trainer.precision": "auto"}, precision=precision)
+    comparison = compare(load_runs(tmp_path))
+    assert comparison.settings == ["precision"]
+    assert "trainer.precision=auto differed" in as_text(comparison)
+
+
 def test_error_analysis_is_torchmetrics(original):
     predictions = original.predictions
     given = (
