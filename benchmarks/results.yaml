@@ -16,6 +16,7 @@ sprint90:
     | fast90 | 23 | 88.99 | 89.94 | 70.3 | 7.5 | 1.41 |
     | sprint90 | 24 | 88.85 | 90.34 | 63.2 | 8.2 | 1.41 |
     | fast90 | 24 | 89.58 | 90.47 | 86.9 | 6.2 | 1.47 |
+  machine: 2 cores of AMD EPYC (AVX512)
 sprint94:
   command: python -m benchmarks.recipe sprint94 fast94@71f279e --seeds 20 21 22 --earlier-runs 1
   output: |
@@ -25,6 +26,7 @@ sprint94:
     | fast94@71f279e | 20 | 92.98 | 94.07 | 1923.9 | 9.3 | 1.82 |
     | sprint94 | 21 | 93.27 | 94.06 | 371.9 | 10.9 | 1.85 |
     | sprint94 | 22 | 93.33 | 94.09 | 358.1 | 8.1 | 1.88 |
+  machine: 2 cores of Intel Xeon (AVX512)
 fast94:
   command: python -m benchmarks.recipe fast94@71f279e --seeds 10 11 12
   note: Their times were not kept by seed.
@@ -34,12 +36,14 @@ fast94:
     | fast94@71f279e | 10 | 93.03 | 93.94 | | | |
     | fast94@71f279e | 11 | 93.39 | 94.11 | | | |
     | fast94@71f279e | 12 | 93.17 | 93.99 | | | |
+  machine: 2 cores of AMD EPYC (AVX2)
 gpu94:
   command: python -m benchmarks.recipe gpu94 --seeds 20
   output: |
     | Recipe | Seed | One view | With TTA | Seconds | Off the clock | Peak GB |
     |---|---|---|---|---|---|---|
     | gpu94 | 20 | 93.14 | 93.95 | 350.8 | 9.6 | 3.06 |
+  machine: 2 cores of Intel Xeon (AVX512)
 default:
   command: python -m benchmarks.recipe default --seeds 20 21 22
   output: |
@@ -48,6 +52,7 @@ default:
     | default | 20 | 78.03 |  | 76.6 | 9.0 | 1.35 |
     | default | 21 | 77.86 |  | 75.3 | 7.4 | 1.46 |
     | default | 22 | 77.58 |  | 72.1 | 7.1 | 1.77 |
+  machine: 2 cores of Intel Xeon (AVX512)
 fast90_ingredients:
   command: |
     python -m benchmarks.trial fast90 'None: ' 'Another seed: seed=101' \
@@ -76,6 +81,7 @@ sprint90_ingredients:
     | None |  | 88.94% | 0.332 |
     | No hard examples | `data.hard_examples.passes=1` | 88.21% | 0.351 |
     | fast90's head | `model.pooling=max loss.label_smoothing=0.2` | 89.40% | 0.333 |
+  machine: 2 cores of Intel Xeon (AVX512)
 release:
   command: python -m benchmarks.release
   output: |
@@ -85,6 +91,7 @@ release:
     | `resnet20` | 1,099.1 | 1,095.6 | 1.02 (0.88 to 1.13) |
     | `fast90` | 3,448.1 | 4,409.2 | 1.25 (1.07 to 1.28) |
     | `wrn` | 17.0 | 20.0 | 1.18 (1.06 to 1.36) |
+  machine: 2 cores of AMD EPYC (AVX512)
 kernels:
   command: python -m benchmarks.kernels
   output: |
@@ -96,6 +103,7 @@ kernels:
     | `wrn` | 32 | 25.0 | 10.1 | 2.64 (1.93 to 2.72) | 18.8 | 1.47 (0.97 to 1.58) | `trainer.precision=32` |
     | `fast90` | 192 | 4,138.6 | 1,811.0 | 2.27 (2.25 to 2.29) | 2,522.2 | 1.60 (1.58 to 1.72) | `trainer.precision=32` |
     | `fast94` | 500 | 1,545.2 | 481.3 | 3.30 (3.13 to 3.42) | 765.6 | 2.14 (1.96 to 2.18) | `trainer.precision=32` |
+  machine: 2 cores of AMD EPYC (AVX512)
 stock:
   command: python -m benchmarks.speed --models simple_cnn
   output: |
@@ -104,6 +112,7 @@ stock:
     | Model | Batch | Rounds | Stock | cifar_lab | Bare loop | To stock | To bare loop |
     |---|---|---|---|---|---|---|---|
     | `simple_cnn` | 128 | 15 | 1,261.3 | 3,697.2 | 3,934.4 | 2.90 (2.16 to 3.44) | 0.89 (0.77 to 1.14) |
+  machine: 2 cores of AMD EPYC (AVX512)
 augmentation:
   command: python -m benchmarks.augmentation
   output: |
@@ -116,6 +125,7 @@ augmentation:
     | `cutmix=1` | 46,081 |
     | `policy=trivial` | 6,308 |
     | `policy=rand` | 3,858 |
+  machine: 2 cores of Intel Xeon (AVX512)
 memory:
   command: python -m benchmarks.memory --steps 10 --test-batches 4
   output: |
@@ -128,6 +138,7 @@ memory:
     | plain fp32, `keep_memory=false` | 513.4 MB | 1.0x | 2,137 MB | 261.6 | 10 | 6.8% |
     | bf16 | 333.0 MB | 1.5x | 1,580 MB | 99.4 | 10 | 10.4% |
     | all three | 15.6 MB | 32.9x | 1,250 MB | 68.4 | 10 | 16.4% |
+  machine: 2 cores of Intel Xeon (AVX512)
 scaling:
   command: python -m benchmarks.scaling
   output: |
@@ -136,6 +147,7 @@ scaling:
     | 2 ddp ranks | 299.9 | 0.83 (0.73 to 0.92) |
     | one process, 2 threads | 360.7 | 1.00 (1.00 to 1.00) |
     | 2 Hogwild workers | 344.4 | 0.95 (0.83 to 1.08) |
+  machine: 2 cores of Intel Xeon (AVX512)
 hogwild:
   command: |
     folder=$(mktemp -d)
@@ -152,6 +164,7 @@ hogwild:
     trainer.share_optimizer_state  precision  total s  epoch s  images/s  speed-up  peak memory  activations
     false                          32-true    14.8     12.7     3,552     1.00      1.93 GB      38.7 MB
     true                           32-true    15.3     13.0     3,468     0.98      1.95 GB      38.7 MB
+  machine: 2 cores of Intel Xeon (AVX512)
 soak:
   command: python -m benchmarks.soak --kills 50
   output: ''
@@ -163,10 +176,11 @@ focal:
     python -m cifar_lab.train -m +experiment=fast90 loss._target_=null,focal.focal_loss seed=0,1,2 \
       hydra.sweep.dir=outputs/focal > /dev/null
     python -m cifar_lab.report outputs/focal | head -5
-  note: This was measured on two AMD EPYC cores with AVX2, where the sweep took 15 minutes.
+  note: The sweep took 15 minutes.
   output: |
     test_accuracy in % on CIFAR-10: means over seeds, with 95% intervals from Student's t.
 
     loss._target_     n  mean   deviation  interval        with TTA  difference  its interval    verdict
     (cross-entropy)   3  88.77  0.15       88.40 to 89.14  90.02     -           -               baseline
     focal.focal_loss  3  88.79  0.18       88.35 to 89.24  90.02     +0.02       -0.17 to +0.21  within noise (3 pairs)
+  machine: 2 cores of AMD EPYC (AVX2)
