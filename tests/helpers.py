@@ -55,7 +55,7 @@ def command(module, *arguments, env=None, cwd=ROOT, **options):
 
 
 def checkpoint_of(directory, name="last"):
-    return torch.load(Path(directory, "checkpoints", f"{name}.ckpt"), weights_only=True)
+    return torch.load(Path(directory, "checkpoints", f"{name}.ckpt"), "cpu", weights_only=True)
 
 
 def weights_of(directory, buffers=True):

@@ -2,6 +2,7 @@
 
 import json
 import os
+import select
 import signal
 import time
 from pathlib import Path
@@ -23,6 +24,20 @@ class Signal(Callback):
         if place.step + 1 in self.steps and place.done_after and trainer.global_rank == self.rank:
             for _ in range(self.times):
                 os.kill(os.getpid(), self.number)
+
+
+class AwaitSignal(Callback):
+    """Hold a step, counted from 1, until some signal arrives."""
+
+    def __init__(self, step):
+        self.step = step
+
+    def on_train_batch_start(self, trainer, module, batch, index):
+        if batch.place.step + 1 == self.step:
+            reading, writing = os.pipe2(os.O_NONBLOCK)
+            before = signal.set_wakeup_fd(writing)
+            select.select([reading], [], [], 200)
+            signal.set_wakeup_fd(before)
 
 
 class Fail(Callback):

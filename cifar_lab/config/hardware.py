@@ -199,12 +199,17 @@ def _cpu_processes(trainer: TrainerConfig) -> int:
 
 
 def _threads_each(processes: int) -> int:
-    for variable in ("OMP_NUM_THREADS", "SLURM_CPUS_PER_TASK"):
-        value = os.environ.get(variable, "")
-        one_task_for_all = variable != "OMP_NUM_THREADS" and os.environ.get("SLURM_NTASKS") == "1"
-        if value.isdecimal() and int(value) > 0 and not one_task_for_all:
-            return int(value)
-    return max(1, usable_cores() // processes)
+    if threads := _count_in("OMP_NUM_THREADS"):
+        return threads
+    cores = _count_in("SLURM_CPUS_PER_TASK")
+    if cores and _count_in("SLURM_NTASKS") > 1:
+        return cores
+    return max(1, min(usable_cores(), cores or usable_cores()) // processes)
+
+
+def _count_in(variable: str) -> int:
+    value = os.environ.get(variable, "")
+    return int(value) if value.isdecimal() else 0
 
 
 def _gpu_has_bf16(index: int) -> bool:

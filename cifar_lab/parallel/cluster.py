@@ -8,6 +8,8 @@ from cifar_lab.config.hardware import Hardware
 from cifar_lab.config.schema import TrainerConfig
 from cifar_lab.errors import CifarLabError
 
+_SALLOC_SHELL = "4294967290"  # the number of Slurm's interactive step
+
 
 @dataclass(frozen=True)
 class RankInfo:
@@ -60,5 +62,8 @@ def _started_by_srun() -> bool:
     """A batch script and an interactive shell have Slurm's variables too, but are not ranks."""
     env = os.environ
     in_batch_script = env.get("ENVIRONMENT") == "BATCH" and "SLURM_STEP_ID" not in env
-    interactive = "SLURM_PTY_PORT" in env or env.get("SLURM_JOB_NAME") in ("bash", "interactive")
+    if env.get("SLURM_JOB_NAME") == "interactive":  # salloc's name, which its steps inherit
+        interactive = env.get("SLURM_STEP_ID", _SALLOC_SHELL) == _SALLOC_SHELL
+    else:
+        interactive = "SLURM_PTY_PORT" in env or env.get("SLURM_JOB_NAME") == "bash"
     return "SLURM_NTASKS" in env and "SLURM_PROCID" in env and not (in_batch_script or interactive)

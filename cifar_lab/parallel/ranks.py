@@ -97,13 +97,18 @@ def join_ranks(rank_info: RankInfo, hardware: Hardware, config: DdpConfig) -> It
                 distributed.destroy_process_group()
 
 
+class _SlurmAddress(SLURMEnvironment):
+    def __init__(self) -> None:
+        """Lightning's refuses `srun -n2`. We have checked the tasks against the config."""
+
+
 def _meeting_place(rank_info: RankInfo, size: int) -> dict[str, Any]:
     if size == 1:
         return {"store": distributed.HashStore()}
     if rank_info.meeting_file is not None:
         return {"store": distributed.FileStore(rank_info.meeting_file, size)}
     if rank_info.started_by == "srun":
-        slurm = SLURMEnvironment(auto_requeue=False)
+        slurm = _SlurmAddress()
         return {"init_method": f"tcp://{slurm.main_address}:{slurm.main_port}"}
     return {"init_method": "env://"}
 

@@ -18,6 +18,7 @@ from cifar_lab.errors import CifarLabError
 from cifar_lab.kernels.modules import use_winograd
 from cifar_lab.models.checkpointing import scratch_buffers
 from cifar_lab.parallel.launcher import MEMORY_ADVICE
+from cifar_lab.training.host_memory import host_memory
 
 _SAFE_SHARE = 2 / 3  # the backward pass, the weights and torch itself need the rest
 
@@ -55,14 +56,11 @@ def check_host_memory(network: nn.Module, plan: Plan) -> tuple[str, ...]:
     """
     if plan.hardware.gpus:
         return ()
-    host, plain = (
-        psutil.virtual_memory(),
-        replace(plan, hardware=replace(plan.hardware, winograd=False)),
-    )
+    host, plain = host_memory(), replace(plan, hardware=replace(plan.hardware, winograd=False))
     if least_activation_bytes(network, plain) <= _SAFE_SHARE * host.available:
         return ()  # without building the kernels, which belongs on the run's clock
     needed = least_activation_bytes(network, plan)
-    claim = f"The activations alone need {format_bytes(needed)}, and this machine has"
+    claim = f"The activations alone need {format_bytes(needed)}, and this machine or job has"
     if needed > host.total + psutil.swap_memory().total and not plan.config.dry_run:
         raise CifarLabError(f"{claim} {format_bytes(host.total)} of memory. {MEMORY_ADVICE}")
     if needed > _SAFE_SHARE * host.available:
