@@ -45,7 +45,9 @@ def test_an_entry_keeps_what_its_command_prints_unless_that_fails(tmp_path):
 def test_tables_and_headings_are_worked_out_from_the_runs(tmp_path):
     page, experiment = tmp_path / "page.md", tmp_path / "quick.yaml"
     page.write_text(
-        "".join(f"<!-- results: {view} -->\nold\n<!-- end -->\n" for view in ("recipes", "speedups"))
+        "".join(
+            f"<!-- results: {view} -->\nold\n<!-- end -->\n" for view in ("recipes", "speedups")
+        )
     )
     text = filled(page, RUNS)
     low, high = stats.t.interval(0.95, 1, 90.25, stats.sem([90, 90.5]))
