@@ -167,7 +167,9 @@ hogwild:
   machine: 2 cores of Intel Xeon (AVX512)
 soak:
   command: python -m benchmarks.soak --kills 50
-  output: ''
+  output: |
+    Survived 50 kills: every tensor and metrics.csv are identical.
+  machine: 2 cores of Intel Xeon (AVX512)
 focal:
   command: |
     folder=$(mktemp -d)
