@@ -1,6 +1,7 @@
 # @package _global_
 # The quickest to 90% on a CPU: fast90 in fewer steps, with more of them on hard examples.
-# Measured:
+# Measured: 90.61% with test-time augmentation and 89.11% without (5 seeds), in 64 s on 2 cores of
+# AMD EPYC (AVX512).
 defaults:
   - fast90
 
