@@ -22,6 +22,7 @@ SETTINGS = {
     "4 micro-batches": MICRO_BATCHES,
     "checkpointing, 4 micro-batches": CHECKPOINTING + MICRO_BATCHES,
     "plain fp32, `keep_memory=false`": ("trainer.keep_memory=false",),
+    "checkpointing, `keep_memory=false`": (*CHECKPOINTING, "trainer.keep_memory=false"),
     "bf16": BF16,
     "all three": BF16 + CHECKPOINTING + MICRO_BATCHES,
 }

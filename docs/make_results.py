@@ -121,14 +121,18 @@ def speed_plot(runs: pd.DataFrame) -> Figure:
         seconds, plain, augmented = own[["Seconds", "One view", "With TTA"]].mean()
         several = axes.scatter(seconds, augmented, color="C1", marker="^")
         one = axes.scatter(seconds, plain, color="C0")
-        offset = (0, -14 - 11 * (place % 2))  # neighbours in time would overlap
+        offset = (0, -14 - 11 * (place % 3))  # neighbours in time would overlap
         label = name.partition("@")[0]
         axes.annotate(label, (seconds, plain), offset, textcoords="offset points", ha="center")
-    axes.set(xscale="log", xlabel="seconds on two CPU cores", ylabel="test accuracy (%)")
-    axes.set_xticks([60, 120, 240, 480, 960], minor=False)
+    axes.set(
+        xscale="log",
+        xlabel="seconds on two cores of the CPU that the table names",
+        ylabel="test accuracy (%)",
+    )
+    axes.set_xticks([60, 120, 240, 480, 960, 1920], minor=False)
     axes.minorticks_off()
     axes.xaxis.set_major_formatter("{x:,.0f}")
-    axes.margins(y=0.15)
+    axes.margins(x=0.08, y=0.15)
     axes.grid(alpha=0.3)
     axes.legend([several, one], ["with test-time augmentation", "one view"], loc="lower right")
     return figure

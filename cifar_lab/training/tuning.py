@@ -13,6 +13,7 @@ from cifar_lab.config.schema import TrainerConfig
 
 # From glibc's malloc.h, with their defaults.
 _M_TRIM_THRESHOLD, _DEFAULT_TRIM_THRESHOLD = -1, 128 * 1024
+_M_MMAP_THRESHOLD, _DEFAULT_MMAP_THRESHOLD = -3, 128 * 1024
 _M_MMAP_MAX, _DEFAULT_MMAP_MAX = -4, 65536
 
 
@@ -33,6 +34,12 @@ def keeping_freed_memory() -> Iterator[None]:
         libc.malloc_trim(0)
 
 
+def return_freed_memory() -> None:
+    """Or else glibc raises its threshold, and tensors of up to 32 MB leave holes in the heap."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, _DEFAULT_MMAP_THRESHOLD)
+
+
 @contextmanager
 def tuned(config: TrainerConfig, hardware: Hardware) -> Iterator[None]:
     with ExitStack() as undo:
@@ -49,4 +56,6 @@ def tuned(config: TrainerConfig, hardware: Hardware) -> Iterator[None]:
                 backend.allow_tf32 = config.tf32
         elif config.keep_memory:
             undo.enter_context(keeping_freed_memory())
+        else:
+            return_freed_memory()
         yield
