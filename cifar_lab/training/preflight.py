@@ -2,6 +2,8 @@
 
 from dataclasses import replace
 
+import torch
+
 from cifar_lab.config.hardware import resolve_hardware
 from cifar_lab.config.schema import Config
 from cifar_lab.config.settings import with_setting
@@ -27,20 +29,24 @@ def preflight(prepared: PreparedRun, is_new: bool) -> tuple[PreparedRun, Size]:
     if config.init_from and is_new:
         load_initial_weights(network, config.init_from)
     check_network(network, plan, classes)
-    size, notices = Size.of(network), prepared.notices + check_host_memory(network, plan)
+    if config.trainer.channels_last and not takes_channels_last(network):
+        network.to(memory_format=torch.contiguous_format)
+        prepared = _without_channels_last(prepared)
+    size, notices = Size.of(network), prepared.notices + check_host_memory(network, prepared.plan)
 
     # Only these need Lightning, whose import a process that merely starts ranks can spare.
     if _has_own_parts(config):
         with quick_imports():
             from cifar_lab.training.rehearsal import rehearse
         notices += rehearse(prepared, network)
+    return replace(prepared, notices=notices), size
 
-    if config.trainer.channels_last and not takes_channels_last(network):
-        config = with_setting(config, "trainer.channels_last", False)
-        # Ranks and resumes go by the saved setting, and without the kernels `auto` may be bf16.
-        plan = replace(plan, config=config, hardware=resolve_hardware(config.trainer))
-        notices += (_NO_CHANNELS_LAST,)
-    return replace(prepared, plan=plan, notices=notices), size
+
+def _without_channels_last(prepared: PreparedRun) -> PreparedRun:
+    config = with_setting(prepared.config, "trainer.channels_last", False)
+    # Ranks and resumes go by the saved setting, and without the kernels `auto` may be bf16.
+    plan = replace(prepared.plan, config=config, hardware=resolve_hardware(config.trainer))
+    return replace(prepared, plan=plan, notices=(*prepared.notices, _NO_CHANNELS_LAST))
 
 
 def _has_own_parts(config: Config) -> bool:

@@ -14,7 +14,7 @@ from tests.helpers import CONVNET, MLP, TINY, command, largest_gap, own, train, 
 from tests.ideas import Curriculum, Surgeon, Tutorial
 
 pytestmark = pytest.mark.filterwarnings(
-    "error::UserWarning", "ignore:.*(workers|treespec|across ranks is zero|ModelCheckpoint)"
+    "error::UserWarning", "ignore:.*(workers|treespec|across ranks is zero|ModelCheckpoint|`srun`)"
 )
 RICH = (
     "model=speednet", "model.widths=[8,8,8]", "optimizer=muon", "average.decay=0.9",
