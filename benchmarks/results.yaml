@@ -107,12 +107,12 @@ kernels:
 stock:
   command: python -m benchmarks.speed --models simple_cnn
   output: |
-    AMD EPYC (AVX512), 2 cores, tuned path in 32-true
+    Intel(R) Xeon(R) Processor (AVX512), 2 cores, tuned path in 32-true
 
     | Model | Batch | Rounds | Stock | cifar_lab | Bare loop | To stock | To bare loop |
     |---|---|---|---|---|---|---|---|
-    | `simple_cnn` | 128 | 15 | 1,261.3 | 3,697.2 | 3,934.4 | 2.90 (2.16 to 3.44) | 0.89 (0.77 to 1.14) |
-  machine: 2 cores of AMD EPYC (AVX512)
+    | `simple_cnn` | 128 | 15 | 1,144.3 | 3,367.4 | 3,328.3 | 2.96 (2.67 to 3.56) | 0.99 (0.88 to 1.21) |
+  machine: 2 cores of Intel Xeon (AVX512)
 augmentation:
   command: python -m benchmarks.augmentation
   output: |
