@@ -87,11 +87,11 @@ release:
   output: |
     | Recipe | `71f279e` | This checkout | Ratio |
     |---|---|---|---|
-    | `default` | 3,584.1 | 3,933.2 | 1.10 (0.86 to 1.25) |
-    | `resnet20` | 1,099.1 | 1,095.6 | 1.02 (0.88 to 1.13) |
-    | `fast90` | 3,448.1 | 4,409.2 | 1.25 (1.07 to 1.28) |
-    | `wrn` | 17.0 | 20.0 | 1.18 (1.06 to 1.36) |
-  machine: 2 cores of AMD EPYC (AVX512)
+    | `default` | 1,353.5 | 3,568.8 | 2.48 (2.20 to 2.67) |
+    | `resnet20` | 461.2 | 989.9 | 2.14 (2.02 to 2.29) |
+    | `fast90` | 1,513.1 | 3,704.2 | 2.45 (2.08 to 2.88) |
+    | `wrn` | 4.7 | 12.1 | 2.65 (2.38 to 2.72) |
+  machine: 2 cores of Intel Xeon (AVX512)
 kernels:
   command: python -m benchmarks.kernels
   output: |
