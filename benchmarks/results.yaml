@@ -97,13 +97,13 @@ kernels:
   output: |
     | Network | Batch | Kernels | torch | Ratio | torch, bf16 | Ratio | Faster setting |
     |---|---|---|---|---|---|---|---|
-    | `simple_cnn` | 128 | 5,429.6 | 2,842.3 | 1.88 (1.85 to 1.97) | 5,140.6 | 1.07 (1.01 to 1.16) | `trainer.precision=32` |
-    | `resnet20` | 128 | 1,445.0 | 774.6 | 1.66 (1.53 to 1.96) | 1,319.9 | 1.09 (0.95 to 1.25) | `trainer.precision=32` |
-    | `layer10_cnn` | 64 | 511.5 | 198.7 | 2.39 (2.31 to 2.76) | 317.7 | 1.35 (1.24 to 1.84) | `trainer.precision=32` |
-    | `wrn` | 32 | 25.0 | 10.1 | 2.64 (1.93 to 2.72) | 18.8 | 1.47 (0.97 to 1.58) | `trainer.precision=32` |
-    | `fast90` | 192 | 4,138.6 | 1,811.0 | 2.27 (2.25 to 2.29) | 2,522.2 | 1.60 (1.58 to 1.72) | `trainer.precision=32` |
-    | `fast94` | 500 | 1,545.2 | 481.3 | 3.30 (3.13 to 3.42) | 765.6 | 2.14 (1.96 to 2.18) | `trainer.precision=32` |
-  machine: 2 cores of AMD EPYC (AVX512)
+    | `simple_cnn` | 128 | 3,448.8 | 1,674.1 | 2.15 (2.00 to 2.22) | 1,455.8 | 2.38 (2.32 to 2.51) | `trainer.precision=32` |
+    | `resnet20` | 128 | 811.7 | 505.4 | 1.61 (1.33 to 1.69) | 388.1 | 2.11 (1.57 to 2.15) | `trainer.precision=32` |
+    | `layer10_cnn` | 64 | 290.8 | 124.0 | 2.31 (2.17 to 2.37) | 88.5 | 3.29 (3.29 to 3.73) | `trainer.precision=32` |
+    | `wrn` | 32 | 17.6 | 6.9 | 2.44 (2.35 to 2.70) | 4.9 | 3.59 (3.41 to 3.65) | `trainer.precision=32` |
+    | `fast90` | 192 | 3,311.3 | 1,718.8 | 1.97 (1.92 to 2.10) | 1,071.7 | 3.10 (3.09 to 3.36) | `trainer.precision=32` |
+    | `fast94` | 500 | 1,159.0 | 357.1 | 3.15 (3.00 to 3.51) | 229.3 | 4.98 (4.94 to 5.11) | `trainer.precision=32` |
+  machine: 2 cores of Intel Xeon (AVX512)
 stock:
   command: python -m benchmarks.speed --models simple_cnn
   output: |
