@@ -92,6 +92,7 @@ release:
     | `fast90` | 1,513.1 | 3,704.2 | 2.45 (2.08 to 2.88) |
     | `wrn` | 4.7 | 12.1 | 2.65 (2.38 to 2.72) |
   machine: 2 cores of Intel Xeon (AVX512)
+  note: Its AMX is not available, and its bf16 is slower than fp32. On an AMD EPYC with fast bf16, the ratios were 1.02 to 1.25.
 kernels:
   command: python -m benchmarks.kernels
   output: |
@@ -104,6 +105,7 @@ kernels:
     | `fast90` | 192 | 3,311.3 | 1,718.8 | 1.97 (1.92 to 2.10) | 1,071.7 | 3.10 (3.09 to 3.36) | `trainer.precision=32` |
     | `fast94` | 500 | 1,159.0 | 357.1 | 3.15 (3.00 to 3.51) | 229.3 | 4.98 (4.94 to 5.11) | `trainer.precision=32` |
   machine: 2 cores of Intel Xeon (AVX512)
+  note: Its AMX is not available. On an AMD EPYC with fast bf16, the ratios to bf16 were 1.07 to 2.14.
 stock:
   command: python -m benchmarks.speed --models simple_cnn
   output: |

@@ -117,8 +117,8 @@ class ImageDataModule(LightningDataModule):
 
     def first_batch(self, count: int) -> Batch:
         """The run's first training images on the CPU, as augmented."""
-        plan = self.plan
-        return self._epoch(StepSampler(plan, 0, 0), torch.device("cpu")).batch(0, count)
+        batch = self._epoch(StepSampler(self.plan, 0, 0), torch.device("cpu")).batch(0, count)
+        return replace(batch, images=self.laid_out(batch.images))
 
     def note_logits(self, batch: Batch, logits: Tensor) -> None:
         """Tell `data.hard_examples`, if it is on, how a training batch fared."""
