@@ -60,7 +60,7 @@ fast90_ingredients:
       'SGD for Muon, at the one rate tried: optimizer.name=sgd optimizer.lr=0.3 optimizer.weight_decay=1e-3' \
       'Full-size images, for about the same FLOPs: data.augment.resolutions=[32] trainer.max_epochs=4' \
       'Random flips for alternating ones: data.augment.flip=random'
-  note: These were measured at commit 71f279e, whose kernels differ in rounding alone.
+  note: The code was that of commit 71f279e, whose kernels differ in rounding alone.
   output: |
     | Change | Overrides | Accuracy | Loss |
     |---|---|---|---|
@@ -70,6 +70,7 @@ fast90_ingredients:
     | SGD for Muon, at the one rate tried | `optimizer.name=sgd optimizer.lr=0.3 optimizer.weight_decay=1e-3` | 88.37% | 0.361 |
     | Full-size images, for about the same FLOPs | `data.augment.resolutions=[32] trainer.max_epochs=4` | 88.62% | 0.343 |
     | Random flips for alternating ones | `data.augment.flip=random` | 88.86% | 0.336 |
+  machine: 2 cores of AMD EPYC (AVX2)
 sprint90_ingredients:
   command: |
     python -m benchmarks.trial sprint90 'None: ' \

@@ -142,6 +142,7 @@ def _entry(result: dict[str, str]) -> str:
     command, output = result["command"].strip(), result["output"]
     shown = "" if "\n" in command else f"```sh\n{command}\n```\n\n"
     where = [f"This was measured on {result['machine']}."] if "machine" in result else []
+    where += [] if shown else ["Its command is in `benchmarks/results.yaml`."]
     note = f"\n{textwrap.fill(' '.join([*where, result.get('note', '')]), 100)}\n"
     return shown + (output if "|---|" in output else f"```text\n{output}```\n") + note
 
