@@ -165,6 +165,8 @@ class ConfigLoader:
             own_keys = [str(key) for key in tree if key != "hydra"]
             settings = _resolved(OmegaConf.masked_copy(tree, own_keys))
         notices = settle_targets(settings, layers, _typed_groups(tidied))
+        if settings.get("name") is None:
+            settings["name"] = _experiment_name(layers)
         return tree, settings, [*notices, *_idle_hydra_settings(layers, overrides)]
 
     def _store_given(self, overrides: Sequence[str]) -> list[str]:
@@ -212,6 +214,12 @@ def default_run_dir() -> Destination:
 def _typed_groups(tidy_overrides: Sequence[str]) -> set[str]:
     chosen = (override for override in tidy_overrides if not override.startswith(("++", "~")))
     return {key_of(override).partition("@")[0] for override in chosen} & set(GROUPS)
+
+
+def _experiment_name(layers: Sequence[Layer]) -> str | None:
+    """The last one's, since an experiment comes after those that it builds on."""
+    names = [layer.name for layer in layers if layer.name.startswith("experiment/")]
+    return names[-1].removeprefix("experiment/") if names else None
 
 
 def _idle_hydra_settings(layers: Sequence[Layer], overrides: Sequence[str]) -> Iterator[str]:

@@ -328,7 +328,7 @@ class LoggerConfig(Section):
 
 class SweepConfig(Section):
     jobs: Count = 1
-    """Jobs of a sweep that run side by side, each on its own GPUs or share of the cores."""
+    """Jobs of a sweep that run side by side, on shares of the cores and GPUs, or on one GPU."""
 
 
 class SearchConfig(Section):
@@ -345,6 +345,8 @@ class SearchConfig(Section):
 
 
 class Config(Section):
+    name: Annotated[Text, Spelled, Field(max_length=200)] | None = None
+    """What reports call the run; null for the name of its experiment, if it has one."""
     seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
     """Decides the initial weights, the order of the images, their augmentation and dropout."""
     resume: Text | None = None

@@ -28,6 +28,7 @@ _TRAINER_RECIPE_KEYS = (
 )
 _OUTSIDE_RECIPE = (
     *COMMAND_KEYS,
+    "name",
     "trainer",
     "logger",
     "data.root",  # the fingerprint identifies the data, wherever it lies

@@ -46,6 +46,7 @@ class SweepJob:
 def config_hash(config: Config) -> str:
     """Defaults are left out, so that a setting which a later release adds changes no hash."""
     settings = saved_settings(config, with_defaults=False)
+    settings.pop("name", None)
     settings.get("data", {}).pop("download", None)  # nor does a new mirror
     if not settings.get("trainer", True):  # it held only what is not saved
         del settings["trainer"]

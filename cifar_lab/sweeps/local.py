@@ -5,7 +5,7 @@ import time
 from collections.abc import Sequence
 
 from cifar_lab import console
-from cifar_lab.errors import CifarLabError, Interrupted
+from cifar_lab.errors import Interrupted
 from cifar_lab.imports import quick_imports
 from cifar_lab.parallel.launcher import POLL_SECONDS, Child, child_processes, start_importing
 from cifar_lab.parallel.signals import StopRequest
@@ -45,14 +45,10 @@ def run_locally(jobs: Sequence[SweepJob], at_once: int, stop: StopRequest) -> li
     return failed
 
 
-def gpus_of_slot(visible: Sequence[str], slot: int, at_once: int) -> Sequence[str]:
-    each = len(visible) // at_once
-    if not each:
-        raise CifarLabError(
-            f"sweep.jobs={at_once} needs a GPU for each job, and there are {len(visible)}. "
-            f"Use sweep.jobs={len(visible)}."
-        )
-    return visible[slot * each : (slot + 1) * each]
+def gpus_of_slot(visible: Sequence[str], slot: int, at_once: int, wanted: int) -> list[str]:
+    """Jobs get GPUs of their own while there are enough, and otherwise share them in turn."""
+    each = max(len(visible) // at_once, wanted)
+    return list(dict.fromkeys(visible[(slot * each + i) % len(visible)] for i in range(each)))
 
 
 def _share_of_machine(job: SweepJob, slot: int, at_once: int) -> dict[str, str]:
@@ -68,5 +64,6 @@ def _share_of_machine(job: SweepJob, slot: int, at_once: int) -> dict[str, str]:
     if trainer.accelerator != "cpu" and trainer.strategy != "cpu-multiprocess" and gpu_count():
         listed = os.environ.get("CUDA_VISIBLE_DEVICES")
         visible = listed.split(",") if listed else [str(index) for index in range(gpu_count())]
-        env["CUDA_VISIBLE_DEVICES"] = ",".join(gpus_of_slot(visible, slot, at_once))
+        wanted = max(trainer.devices) + 1 if isinstance(trainer.devices, list) else processes
+        env["CUDA_VISIBLE_DEVICES"] = ",".join(gpus_of_slot(visible, slot, at_once, wanted))
     return env

@@ -47,7 +47,7 @@ def composed(tmp_path):
     ],
 )
 def test_a_file_means_what_the_command_line_means(composed, text, typed):
-    assert composed(text).config == compose(*typed.split())
+    assert composed(text).config == compose(*typed.split(), "name=mine")
 
 
 def test_a_yml_file_is_found(composed):
@@ -67,7 +67,7 @@ def test_a_yml_file_is_found(composed):
 )
 def test_the_command_line_wins_over_a_file(composed, text, typed, alone):
     config = composed(text, typed).config
-    assert config == compose(*alone.split())
+    assert config == compose(*alone.split(), "name=mine")
     assert config_hash(config) == config_hash(compose(*alone.split()))
 
 

@@ -41,7 +41,7 @@ def test_checksums_are_torchvisions():
 @pytest.mark.parametrize("key", dict(schema_fields()))
 def test_wrong_values_of_every_setting_are_refused_by_name(key):
     default = flatten(Config().model_dump()).get(key, {})
-    free_text = re.search(r"^model\.|_target_|root|resume|init_from|project|tracking_uri", key)
+    free_text = re.search(r"^name|^model\.|_target_|root|resume|init_from|project|tracking_uri", key)
     wrong = [*WRONG, *([] if free_text else ["nonsense"]), *([True] * (type(default) is not bool))]
     for value in wrong:
         settings = {}
@@ -148,3 +148,11 @@ def test_a_choice_may_be_spelled_as_reports_spell_it():
 
 def test_an_unknown_users_home_stays_a_plain_name():
     assert ConfigLoader().compose(["hydra.run.dir=~nobody9/x"]).run_dir.path == Path("~nobody9/x")
+
+
+@pytest.mark.parametrize(
+    ("overrides", "name"),
+    [("", None), ("+experiment=wrn_amp", "wrn_amp"), ("+experiment=fast90 name=7", "7")],
+)
+def test_a_run_is_named_after_its_experiment_unless_it_has_a_name(overrides, name):
+    assert compose(*overrides.split()).name == name

@@ -89,9 +89,16 @@ def test_jobs_side_by_side_overlap(tmp_path):
     meet = probe("Meet", folder=tmp_path, count=2)
     sweep(*BASE, "seed=0,1", "sweep.jobs=2", *meet, f"hydra.sweep.dir={tmp_path}/sweep")
     assert len(list(tmp_path.glob("here-*"))) == 2
-    assert [gpus_of_slot(list("4567"), slot, 2) for slot in (0, 1)] == [["4", "5"], ["6", "7"]]
-    with pytest.raises(CifarLabError, match=r"Use sweep\.jobs=1"):
-        gpus_of_slot(["0"], 0, 2)
+
+
+@pytest.mark.parametrize(
+    ("visible", "wanted", "shares"),
+    [("4567", 1, "45 67"), ("3", 1, "3 3 3"), ("01", 1, "0 1 0 1"), ("012", 2, "01 20")],
+)
+def test_jobs_share_gpus_when_there_are_too_few(visible, wanted, shares):
+    jobs = len(shares.split())
+    found = ["".join(gpus_of_slot(visible, slot, jobs, wanted)) for slot in range(jobs)]
+    assert found == shares.split()
 
 
 def test_a_search_optimises_validation_and_can_be_continued(tmp_path, capsys):
