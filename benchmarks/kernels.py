@@ -13,8 +13,8 @@ import time
 import torch
 from torch import Tensor, nn
 
+from cifar_lab.config.accelerators import CPU
 from cifar_lab.config.compose import compose
-from cifar_lab.config.hardware import cpu_has_bf16
 from cifar_lab.config.networks import build_network
 from cifar_lab.kernels.library import has_compiler, suits_this_cpu
 from cifar_lab.kernels.modules import use_winograd
@@ -63,7 +63,7 @@ def main() -> None:
         parser.error("--rounds and --batch must be 1 or more")
     if not (suits_this_cpu() and has_compiler()):
         parser.exit(message="The kernels need Linux, AVX2 or NEON, and a C compiler.\n")
-    bf16 = options.bf16 or cpu_has_bf16()
+    bf16 = options.bf16 or CPU.has_bf16(0)
     header = ["Network", "Batch", "Kernels", "torch", "Ratio"]
     header += ["torch, bf16", "Ratio", "Faster setting"] * bf16
     print(f"| {' | '.join(header)} |\n{'|---' * len(header)}|")

@@ -69,7 +69,7 @@ def prepared_for(workload: Workload) -> PreparedRun:
 
 
 def device_of(prepared: PreparedRun) -> torch.device:
-    return torch.device(prepared.plan.hardware.accelerator)
+    return prepared.plan.hardware.device()
 
 
 def images_per_second(

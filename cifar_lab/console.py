@@ -154,6 +154,8 @@ def format_bytes(count: float) -> str:
 def format_seconds(seconds: float) -> str:
     if seconds < 100:
         return f"{seconds:.1f} s"
+    if seconds >= 2 * 86_400:
+        return f"{seconds / 86_400:,.1f} days"
     minutes, rest = divmod(round(seconds), 60)
     return f"{minutes} min {rest} s" if minutes < 60 else f"{minutes // 60} h {minutes % 60} min"
 

@@ -28,7 +28,7 @@ from cifar_lab.config.layers import SCHEMA, Layer, compose_in_layers
 from cifar_lab.config.overrides import key_of, literal, tidy
 from cifar_lab.config.saved import resumed_config
 from cifar_lab.config.schema import Config
-from cifar_lab.config.settings import differing_keys, flatten, is_under, parse_config
+from cifar_lab.config.settings import assign, differing_keys, flatten, is_under, parse_config
 from cifar_lab.config.user_files import LimitedFileSource, UserFolderSource, as_experiment
 from cifar_lab.errors import CifarLabError, require_extra
 from cifar_lab.files import user_path
@@ -41,6 +41,7 @@ _HONOURED_HYDRA_KEYS = (
     "hydra/launcher", "hydra.searchpath", "hydra.mode", "hydra.job.name",
 )  # fmt: skip
 _GIVEN = "given"  # the group under which Hydra finds settings that came as an object
+_WHOLE, _PART = "config", "settings"
 
 ConfigStore.instance().store(name=SCHEMA, node=Config().model_dump())
 
@@ -165,6 +166,8 @@ class ConfigLoader:
             own_keys = [str(key) for key in tree if key != "hydra"]
             settings = _resolved(OmegaConf.masked_copy(tree, own_keys))
         notices = settle_targets(settings, layers, _typed_groups(tidied))
+        if _sets(layers, "model", "gradient_checkpointing"):
+            assign(settings, "trainer.fit_memory", False)
         if settings.get("name") is None:
             settings["name"] = _experiment_name(layers)
         return tree, settings, [*notices, *_idle_hydra_settings(layers, overrides)]
@@ -182,8 +185,9 @@ class ConfigLoader:
             removed = [f"~{group}" for group in DEFAULT_GROUPS]
         else:
             settings = as_experiment(_escaped(self.given), self.choices_of, "The config")
-        ConfigStore.instance().store("config", settings, _GIVEN)
-        return [*removed, f"+{_GIVEN}@_global_=config"]
+        name = _WHOLE if removed else _PART
+        ConfigStore.instance().store(name, settings, _GIVEN)
+        return [*removed, f"+{_GIVEN}@_global_={name}"]
 
     def _changes(self, overrides: Sequence[str], settings: dict[str, Any]) -> dict[str, Any]:
         """What the user asked for: the keys that they named, and those that their choices set."""
@@ -214,6 +218,12 @@ def default_run_dir() -> Destination:
 def _typed_groups(tidy_overrides: Sequence[str]) -> set[str]:
     chosen = (override for override in tidy_overrides if not override.startswith(("++", "~")))
     return {key_of(override).partition("@")[0] for override in chosen} & set(GROUPS)
+
+
+def _sets(layers: Sequence[Layer], section: str, key: str) -> bool:
+    """Whether a setting was chosen, and is not merely the default."""
+    chosen = (layer for layer in layers if layer.name not in (SCHEMA, f"{_GIVEN}/{_WHOLE}"))
+    return any(key in layer.section(section) for layer in chosen)
 
 
 def _experiment_name(layers: Sequence[Layer]) -> str | None:

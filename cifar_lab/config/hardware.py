@@ -2,22 +2,22 @@
 
 import math
 import os
-import platform
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import psutil
 import torch
 
-from cifar_lab.config.gpus import gpu_count, gpu_problem
+from cifar_lab.config.accelerators import CPU, CUDA, MPS, Accelerator, cpu_has_amx
 from cifar_lab.config.schema import TrainerConfig
 from cifar_lab.console import plural
 from cifar_lab.errors import CifarLabError
 from cifar_lab.kernels.library import has_compiler, suits_this_cpu
 
 _FULL_SPELLING = {"32": "32-true", "64": "64-true", "16": "16-mixed", "bf16": "bf16-mixed"}
+_DTYPES = {"32": torch.float32, "64": torch.float64, "bf16": torch.bfloat16, "16": torch.float16}
 MAX_CPU_PROCESSES = 256
 _NO_COMPILER = (
     "No C compiler was found, so convolutions run slower than they could. "
@@ -38,10 +38,18 @@ class Hardware:
     notices: tuple[str, ...] = ()
     winograd: bool = False
     compile: bool = False
+    accelerator: Accelerator = CPU
+
+    def device(self, local_rank: int = 0) -> torch.device:
+        return torch.device(self.accelerator.name, *self.gpus[local_rank : local_rank + 1])
+
+    def own_gpus(self, local_rank: int) -> tuple[int, ...]:
+        """Those that one process works on."""
+        return self.gpus if self.strategy == "dp" else self.gpus[local_rank : local_rank + 1]
 
     @property
-    def accelerator(self) -> str:
-        return "cuda" if self.gpus else "cpu"
+    def local_processes(self) -> int:
+        return self.processes // self.nodes
 
     @property
     def processes(self) -> int:
@@ -57,25 +65,25 @@ class Hardware:
         return self.devices * self.nodes // self.workers
 
     @property
-    def bytes_per_activation(self) -> int:
-        return int(self.precision.removeprefix("bf")[:2]) // 8
+    def compute_dtype(self) -> torch.dtype:
+        return _DTYPES[self.precision.partition("-")[0]]
 
     @property
-    def bytes_per_weight(self) -> int:
-        return 4 if self.precision.endswith("mixed") else self.bytes_per_activation
+    def weight_dtype(self) -> torch.dtype:
+        return torch.float32 if self.precision.endswith("mixed") else self.compute_dtype
+
+    def autocast(self) -> AbstractContextManager[Any]:
+        """For passes outside a Trainer."""
+        is_mixed = self.weight_dtype != self.compute_dtype
+        return (
+            torch.autocast(self.accelerator.name, self.compute_dtype) if is_mixed else nullcontext()
+        )
 
 
 def resolve_hardware(trainer: TrainerConfig) -> Hardware:
-    hogwild = trainer.strategy == "cpu-multiprocess"
-    wants_gpu = trainer.accelerator in ("gpu", "cuda")
-    if hogwild and wants_gpu:
-        raise CifarLabError("trainer.strategy=cpu-multiprocess runs on CPUs. For GPUs, use ddp.")
-    takes_gpu = trainer.accelerator != "cpu" and not hogwild
-    problem = gpu_problem() if takes_gpu else None
-    if problem and wants_gpu:
-        raise CifarLabError(f"No GPU can be used: {problem}.")
-    on_gpu = wants_gpu or (takes_gpu and gpu_count() > 0)
-    gpus = choose_gpus(trainer, gpu_count()) if on_gpu else ()
+    accelerator, why_this = _choose_accelerator(trainer)
+    on_gpu = accelerator is not CPU
+    gpus = choose_gpus(trainer, accelerator.count()) if on_gpu else ()
     devices = len(gpus) or _cpu_processes(trainer)
     strategy = trainer.strategy
     if strategy in ("dp", "cpu-multiprocess") and trainer.num_nodes > 1:
@@ -92,21 +100,19 @@ def resolve_hardware(trainer: TrainerConfig) -> Hardware:
         raise CifarLabError("trainer.ddp.backend=nccl needs GPUs. Use gloo or auto on a CPU.")
 
     compiles = trainer.compile is True or (
-        trainer.compile == "auto" and on_gpu and strategy != "dp"
+        trainer.compile == "auto" and accelerator is CUDA and strategy != "dp"
     )
     # The kernels are channels-last, and torch.compile cannot see into them.
     winograd = trainer.winograd and trainer.channels_last and not compiles
     winograd = winograd and not on_gpu and suits_this_cpu()
-    has_bf16 = _gpu_has_bf16(gpus[0]) if gpus else cpu_has_bf16()
-    precision, notices = choose_precision(trainer, on_gpu, has_bf16)
+    first = gpus[0] if gpus else 0
+    precision, notices = choose_precision(trainer, accelerator, accelerator.has_bf16(first))
     # The kernels in fp32 beat bf16 on vector units. AMX's matrix units have many times their peak.
     if trainer.precision == "auto" and winograd and not cpu_has_amx() and has_compiler():
         precision = "32-true"
     winograd = winograd and precision == "32-true"
     if winograd and not has_compiler():
         winograd, notices = False, (*notices, _NO_COMPILER)
-    if problem:
-        notices += (f"The run is on the CPU, because {problem}.",)
     several = devices * trainer.num_nodes > 1
     return Hardware(
         gpus=gpus,
@@ -115,11 +121,30 @@ def resolve_hardware(trainer: TrainerConfig) -> Hardware:
         strategy=("ddp" if several else "single") if strategy == "auto" else strategy,
         precision=precision,
         threads=trainer.threads or _threads_each(1 if strategy == "dp" else devices),
-        device_name=torch.cuda.get_device_name(gpus[0]) if gpus else _cpu_name(),
-        notices=notices,
+        device_name=accelerator.device_name(first),
+        notices=notices + why_this,
         winograd=winograd,
         compile=compiles,
+        accelerator=accelerator,
     )
+
+
+def _choose_accelerator(trainer: TrainerConfig) -> tuple[Accelerator, tuple[str, ...]]:
+    """It comes with a notice, if the choice may surprise."""
+    asked, hogwild = trainer.accelerator, trainer.strategy == "cpu-multiprocess"
+    if hogwild and asked not in ("auto", "cpu"):
+        raise CifarLabError("trainer.strategy=cpu-multiprocess runs on CPUs. For GPUs, use ddp.")
+    if hogwild or asked == "cpu":
+        return CPU, ()
+    gpu = MPS if asked == "mps" or (asked != "cuda" and MPS.count()) else CUDA
+    problem = gpu.problem(trainer)
+    if problem and asked != "auto":
+        raise CifarLabError(f"No GPU can be used: {problem}.")
+    if problem:
+        return CPU, (f"The run is on the CPU, because {problem}.",)
+    if asked == "auto" and gpu is MPS:
+        return MPS, ("MPS has not been tested. If it fails, use trainer.accelerator=cpu.",)
+    return (gpu if asked != "auto" or gpu.count() else CPU), ()
 
 
 def choose_gpus(trainer: TrainerConfig, present: int) -> tuple[int, ...]:
@@ -145,28 +170,19 @@ def choose_gpus(trainer: TrainerConfig, present: int) -> tuple[int, ...]:
 
 
 def choose_precision(
-    trainer: TrainerConfig, on_gpu: bool, has_bf16: bool
+    trainer: TrainerConfig, accelerator: Accelerator, has_bf16: bool
 ) -> tuple[str, tuple[str, ...]]:
     """Return Lightning's name of the precision to use, and a notice if it is not the one asked."""
-    fastest = "bf16-mixed" if has_bf16 else "16-mixed" if on_gpu else "32-true"
+    has_fp16 = accelerator.has_fp16
+    fastest = "bf16-mixed" if has_bf16 else "16-mixed" if has_fp16 else "32-true"
     if trainer.precision == "auto":
-        return fastest, ()
+        return fastest if accelerator.gains_from_half else "32-true", ()
     asked = _FULL_SPELLING.get(trainer.precision, trainer.precision)
-    lacking = (asked.startswith("16") and not on_gpu) or (asked.startswith("bf16") and not has_bf16)
+    lacking = not {"16": has_fp16, "bf16": has_bf16}.get(asked.partition("-")[0], True)
     if not lacking or trainer.emulate_precision:
         return asked, ()
-    device = "GPU" if on_gpu else "CPU"
+    device = "CPU" if accelerator is CPU else "GPU"
     return fastest, (f"{trainer.precision} is not native to this {device}, so {fastest} is used.",)
-
-
-def cpu_has_bf16() -> bool:
-    if platform.machine().lower() in ("x86_64", "amd64"):
-        return torch.cpu._is_avx512_bf16_supported() or cpu_has_amx()
-    return torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
-
-
-def cpu_has_amx() -> bool:
-    return torch.cpu._is_amx_tile_supported()
 
 
 def usable_cores(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
@@ -210,15 +226,3 @@ def _threads_each(processes: int) -> int:
 def _count_in(variable: str) -> int:
     value = os.environ.get(variable, "")
     return int(value) if value.isdecimal() else 0
-
-
-def _gpu_has_bf16(index: int) -> bool:
-    return torch.cuda.get_device_capability(index)[0] >= 8
-
-
-def _cpu_name() -> str:
-    name = platform.processor() or platform.machine()
-    with suppress(OSError, StopIteration):
-        lines = Path("/proc/cpuinfo").read_text().splitlines()
-        name = next(line for line in lines if line.startswith("model name")).split(":", 1)[1]
-    return f"{name.strip()} ({torch.backends.cpu.get_cpu_capability()})"

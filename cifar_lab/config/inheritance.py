@@ -18,7 +18,7 @@ from cifar_lab.errors import CifarLabError
 
 # The settings of a section that are ours whatever its target.
 _COMMON = {
-    "model": ("gradient_checkpointing", "norm_batch"),
+    "model": ("gradient_checkpointing", "norm_batch", "freeze"),
     "optimizer": tuple(key for key in LearningRates.model_fields if key != "name"),
     "scheduler": (),
     "loss": (),

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 
 from cifar_lab.config.hardware import Hardware
-from cifar_lab.config.schema import Config, OptimizerConfig
+from cifar_lab.config.schema import Config, DataConfig, OptimizerConfig
 from cifar_lab.errors import CifarLabError
 
 
@@ -87,7 +87,7 @@ class Plan:
         return self.pass_of(plain - 1).stop
 
     def resolution(self, step: int) -> int:
-        sizes = self.config.data.augment.resolutions
+        sizes = self.config.data.sides
         return sizes[step * len(sizes) // self.steps]
 
     def _within(self, limit: int | float, images: int) -> int:
@@ -128,6 +128,7 @@ def check_settings(config: Config, hardware: Hardware) -> None:
             "trainer.overfit_batches repeats the same images, so data.hard_examples cannot choose "
             "them. Set data.hard_examples.passes=1."
         )
+    _check_sizes(config.data)
     chunks = _chunks(config, hardware)
     if batch % chunks:
         below = batch - batch % chunks
@@ -150,6 +151,21 @@ def check_settings(config: Config, hardware: Hardware) -> None:
             )
     elif optimizer.name in ("sgd", "muon") and optimizer.nesterov and optimizer.momentum == 0:
         raise CifarLabError("optimizer.nesterov=true needs optimizer.momentum above 0.")
+
+
+def _check_sizes(data: DataConfig) -> None:
+    side, augment = data.image_size, data.augment
+    sizes = {
+        "crop_padding": (augment.crop_padding, side // 2),
+        "cutout": (augment.cutout, side),
+        "resolutions": (max(data.sides), side),
+    }
+    for name, (size, limit) in sizes.items():
+        if size > limit:
+            raise CifarLabError(
+                f"data.augment.{name} can be {limit} at the most with data.image_size={side}. "
+                "Lower the one, or raise the other."
+            )
 
 
 def _check_norm_batch(config: Config, hardware: Hardware, micro_batch: int) -> None:

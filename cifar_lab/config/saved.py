@@ -54,7 +54,7 @@ def resumed_config(directory: Path, changes: Mapping[str, Any]) -> Config:
     root = settings["data"]["root"]
     if root is not None and not Path(root).exists():
         settings["data"]["root"] = None  # another machine: look in the usual place
-    changes = dict(changes)
+    changes = {"trainer.fit_memory": False, **changes}  # the run has made that choice
     for key in [key for key in changes if key.endswith("._target_")]:
         section = key.removesuffix("._target_")
         if changes[key] != saved.get(key):

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, StringConstraints
+from pydantic import BeforeValidator, Field, StringConstraints
 
 from cifar_lab.config.fields import (
     BelowOne,
@@ -29,6 +29,11 @@ Precision = Literal[
 ]  # fmt: skip
 Views = Literal["none", "mirror", "six", "adaptive"]
 CLASSIFIER = "cifar_lab.Classifier"
+SIDE, MAX_SIDE = 32, 512
+
+
+def _as_list(value: Any) -> Any:
+    return [value] if isinstance(value, str) else value
 
 
 class ModelConfig(Component):
@@ -39,9 +44,11 @@ class ModelConfig(Component):
     target: str = Field(default="", alias="_target_")
     """Import path of the class or function that builds the network."""
     gradient_checkpointing: bool = False
-    """Recompute each block in the backward pass instead of storing its activations."""
+    """Recompute each block in the backward pass. Unless set, it comes on when memory is short."""
     norm_batch: Count | None = None
     """Images in each of BatchNorm's groups, whatever the split; null for the micro-batch."""
+    freeze: Annotated[list[Text], BeforeValidator(_as_list)] = []
+    """Parameters or layers that do not train, by name or pattern: `[whiten,blocks.0]`."""
 
 
 class ModuleConfig(Component):
@@ -50,13 +57,13 @@ class ModuleConfig(Component):
 
 
 class AugmentConfig(Section):
-    crop_padding: Annotated[int, Field(ge=0, le=16)] = 4
-    """Pixels of padding before a random 32 px crop; 0 for no crop."""
+    crop_padding: Annotated[int, Field(ge=0, le=MAX_SIDE // 2)] = 4
+    """Pixels of padding before a random crop, up to half the image; 0 for no crop."""
     crop_fill: Literal["zeros", "reflect"] = "zeros"
     """What the padding holds."""
     flip: Literal["none", "random", "alternating"] = "random"
     """Horizontal flips; `alternating` mirrors each image in every other epoch."""
-    cutout: Annotated[int, Field(ge=0, le=32)] = 0
+    cutout: Annotated[int, Field(ge=0, le=MAX_SIDE)] = 0
     """Side in pixels of a square that is set to the mean colour; 0 for none."""
     brightness: BelowOne = 0.0
     """Scale the brightness by a factor within 1 +/- this."""
@@ -68,8 +75,10 @@ class AugmentConfig(Section):
     """Alpha of mixup's Beta distribution; 0 for none."""
     cutmix: NonNegative = 0.0
     """Alpha of CutMix's Beta distribution; 0 for none. With both, each image gets one of them."""
-    resolutions: Annotated[list[Annotated[int, Field(ge=8, le=32)]], Field(min_length=1)] = [32]
-    """Training image sizes in pixels, each for an equal share of the steps. Evaluation is at 32."""
+    resolutions: Annotated[list[Annotated[int, Field(ge=8, le=MAX_SIDE)]], Field(min_length=1)] = [
+        32
+    ]
+    """Sizes, for equal shares of the steps. If the largest is 32, they scale to `image_size`."""
     antialias: bool = False
     """Smooth the images as `resolutions` shrinks them."""
     transforms: dict[Name, Component] = {}
@@ -107,6 +116,8 @@ class DataConfig(Section):
     """A folder or archive; null for `$CIFAR_LAB_DATA`, else the user's cache folder."""
     batch_size: Count = 128
     """Images per optimizer step. Devices and accumulation split it."""
+    image_size: Annotated[int, Field(ge=8, le=MAX_SIDE)] = SIDE
+    """The side in pixels that images are brought to, from 8 to 512."""
     val_size: CountOrZero | None = None
     """Training images held out for validation; 0 for none, null for a tenth, up to 5,000."""
     normalize: bool = True
@@ -122,6 +133,12 @@ class DataConfig(Section):
     augment: AugmentConfig = AugmentConfig()
     hard_examples: HardExamplesConfig = HardExamplesConfig()
     download: DownloadConfig = DownloadConfig()
+
+    @property
+    def sides(self) -> list[int]:
+        """The sizes of the training images. A recipe for 32 px is scaled to `image_size`."""
+        sizes = self.augment.resolutions
+        return [round(s * self.image_size / SIDE) for s in sizes] if max(sizes) == SIDE else sizes
 
 
 class GroupConfig(Section):
@@ -258,8 +275,8 @@ class TrainerConfig(Section):
     """Clip the gradients of each step to this; null or 0 for no clipping."""
     gradient_clip_algorithm: Literal["norm", "value"] = "norm"
     """Clip the total norm, or each element."""
-    accelerator: Literal["auto", "cpu", "gpu", "cuda"] = "auto"
-    """`auto` is CUDA where there is a GPU."""
+    accelerator: Literal["auto", "cpu", "gpu", "cuda", "mps"] = "auto"
+    """`auto` is a GPU where there is one that can carry the run: CUDA, or Apple's MPS."""
     devices: Count | Literal["auto", -1] | Annotated[list[CountOrZero], Field(min_length=1)] = 1
     """Per node: a count, `auto`, or a list of GPU indices. On a CPU a device is a process."""
     num_nodes: Count = 1
@@ -288,6 +305,8 @@ class TrainerConfig(Section):
     """Update all parameters in one kernel."""
     keep_memory: bool = True
     """Stop glibc from returning freed memory to the system during CPU training."""
+    fit_memory: bool = True
+    """Turn gradient checkpointing on when memory is short; false once you set that yourself."""
     tf32: bool = True
     """Allow TensorFloat-32 on GPUs."""
     benchmark: bool = True
@@ -352,11 +371,13 @@ class Config(Section):
     resume: Text | None = None
     """A run directory to continue; or `auto`: continue `hydra.run.dir` if it holds a run."""
     init_from: Text | None = None
-    """A run directory or checkpoint whose weights start this new run."""
+    """A run directory, or a torch or safetensors file, whose weights start this new run."""
+    init_partial: bool = False
+    """Let `init_from` load the tensors that fit, when others besides the head do not."""
     trust_code: bool = False
     """Let a resumed run's config import the classes that it names from outside cifar_lab."""
     dry_run: bool = False
-    """Print the plan and train nothing."""
+    """Print the plan with the expected time and memory, and train nothing."""
     metrics: dict[Name, Component] = {}
     """Metrics by a name of your choice, each with a `_target_`: `val/NAME` and `test_NAME`."""
     model: ModelConfig = ModelConfig()

@@ -14,7 +14,7 @@ from cifar_lab.errors import CifarLabError, did_you_mean
 # These say what to do with a run, not what the run is, so they are not saved with it.
 COMMAND_KEYS = (
     "resume", "trust_code", "dry_run", "sweep", "search", "trainer.fast_dev_run",
-    "trainer.max_time",
+    "trainer.max_time", "trainer.fit_memory",
 )  # fmt: skip
 BUDGET_KEYS = ("trainer.max_epochs", "trainer.max_steps")
 _TRAINER_RECIPE_KEYS = (

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from cifar_lab.config.schema import CLASSIFIER
-from cifar_lab.config.trust import is_ours
+from cifar_lab.config.trust import TIMM, is_ours
 from cifar_lab.errors import CifarLabError, did_you_mean
 
 _LIBRARIES = {
@@ -121,7 +121,7 @@ def _locate(path: str, key: str) -> Callable[..., Any]:
     if not callable(found):
         raise CifarLabError(f"{key}={path} is not a class or a function.")
     # Saved runs may name ours unconfirmed, so their prefix must not be a path to other code.
-    if is_ours(path) and path != CLASSIFIER and not _is_own_class(found):
+    if is_ours(path) and path not in (CLASSIFIER, TIMM) and not _is_own_class(found):
         raise CifarLabError(f"{key}={path} is not one of cifar_lab's classes.")
     return found
 

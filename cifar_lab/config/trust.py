@@ -6,6 +6,7 @@ from typing import Any
 from cifar_lab.config.schema import CLASSIFIER
 from cifar_lab.errors import CifarLabError
 
+TIMM = "cifar_lab.models.pretrained.timm_network"
 _OWN_PACKAGES = ("cifar_lab.models.", "cifar_lab.optim.", "cifar_lab.data.transforms.")
 
 

@@ -1,15 +1,16 @@
 """A data set in memory, in an order that does not depend on the layout it was read from."""
 
 import hashlib
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from cifar_lab.config.schema import SIDE
 from cifar_lab.errors import CifarLabError
 
-SIDE = 32
 IMAGE_BYTES = SIDE * SIDE * 3
 MAX_IMAGES = 1_000_000
 MAX_CLASSES = 10_000
@@ -69,6 +70,10 @@ class Dataset:
             return "images of CIFAR-10's classes (not the whole CIFAR-10)"
         return f"images of {len(self.classes)} classes (not CIFAR-10)"
 
+    @property
+    def nbytes(self) -> int:
+        return self.train.images.nbytes + self.test.images.nbytes
+
     def record(self) -> dict[str, Any]:
         """What summaries and checkpoints say about the data."""
         return {
@@ -83,6 +88,14 @@ def family_of(classes: tuple[str, ...]) -> str | None:
     if sorted(classes) == list(CIFAR10_CLASSES):
         return "cifar10"
     return "cifar100" if len(classes) == 100 and "aquarium_fish" in classes else None
+
+
+def official_name(name: str) -> str:
+    return {"cra": "crab"}.get(name, name)  # a slip in Hugging Face's copy of CIFAR-100
+
+
+def same_classes(first: Sequence[str], second: Sequence[str]) -> bool:
+    return list(map(official_name, first)) == list(map(official_name, second))
 
 
 def check_size(images: int, where: object) -> None:

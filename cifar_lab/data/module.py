@@ -115,9 +115,12 @@ class ImageDataModule(LightningDataModule):
         """The first training images on the CPU, normalised and not augmented."""
         return self._plain_batch("train", self._split(self.plan)[0][:count], torch.device("cpu"))
 
+    def first_epoch(self, device: torch.device) -> AugmentedEpoch:
+        return self._epoch(StepSampler(self.plan, 0, 0), device)
+
     def first_batch(self, count: int) -> Batch:
         """The run's first training images on the CPU, as augmented."""
-        batch = self._epoch(StepSampler(self.plan, 0, 0), torch.device("cpu")).batch(0, count)
+        batch = self.first_epoch(torch.device("cpu")).batch(0, count)
         return replace(batch, images=self.laid_out(batch.images))
 
     def note_logits(self, batch: Batch, logits: Tensor) -> None:
@@ -140,6 +143,9 @@ class ImageDataModule(LightningDataModule):
         if self._hard_examples is not None:
             state["hard_examples"] = self._hard_examples.state_dict(self.plan)
         return state
+
+    def use_normalization(self, normalization: Normalization) -> None:
+        self.normalization, self._normalizers = normalization, {}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self.steps_done = self._first_step = state_dict["steps_done"]

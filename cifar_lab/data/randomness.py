@@ -8,6 +8,8 @@ from contextlib import contextmanager
 import numpy as np
 import torch
 
+from cifar_lab.config.accelerators import ACCELERATORS
+
 
 def seed_of(*place: object) -> int:
     text = " ".join(map(str, place))
@@ -18,8 +20,8 @@ def seed_generators(seed: int, device: torch.device | None = None) -> None:
     torch.default_generator.manual_seed(seed)
     random.seed(seed)
     np.random.seed(seed % 2**32)
-    if device is not None and device.type == "cuda":
-        torch.cuda.default_generators[device.index].manual_seed(seed)
+    if device is not None and device.type in ACCELERATORS:
+        ACCELERATORS[device.type].seed(device.index, seed)
 
 
 @contextmanager

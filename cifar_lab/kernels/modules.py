@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from cifar_lab.kernels.layers import run_conv, run_norm, run_silu
 from cifar_lab.models import resnet
+from cifar_lab.models.surgery import class_of, specialize
 
 _HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 _own_hooks = attrgetter(*_HOOKS)
@@ -102,15 +103,14 @@ _FUSIONS = (
 def use_winograd(network: nn.Module) -> None:
     """Change, in place, the layers of exactly these classes, and Sequentials of them."""
     for module in network.modules():
-        if type(module) in _REPLACEMENTS:
-            module.__class__ = _REPLACEMENTS[type(module)]
+        if class_of(module) in _REPLACEMENTS:
+            specialize(module, _REPLACEMENTS[class_of(module)])
     for module in network.modules():
-        if type(module) is nn.Sequential and _can_fuse(module):
-            module.__class__ = Sequential
+        if class_of(module) is nn.Sequential and _can_fuse(cast(nn.Sequential, module)):
+            specialize(module, Sequential)
 
 
 def _can_fuse(sequence: nn.Sequential) -> bool:
-    # Gradient checkpointing takes over a Sequential that holds blocks, and must not alter rounding.
     is_flat = not any(layer is None or list(layer.children()) for layer in sequence)
     return is_flat and any(pair in _FUSIONS for pair in pairwise(map(_role, sequence)))
 

@@ -2,6 +2,8 @@
 
 from torch import Tensor, nn
 
+MAX_DEPTH = 2000
+
 
 def conv3x3(inputs: int, outputs: int, stride: int = 1, bias: bool = False) -> nn.Conv2d:
     return nn.Conv2d(inputs, outputs, 3, stride, padding=1, bias=bias)
@@ -38,6 +40,8 @@ def stages(widths: list[int], blocks_each: int, inputs: int) -> list[tuple[int, 
 
 
 def blocks_per_stage(depth: int, other_layers: int) -> int:
+    if depth > MAX_DEPTH:
+        raise ValueError(f"depth has a limit of {MAX_DEPTH:,}")
     blocks, remainder = divmod(depth - other_layers, 6)
     if remainder or blocks < 1:
         nearest = [6 * n + other_layers for n in (max(blocks, 1), max(blocks, 1) + 1)]

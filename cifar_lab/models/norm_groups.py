@@ -6,12 +6,14 @@ either the statistics or their running averages.
 """
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _NormBase
 
 from cifar_lab.errors import CifarLabError
+from cifar_lab.models.outputs import concatenate
 
 
 class NormGroups:
@@ -23,8 +25,8 @@ class NormGroups:
     def start_step(self) -> None:
         self._changes.clear()
 
-    def run(self, network: nn.Module, images: Tensor) -> Tensor:
-        return torch.cat([self._run_group(network, group) for group in images.split(self.size)])
+    def run(self, network: nn.Module, images: Tensor) -> Any:
+        return concatenate([self._run_group(network, group) for group in images.split(self.size)])
 
     def finish_step(self, network: nn.Module, mean_of_ranks: Callable[[Tensor], Tensor]) -> None:
         buffers = _buffers(network)
@@ -42,13 +44,13 @@ class NormGroups:
             buffer.add_(change.view(buffer.shape).to(buffer.dtype))
         self._changes.clear()
 
-    def _run_group(self, network: nn.Module, images: Tensor) -> Tensor:
+    def _run_group(self, network: nn.Module, images: Tensor) -> Any:
         before = [buffer.clone() for buffer in _buffers(network)]
-        logits: Tensor = network(images)
+        output = network(images)
         if after := _buffers(network):
             self._changes.append(list(torch._foreach_sub(after, before)))
             torch._foreach_copy_(after, before)
-        return logits
+        return output
 
 
 class InGroups(nn.Module):
@@ -58,7 +60,7 @@ class InGroups(nn.Module):
         super().__init__()
         self.network, self.groups = network, groups
 
-    def forward(self, images: Tensor) -> Tensor:
+    def forward(self, images: Tensor) -> Any:
         return self.groups.run(self.network, images)
 
 

@@ -1,8 +1,10 @@
 """Test-time augmentation: a weighted mean of the logits of several views of each image."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 from torch import Tensor
+from torch.backends import cudnn
 from torch.nn import functional
 
 
@@ -16,9 +18,10 @@ def augmented_logits(
         uncertain = best[:, 0] - best[:, 1] < margin
         logits = plain.clone()
         if uncertain.any():
-            logits[uncertain] = augmented_logits(
-                network, images[uncertain], plain[uncertain], "six", margin
-            )
+            with _without_tuning():
+                logits[uncertain] = augmented_logits(
+                    network, images[uncertain], plain[uncertain], "six", margin
+                )
         return logits
 
     mirrored = (plain + network(images.flip(3))) / 2
@@ -28,3 +31,13 @@ def augmented_logits(
     shifts = (padded[:, :, :-2, :-2], padded[:, :, 2:, 2:])
     shifted = sum(network(view) + network(view.flip(3)) for view in shifts) / 4
     return (mirrored + shifted) / 2
+
+
+@contextmanager
+def _without_tuning() -> Iterator[None]:
+    """cuDNN would time its kernels for each new size of batch, and few come twice."""
+    before, cudnn.benchmark = cudnn.benchmark, False
+    try:
+        yield
+    finally:
+        cudnn.benchmark = before

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from lightning.pytorch.plugins.environments import LightningEnvironment
 from lightning.pytorch.strategies import DDPStrategy
-from torch import Tensor, distributed
+from torch import Tensor, distributed, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from cifar_lab.parallel.cluster import RankInfo
@@ -45,6 +45,10 @@ class StartedDDPStrategy(DDPStrategy):
 
     def _configure_launcher(self) -> None:
         """No launcher: even an idle one would change the number of threads."""
+
+    def _setup_model(self, model: nn.Module) -> DistributedDataParallel:
+        """Not on Lightning's side stream, which is for CUDA graphs and makes backward wait."""
+        return DistributedDataParallel(model, self.determine_ddp_device_ids(), **self._ddp_kwargs)
 
     def configure_ddp(self) -> None:
         super().configure_ddp()

@@ -8,7 +8,8 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.strategies import SingleDeviceStrategy
 from torch import Tensor, nn
 
-from cifar_lab.models.checkpointing import scratch_buffers
+from cifar_lab.models.outputs import concatenate
+from cifar_lab.models.surgery import SavedState
 
 
 class DataParallelStrategy(SingleDeviceStrategy):
@@ -32,7 +33,7 @@ class DataParallelStrategy(SingleDeviceStrategy):
             torch.cuda.default_generators[gpu].manual_seed(torch.initial_seed() + offset)
 
 
-def _over_gpus(gpus: tuple[int, ...], network: nn.Module, images: Tensor) -> Tensor:
+def _over_gpus(gpus: tuple[int, ...], network: nn.Module, images: Tensor) -> Any:
     autocast = (torch.get_autocast_dtype("cuda"), torch.is_autocast_enabled("cuda"))
     return nn.parallel.data_parallel(_WithAutocast(network), (images, *autocast), list(gpus))
 
@@ -44,16 +45,16 @@ class _WithAutocast(nn.Module):
         super().__init__()
         self.network = network
 
-    def forward(self, images: Tensor, dtype: torch.dtype, enabled: bool) -> Tensor:
+    def forward(self, images: Tensor, dtype: torch.dtype, enabled: bool) -> Any:
         with torch.autocast("cuda", dtype, enabled):
             return self.network(images)
 
 
-def _chunk_by_chunk(devices: int, network: nn.Module, images: Tensor) -> Tensor:
+def _chunk_by_chunk(devices: int, network: nn.Module, images: Tensor) -> Any:
     """DataParallel's result on a CPU: statistics by chunk, and only the first chunk's are kept."""
     first, *others = images.chunk(devices)
-    logits = [network(first)]
+    before, outputs = SavedState(network), [network(first)]
     for chunk in others:
-        with scratch_buffers(network):
-            logits.append(network(chunk))
-    return torch.cat(logits)
+        with before.in_place():
+            outputs.append(network(chunk))
+    return concatenate(outputs)

@@ -77,6 +77,10 @@ class Child:
     def pass_on(self, stop: StopRequest) -> None:
         if stop.signal_number and not self._asked_to_stop and self.exit_code is None:
             self._asked_to_stop = True
+            if (
+                sys.platform == "win32"
+            ):  # os.kill would end it unsaved, and Ctrl-C reaches it anyway
+                return
             with suppress(ProcessLookupError):
                 os.kill(self._process.pid, stop.signal_number)
 

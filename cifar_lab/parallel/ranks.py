@@ -64,7 +64,8 @@ def join_ranks(rank_info: RankInfo, hardware: Hardware, config: DdpConfig) -> It
     if hardware.strategy in ("single", "dp"):
         yield RankGroup()
         return
-    backend = ("nccl" if hardware.gpus else "gloo") if config.backend == "auto" else config.backend
+    best = "nccl" if hardware.gpus and distributed.is_nccl_available() else "gloo"
+    backend = best if config.backend == "auto" else config.backend
     timeout = timedelta(seconds=config.timeout_seconds)
     with _environment(_loopback(hardware) | config.env):
         if hardware.gpus:
@@ -74,17 +75,24 @@ def join_ranks(rank_info: RankInfo, hardware: Hardware, config: DdpConfig) -> It
             distributed.init_process_group(
                 backend, rank=rank_info.rank, world_size=size, timeout=timeout, **meeting
             )
-        except distributed.DistError as error:
+            group = None if backend == "gloo" else distributed.new_group(None, timeout, "gloo")
+        except RuntimeError as error:
             raise CifarLabError(
-                f"The {size} ranks did not all meet: {str(error).splitlines()[0]} Check that every "
-                "node was started and reaches the first, or raise trainer.ddp.timeout_seconds."
+                f"The {size} ranks did not all meet: {str(error).splitlines()[0]}\n"
+                "Check that every node was started and reaches the first, or raise "
+                "trainer.ddp.timeout_seconds. "
+                "trainer.ddp.env.GLOO_SOCKET_IFNAME names the network interface to use."
             ) from error
-        group = None if backend == "gloo" else distributed.new_group(None, timeout, "gloo")
         failed = False
         try:
             yield RankGroup(rank_info.rank, size, group)
         except Exception as error:
             failed = True
+            if isinstance(error, RuntimeError) and "find_unused_parameters=True" in str(error):
+                raise CifarLabError(
+                    "Some parameters take no part in the loss, as those of a second head may not. "
+                    "Set trainer.ddp.find_unused_parameters=true, or name them in model.freeze."
+                ) from error
             if isinstance(error, RuntimeError) and re.search(r"gloo.*Timed out", str(error)):
                 raise CifarLabError(
                     f"Rank {rank_info.rank} waited {config.timeout_seconds:g} s for another, which "

@@ -13,6 +13,7 @@ from cifar_lab.config.targets import Target
 from cifar_lab.config.trust import require_own_code
 from cifar_lab.data.preparation import Normalization, Normalize
 from cifar_lab.errors import CifarLabError
+from cifar_lab.models.outputs import logits_of
 from cifar_lab.runs.checkpoints import OWN_KEY, network_weights, read_checkpoint, resolve_checkpoint
 
 Weights = Literal["final", "last", "best", "averaged"]
@@ -35,7 +36,7 @@ class TrainedModel(nn.Module):
         self.channels_last: bool = record["channels_last"]
 
     def forward(self, images: Tensor) -> Tensor:
-        return self.network(self.preprocess(images))
+        return logits_of(self.network(self.preprocess(images)))
 
     def preprocess(self, images: Tensor) -> Tensor:
         prepared = self.normalize(images.permute(0, 3, 1, 2))
@@ -73,8 +74,8 @@ def load_model(
         network.average = None if weights == "last" else network.average
     else:
         with torch.random.fork_rng(devices=[]):
-            classes = len(record["data"]["classes"])
-            network = build_network(config.model.target, config.model.arguments, classes)
+            model, sizes = config.model, (len(record["data"]["classes"]), config.data.image_size)
+            network = build_network(model.target, model.arguments, *sizes, fetch=False)
         load_weights(network, chosen, path)
         if record["channels_last"]:
             network.to(memory_format=torch.channels_last)

@@ -10,6 +10,7 @@ from cifar_lab.config.build import build_callable
 from cifar_lab.config.schema import Config
 from cifar_lab.config.targets import explaining
 from cifar_lab.errors import CifarLabError
+from cifar_lab.models.outputs import logits_of
 from cifar_lab.models.views import augmented_logits
 from cifar_lab.runs.predictions import Predictions
 
@@ -22,10 +23,14 @@ def batch_logits(
     network: Callable[[Tensor], Tensor], images: Tensor, views: str, margin: float
 ) -> tuple[Tensor, Tensor | None]:
     """The plain logits, and those with test-time augmentation if `views` asks for any."""
-    plain = network(images).float()
+
+    def logits(batch: Tensor) -> Any:
+        return logits_of(network(batch))
+
+    plain = logits(images).float()
     if views == "none":
         return plain, None
-    return plain, augmented_logits(network, images, plain, views, margin).float()
+    return plain, augmented_logits(logits, images, plain, views, margin).float()
 
 
 def scores_of(predictions: Predictions, metrics: Metrics) -> dict[str, float]:

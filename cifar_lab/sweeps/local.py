@@ -55,7 +55,7 @@ def _share_of_machine(job: SweepJob, slot: int, at_once: int) -> dict[str, str]:
     if at_once == 1:
         return {}
     with quick_imports():
-        from cifar_lab.config.gpus import gpu_count
+        from cifar_lab.config.cuda_driver import gpu_count
         from cifar_lab.config.hardware import usable_cores
 
     trainer = job.config.trainer

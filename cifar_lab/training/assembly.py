@@ -1,6 +1,5 @@
 """A Classifier from its config, with every seam built by the one builder."""
 
-import copy
 import os
 from collections.abc import Mapping
 from dataclasses import asdict
@@ -22,14 +21,16 @@ from cifar_lab.data.module import ImageDataModule
 from cifar_lab.data.randomness import keeping_random_states, seed_generators, seed_of
 from cifar_lab.errors import CifarLabError
 from cifar_lab.kernels.modules import use_winograd
+from cifar_lab.models.surgery import copy_of
 from cifar_lab.optim.build import build_optimizer
 from cifar_lab.optim.scheduler import build_scheduler
 from cifar_lab.runs.checkpoints import OWN_KEY, read_checkpoint, resolve_checkpoint
 from cifar_lab.runs.scoring import build_metrics
-from cifar_lab.training.network import load_initial_weights, new_network, takes_channels_last
+from cifar_lab.training.initial_weights import starting_network
+from cifar_lab.training.network import new_network, takes_channels_last
 
 Module = TypeVar("Module", bound=LightningModule)
-_IMAGES_FOR_INITIALIZING = 5000
+_PIXELS_FOR_INITIALIZING = 5000 * 32 * 32
 _PROVENANCE = ("config", "data", "normalization", "arguments")
 
 
@@ -40,7 +41,9 @@ def from_config(
     if "network" not in arguments:
         given["network"] = initial_network(config, data)
         if config.trainer.channels_last and "channels_last" not in arguments:
-            given["channels_last"] = takes_channels_last(new_network(config, data.num_classes))
+            given["channels_last"] = takes_channels_last(
+                new_network(config, data.num_classes), config
+            )
     model = assemble(kind, config, data.num_classes, _uses_kernels(config), given)
     model.provenance = {"arguments": plain_values(arguments)}
     if "network" not in arguments:  # or else the config does not describe it
@@ -62,15 +65,15 @@ def plain_values(values: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def initial_network(config: Config, data: ImageDataModule) -> nn.Module:
-    network = new_network(config, data.num_classes)
-    initialize = getattr(network, "initialize_from_data", None)
-    if config.init_from:
-        load_initial_weights(network, config.init_from)
-    elif initialize:
+    """If its weights come with a normalisation, the data takes that over."""
+    start = starting_network(config, data.classes)
+    data.use_normalization(start.normalization_for(config.data, data.normalization))
+    initialize = getattr(start.network, "initialize_from_data", None)
+    if initialize and not start.is_trained:
         with keeping_random_states():
             seed_generators(seed_of(config.seed, "initialize"))
-            initialize(data.sample(_IMAGES_FOR_INITIALIZING).images)
-    return network
+            initialize(data.sample(_PIXELS_FOR_INITIALIZING // config.data.image_size**2).images)
+    return start.network
 
 
 def provenance_of(config: Config, data: ImageDataModule) -> dict[str, Any]:
@@ -136,7 +139,7 @@ def assemble(
         model = build(node, "module", offers, subject=("network", network), keywords=keywords)
     model.changed_network = model.network is not network or repr(network) != layers
     if model.changed_network and model.average is not None:  # it may be a copy from before
-        model.average = copy.deepcopy(model.network).requires_grad_(False)
+        model.average = copy_of(model.network).requires_grad_(False)
     return model
 
 

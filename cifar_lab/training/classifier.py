@@ -1,6 +1,5 @@
 """The LightningModule that trains and scores any network, in any Trainer."""
 
-import copy
 import operator
 import os
 from collections.abc import Callable
@@ -18,6 +17,8 @@ from cifar_lab.data.batch import Batch
 from cifar_lab.data.module import ImageDataModule
 from cifar_lab.data.randomness import seed_generators, seed_of
 from cifar_lab.models.norm_groups import InGroups, NormGroups
+from cifar_lab.models.outputs import logits_of
+from cifar_lab.models.surgery import copy_of
 from cifar_lab.optim.average import update_average
 from cifar_lab.optim.build import build_optimizer
 from cifar_lab.optim.scheduler import StepScheduler, build_scheduler
@@ -53,11 +54,13 @@ class Classifier(LightningModule):
         super().__init__()
         check_metric_names(metrics or {})
         self.network = network.to(memory_format=torch.channels_last) if channels_last else network
-        self.average = copy.deepcopy(network).requires_grad_(False) if average_decay else None
+        self.average = copy_of(network).requires_grad_(False) if average_decay else None
         self.loss = nn.CrossEntropyLoss() if loss is None else loss
-        self.call_network: Callable[[nn.Module, Tensor], Tensor] = operator.call
+        self.call_network: Callable[[nn.Module, Tensor], Any] = operator.call
         """A strategy that spreads one batch over several devices replaces this."""
         self.channels_last = channels_last
+        self.output: Any = None
+        """During a training step: what the network returned, if that is more than logits."""
         self.predictions: dict[str, Predictions] = {}
         """By split, from the latest validation or test."""
         self.changed_network = False
@@ -107,7 +110,10 @@ class Classifier(LightningModule):
         network = self.network if self.training or self.average is None else self.average
         if self.training and self._norm_groups and self._step_under_way:
             network = InGroups(network, self._norm_groups)
-        return self.call_network(network, images)
+        output = self.call_network(network, images)
+        if self.training and self._step_under_way and output is not logits_of(output):
+            self.output = output
+        return logits_of(output)
 
     def compute_loss(self, logits: Tensor, batch: Batch) -> Tensor:
         """The training loss, as a mean over the images. Scores always use plain cross-entropy."""
@@ -256,7 +262,7 @@ class Classifier(LightningModule):
         """Move the running statistics and the average, once for each update."""
         if self._step_under_way and self.trainer.global_step > self._step_under_way[1]:
             step, self._step_under_way = self._step_under_way[0], None
-            self._next_step = step + 1
+            self._next_step, self.output = step + 1, None
             if self._norm_groups:
                 self._norm_groups.finish_step(self.network, self.trainer.strategy.reduce)
             if self.average is not None:

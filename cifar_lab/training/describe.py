@@ -3,13 +3,10 @@
 import platform
 import subprocess
 from contextlib import suppress
-from dataclasses import dataclass
 from datetime import UTC, datetime
 from importlib import metadata
 from pathlib import Path
 from typing import Any
-
-from torch import nn
 
 from cifar_lab.config.fields import Component
 from cifar_lab.config.hardware import usable_cores
@@ -18,22 +15,11 @@ from cifar_lab.config.plan import Plan
 from cifar_lab.config.schema import CLASSIFIER, Config, SchedulerConfig
 from cifar_lab.config.settings import spell
 from cifar_lab.console import format_bytes, format_seconds, format_table, plural
-from cifar_lab.optim.build import state_copies
 from cifar_lab.optim.schedule import Schedule
 from cifar_lab.runs.directory import FORMAT_VERSION
 from cifar_lab.runs.summary import SCORES, UNKNOWN_AT_THE_START
+from cifar_lab.training.preflight import Size
 from cifar_lab.training.prepare import PreparedRun
-
-
-@dataclass(frozen=True)
-class Size:
-    parameters: int
-    trainable: int
-
-    @classmethod
-    def of(cls, network: nn.Module) -> "Size":
-        sizes = [(p.numel(), p.requires_grad) for p in network.parameters()]
-        return cls(sum(size for size, _ in sizes), sum(size for size, trains in sizes if trains))
 
 
 def plan_text(prepared: PreparedRun, size: Size, directory: Path | None) -> str:
@@ -41,27 +27,22 @@ def plan_text(prepared: PreparedRun, size: Size, directory: Path | None) -> str:
     arguments = _arguments(config.model)
     arguments += ["gradient checkpointing"] * config.model.gradient_checkpointing
     arguments += [f"BatchNorm in groups of {n}" for n in [config.model.norm_batch] if n]
-    width = hardware.bytes_per_weight
-    kept = {
-        "parameters": size.parameters * (2 if config.average.decay else 1),
-        "gradients": size.trainable,
-    }
-    if copies := state_copies(config.optimizer):
-        kept["optimizer state"] = size.trainable * copies
+    arguments += [f"{size.parameters:,} parameters"]
+    arguments += [f"{size.trainable:,} of them not frozen"] * bool(config.model.freeze)
     kind = "GPU" if hardware.gpus else "CPU device"
     threads = "" if hardware.gpus else f", {plural(hardware.threads, 'thread')} a process"
     origin = f", from {prepared.dataset.origin}" if prepared.dataset.origin else ""
     rows = [
         ("Data", f"{prepared.dataset.description}{origin}"),
         ("", _data_sizes(prepared)),
-        ("Model", ", ".join([config.model.name, *arguments, f"{size.parameters:,} parameters"])),
+        ("Model", ", ".join([config.model.name, *arguments])),
         (
             "Hardware",
             f"{plural(hardware.devices * hardware.nodes, kind)} ({hardware.strategy}){threads}, "
             f"{hardware.device_name}",
         ),
         ("Precision", hardware.precision + ", with CPU kernels" * hardware.winograd),
-        ("Memory", ", ".join(f"{name} {format_bytes(n * width)}" for name, n in kept.items())),
+        ("Memory", ", ".join(f"{name} {format_bytes(n)}" for name, n in size.state_bytes.items())),
         (
             "Batch",
             f"{config.data.batch_size} = {plural(hardware.devices_per_step, 'device')} x "
@@ -109,6 +90,7 @@ def starting_summary(prepared: PreparedRun, size: Size, steps_done: int) -> dict
         "planned_steps": plan.steps,
         "steps_per_epoch": plan.steps_per_epoch,
         "parameters": size.parameters,
+        "flops": size.flops,
         "strategy": hardware.strategy,
         "devices": hardware.devices,
         "num_nodes": hardware.nodes,
@@ -117,7 +99,7 @@ def starting_summary(prepared: PreparedRun, size: Size, steps_done: int) -> dict
         "data": prepared.dataset.record()
         | {"train_images": plan.train_images, "val_images": plan.val_images},
         "hardware": {
-            "accelerator": hardware.accelerator,
+            "accelerator": hardware.accelerator.name,
             "name": hardware.device_name,
             "usable_cores": usable_cores(),
             "threads": hardware.threads,

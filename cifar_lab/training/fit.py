@@ -11,6 +11,7 @@ from lightning.pytorch.utilities import rank_zero_only
 
 from cifar_lab.config.settings import recipe_of
 from cifar_lab.data.module import ImageDataModule
+from cifar_lab.data.preparation import Normalization
 from cifar_lab.data.randomness import keeping_random_states
 from cifar_lab.errors import CifarLabError
 from cifar_lab.parallel.cluster import RankInfo
@@ -56,16 +57,19 @@ def fit_and_test(
         stack.enter_context(without_library_chatter())
         stack.enter_context(explaining_refusals(config))
         stack.enter_context(keeping_random_states())
+        gpus = plan.hardware.own_gpus(rank_info.local_rank)
+        stack.enter_context(plan.hardware.accelerator.keeping_generators(gpus))
         started = time.perf_counter()
         rank_zero_only.rank = ranks.rank  # type: ignore[attr-defined]
-        progress = Progress(
-            **read_checkpoint(checkpoint)[OWN_KEY]["progress"] if checkpoint else {}
-        )
-        costs = Costs(plan, ranks, progress, started)
+        record = read_checkpoint(checkpoint)[OWN_KEY] if checkpoint else {}
+        progress = Progress(**record.get("progress", {}))
+        costs = Costs(plan, gpus, ranks, progress, started)
         _check_agreement(prepared, progress.steps, ranks)
         data = ImageDataModule.for_run(
             plan, prepared.dataset, prepared.normalization, progress.steps
         )
+        if record:  # it may have come with the first weights
+            data.use_normalization(Normalization(**record["normalization"]))
         model = _model(prepared, data, is_new=checkpoint is None)
 
         logged = LoggedValues(ranks, progress.steps)

@@ -1,93 +1,155 @@
-"""Measuring memory, and explaining its lack."""
+"""The memory that a run will need, making it fit, and explaining a lack."""
 
-import copy
 import sys
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
-from dataclasses import replace
-from pathlib import Path
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 
 import psutil
 import torch
-from torch import Tensor, nn
+from torch import nn
 
+from cifar_lab.config.host_memory import host_memory
 from cifar_lab.config.plan import Plan
+from cifar_lab.config.settings import with_settings
 from cifar_lab.console import format_bytes
-from cifar_lab.data.dataset import SIDE
 from cifar_lab.errors import CifarLabError
 from cifar_lab.kernels.modules import use_winograd
-from cifar_lab.models.checkpointing import scratch_buffers
+from cifar_lab.models.checkpointing import enable_checkpointing
+from cifar_lab.models.measures import Held, held_in_largest_block, held_per_image
+from cifar_lab.models.surgery import copy_of
+from cifar_lab.optim.build import state_copies
 from cifar_lab.parallel.launcher import MEMORY_ADVICE
-from cifar_lab.training.host_memory import host_memory
+from cifar_lab.training.network import noise_images
+from cifar_lab.training.prepare import PreparedRun
 
-_SAFE_SHARE = 2 / 3  # the backward pass, the weights and torch itself need the rest
-
-
-def activation_bytes(network: nn.Module, images: Tensor) -> int:
-    """What one forward pass holds for backward, counting each storage once and no weights."""
-    held: dict[int, Tensor] = {}
-
-    def record(tensor: Tensor) -> None:
-        held[tensor.untyped_storage().data_ptr()] = tensor.detach()
-
-    hooks = torch.autograd.graph.saved_tensors_hooks(record, lambda _: torch.empty(0))
-    with scratch_buffers(network), torch.enable_grad(), hooks:
-        network(images)
-        for tensor in (*network.parameters(), *network.buffers()):
-            held.pop(tensor.untyped_storage().data_ptr(), None)
-    return sum(tensor.untyped_storage().nbytes() for tensor in held.values())
+# These three are fitted to the runs of benchmarks/forecast.py and benchmarks/memory.py.
+_LIGHTNING_BYTES = 300_000_000
+_TENSORS_IN_FLIGHT = 3
+"""Of the largest size: a layer's input, its output and its workspace, or their gradients."""
+_HOLES = 0.5
+"""What trainer.keep_memory adds, as a share of the tensors that come and go."""
+_SAFE_SHARE = 0.85
+_LARGEST_IDLE_PROCESS = 1.2e9
 
 
-def least_activation_bytes(network: nn.Module, plan: Plan) -> int:
-    """What this machine's devices hold together at the least, scaled up from a few images."""
-    if plan.hardware.winograd:  # the kernels keep less than torch's layers
-        network = copy.deepcopy(network).to(memory_format=torch.channels_last)
+@dataclass(frozen=True)
+class Need:
+    """In bytes: on a CPU of all this machine's processes together, or else of one GPU."""
+
+    least: int
+    """The weights, their gradients, the optimizer's state and the activations."""
+    peak: int
+    """As the summary's `peak_memory_bytes` will have it."""
+
+
+def state_bytes(network: nn.Module, plan: Plan) -> dict[str, int]:
+    config, width = plan.config, plan.hardware.weight_dtype.itemsize
+    trainable = width * sum(p.numel() for p in network.parameters() if p.requires_grad)
+    weights = width * sum(p.numel() for p in network.parameters())
+    sizes = {"parameters": weights * (2 if config.average.decay else 1), "gradients": trainable}
+    copies = state_copies(config.optimizer)
+    return sizes | ({"optimizer state": trainable * copies} if copies else {})
+
+
+def forecast_memory(network: nn.Module, plan: Plan, data_bytes: int) -> Need:
+    """From passes over two and three images. The network is not changed."""
+    config, hardware, images = plan.config, plan.hardware, noise_images(plan.config, 3)
+    if hardware.winograd:  # the kernels keep less than torch's layers
+        network = copy_of(network).to(memory_format=torch.channels_last)
         use_winograd(network)
-    with torch.random.fork_rng(devices=[]):
-        two, three = (activation_bytes(network, torch.zeros(n, 3, SIDE, SIDE)) for n in (2, 3))
-    in_fp32 = (three - two) * plan.micro_batch * plan.hardware.devices
-    return in_fp32 * plan.hardware.bytes_per_activation // 4
+    kept, again = held_per_image(network, images), Held(0, 0)
+    if config.model.gradient_checkpointing:
+        again = held_in_largest_block(network, images)
+    in_flight = _TENSORS_IN_FLIGHT * max(kept.largest, again.largest)
+    share = hardware.compute_dtype.itemsize / 4
+    at_once = plan.micro_batch * (hardware.devices if _are_chunks_in_turn(plan) else 1)
+    activations = share * at_once * (kept.total + again.total)
+    scored = bool(plan.scored_val_images or plan.scored_test_images) * config.evaluation.batch_size
+    passing = max(
+        activations + share * at_once * in_flight, share * scored * in_flight / hardware.devices
+    )
+
+    state = state_bytes(network, plan)
+    buckets = state["gradients"] * (hardware.strategy == "ddp")
+    least, peak = sum(state.values()) + activations, sum(state.values()) + buckets + data_bytes
+    if hardware.gpus:
+        return Need(int(least), int(peak + passing))
+    passing *= 1 + _HOLES * config.trainer.keep_memory
+    peak += int(passing + _idle_process(plan, data_bytes, state))
+    return Need(*(int(each * hardware.local_processes) for each in (least, peak)))
 
 
-def check_host_memory(network: nn.Module, plan: Plan) -> tuple[str, ...]:
-    """Refuse a run that cannot fit, and return a notice for one that may not.
+def fit_into_memory(prepared: PreparedRun, network: nn.Module) -> PreparedRun:
+    """Turn on what saves memory and changes no result. Refuse a run that cannot fit even so.
 
     A GPU raises an error when it is full. A host freezes, or kills the process without a word.
     """
-    if plan.hardware.gpus:
-        return ()
-    host, plain = host_memory(), replace(plan, hardware=replace(plan.hardware, winograd=False))
-    if least_activation_bytes(network, plain) <= _SAFE_SHARE * host.available:
-        return ()  # without building the kernels, which belongs on the run's clock
-    needed = least_activation_bytes(network, plan)
-    claim = f"The activations alone need {format_bytes(needed)}, and this machine or job has"
-    if needed > host.total + psutil.swap_memory().total and not plan.config.dry_run:
-        raise CifarLabError(f"{claim} {format_bytes(host.total)} of memory. {MEMORY_ADVICE}")
-    if needed > _SAFE_SHARE * host.available:
-        return (f"{claim} {format_bytes(host.available)} free. {MEMORY_ADVICE}",)
-    return ()
+    plan, data_bytes = prepared.plan, prepared.dataset.nbytes
+    free, total = _room(plan)
+    plain = replace(plan, hardware=replace(plan.hardware, winograd=False))
+    if forecast_memory(network, plain, data_bytes).peak <= _SAFE_SHARE * free:
+        return prepared  # without building the kernels, which belongs on the run's clock
+    need = before = forecast_memory(network, plan, data_bytes)
+    changes: dict[str, bool] = {}
+    savings = _savings(plan, network)
+    while need.peak > _SAFE_SHARE * free and (saving := next(savings, None)):
+        changes.update([saving])
+        plan = replace(plan, config=with_settings(plan.config, changes))
+        need = forecast_memory(network, plan, data_bytes)
+
+    owner = "the GPU" if plan.hardware.gpus else "this machine or job"
+    notices = []
+    if changes:
+        typed = " ".join(f"{key}={str(value).lower()}" for key, value in changes.items())
+        notices.append(
+            f"The run would need about {format_bytes(before.peak)}, and {owner} has "
+            f"{format_bytes(free)} free, so it uses {typed}. That is slower, and changes no "
+            "result; model.gradient_checkpointing=false prevents it."
+        )
+    if need.least > total and not plan.config.dry_run:
+        raise CifarLabError(
+            f"The weights and activations alone need {format_bytes(need.least)}, and {owner} has "
+            f"{format_bytes(total)} of memory. {MEMORY_ADVICE}"
+        )
+    if need.peak > _SAFE_SHARE * free:
+        notices.append(
+            f"The run may not fit: it needs about {format_bytes(need.peak)}, and {owner} has "
+            f"{format_bytes(free)} free. {MEMORY_ADVICE}"
+        )
+    return replace(prepared, plan=plan, notices=(*prepared.notices, *notices))
 
 
-def reset_peak_memory(gpus: Iterable[int]) -> None:
-    for gpu in gpus:
-        torch.cuda.init()
-        torch.cuda.reset_peak_memory_stats(gpu)
-    with suppress(OSError):  # Linux alone can forget an earlier run's peak
-        Path("/proc/self/clear_refs").write_text("5")
+def _savings(plan: Plan, network: nn.Module) -> Iterator[tuple[str, bool]]:
+    """In the order in which to try them. Asking for the first changes the network."""
+    config = plan.config
+    if not config.trainer.fit_memory or config.model.gradient_checkpointing:
+        return
+    if enable_checkpointing(network, noise_images(config, 2)):
+        yield "model.gradient_checkpointing", True
+    if config.trainer.keep_memory and not plan.hardware.gpus:
+        yield "trainer.keep_memory", False
 
 
-def peak_memory_bytes(gpus: tuple[int, ...]) -> int:
-    """This process's peak: in CUDA's allocator on its fullest GPU, or else its resident size."""
-    if gpus:
-        return max(torch.cuda.max_memory_allocated(gpu) for gpu in gpus)
-    if sys.platform == "linux":
-        status = Path("/proc/self/status").read_text()
-        return int(status.split("VmHWM:")[1].split()[0]) * 1024
-    if sys.platform == "win32":
-        return psutil.Process().memory_info().peak_wset
-    import resource
+def _room(plan: Plan) -> tuple[int, int]:
+    """The bytes that are free for the run, and those that it could have at the most."""
+    if gpus := plan.hardware.gpus:
+        capacity = plan.hardware.accelerator.capacity(gpus)
+        return capacity, capacity
+    host, own = host_memory(), psutil.Process().memory_info().rss
+    free = min(host.total, host.available + own * (plan.hardware.processes == 1))
+    return free, host.total + psutil.swap_memory().total
 
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+
+def _are_chunks_in_turn(plan: Plan) -> bool:
+    return plan.hardware.strategy == "dp" and not plan.hardware.gpus
+
+
+def _idle_process(plan: Plan, data_bytes: int, state: dict[str, int]) -> float:
+    """Python and the libraries, judged by this process, which also holds the data and a network."""
+    own = psutil.Process().memory_info().rss - data_bytes - state["gradients"]
+    own += _LIGHTNING_BYTES * ("lightning" not in sys.modules)
+    return own if plan.hardware.processes == 1 else min(own, _LARGEST_IDLE_PROCESS)
 
 
 @contextmanager
@@ -102,4 +164,5 @@ def explaining_memory_errors() -> Iterator[None]:
 
 def is_out_of_memory(error: BaseException) -> bool:
     known_type = isinstance(error, MemoryError | torch.OutOfMemoryError)
-    return known_type or any(words in str(error) for words in ("can't allocate", "bad_alloc"))
+    words = ("can't allocate", "bad_alloc", "MPS backend out of memory")
+    return known_type or any(each in str(error) for each in words)

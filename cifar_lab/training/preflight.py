@@ -1,20 +1,31 @@
 """All that is checked before a run has a directory."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from pathlib import Path
 
 import torch
+from torch import nn
 
 from cifar_lab.config.hardware import resolve_hardware
 from cifar_lab.config.schema import Config
 from cifar_lab.config.settings import with_setting
 from cifar_lab.errors import require_extra
 from cifar_lab.imports import quick_imports
-from cifar_lab.training.describe import Size
-from cifar_lab.training.memory import check_host_memory
-from cifar_lab.training.network import check_network, load_initial_weights, takes_channels_last
+from cifar_lab.models.measures import flops_per_image
+from cifar_lab.training.initial_weights import starting_network
+from cifar_lab.training.memory import fit_into_memory, state_bytes
+from cifar_lab.training.network import check_network, noise_images, takes_channels_last
 from cifar_lab.training.prepare import PreparedRun
 
 _NO_CHANNELS_LAST = "Channels-last is off, as the model fails with it. Prefer flatten() to view()."
+
+
+@dataclass(frozen=True)
+class Size:
+    parameters: int
+    trainable: int
+    flops: int | None
+    state_bytes: dict[str, int]
 
 
 def check_extras(config: Config) -> None:
@@ -22,24 +33,38 @@ def check_extras(config: Config) -> None:
         require_extra(name, f"logger={name}", name)
 
 
-def preflight(prepared: PreparedRun, is_new: bool) -> tuple[PreparedRun, Size]:
+def preflight(prepared: PreparedRun, checkpoint: Path | None) -> tuple[PreparedRun, Size]:
     """Try a spare network, and return the run as it can be trained."""
-    config, plan, classes = prepared.config, prepared.plan, len(prepared.dataset.classes)
-    network = prepared.new_network()
-    if config.init_from and is_new:
-        load_initial_weights(network, config.init_from)
-    check_network(network, plan, classes)
-    if config.trainer.channels_last and not takes_channels_last(network):
+    config, classes = prepared.config, prepared.dataset.classes
+    if checkpoint:
+        network = prepared.new_network()
+    else:
+        start = starting_network(config, classes)
+        prepared = replace(prepared, notices=prepared.notices + start.notices)
+        network = start.network
+    check_network(network, prepared.plan, len(classes))
+    if config.trainer.channels_last and not takes_channels_last(network, config):
         network.to(memory_format=torch.contiguous_format)
         prepared = _without_channels_last(prepared)
-    size, notices = Size.of(network), prepared.notices + check_host_memory(network, prepared.plan)
+    size = _size_of(network, prepared)
+    prepared = fit_into_memory(prepared, network)
 
     # Only these need Lightning, whose import a process that merely starts ranks can spare.
     if _has_own_parts(config):
         with quick_imports():
             from cifar_lab.training.rehearsal import rehearse
-        notices += rehearse(prepared, network)
-    return replace(prepared, notices=notices), size
+        prepared = replace(prepared, notices=prepared.notices + rehearse(prepared, network))
+    return prepared, size
+
+
+def _size_of(network: nn.Module, prepared: PreparedRun) -> Size:
+    parameters = list(network.parameters())
+    return Size(
+        sum(parameter.numel() for parameter in parameters),
+        sum(parameter.numel() for parameter in parameters if parameter.requires_grad),
+        flops_per_image(network, noise_images(prepared.config, 1)),
+        state_bytes(network, prepared.plan),
+    )
 
 
 def _without_channels_last(prepared: PreparedRun) -> PreparedRun:

@@ -11,6 +11,7 @@ from cifar_lab.data.batch import Batch
 from cifar_lab.data.module import ImageDataModule
 from cifar_lab.data.randomness import keeping_random_states
 from cifar_lab.errors import CifarLabError
+from cifar_lab.models.outputs import logits_of
 from cifar_lab.parallel.ranks import RankGroup
 from cifar_lab.runs.scoring import scores_of
 from cifar_lab.training import assembly, optimization
@@ -37,7 +38,8 @@ def rehearse(prepared: PreparedRun, network: nn.Module) -> tuple[str, ...]:
         )
         build_callbacks(plan.config, data.num_classes)
         batch = data.first_batch(min(_IMAGES, plan.micro_batch))
-        logits = network(batch.images)
+        model.output = network(batch.images)
+        logits = logits_of(model.output)
         _try_loss(prepared, model, logits, batch)
         has_own_optimizer = type(model).configure_optimizers is not Classifier.configure_optimizers
         if not has_own_optimizer:

@@ -15,6 +15,7 @@ from cifar_lab.config.settings import (
     recipe_of,
     spell,
 )
+from cifar_lab.data.dataset import same_classes
 from cifar_lab.errors import CifarLabError
 from cifar_lab.files import writing
 from cifar_lab.runs.checkpoints import OWN_KEY, DamagedCheckpointError, read_checkpoint
@@ -129,7 +130,8 @@ def _newest_good_checkpoint(directory: Path) -> tuple[Path | None, dict[str, Any
 
 def _check_data(directory: Path, saved: dict[str, Any], prepared: PreparedRun) -> None:
     dataset = prepared.dataset
-    if (saved["fingerprint"], saved["classes"]) != (dataset.fingerprint, list(dataset.classes)):
+    is_same = saved["fingerprint"] == dataset.fingerprint
+    if not (is_same and same_classes(saved["classes"], dataset.classes)):
         raise CifarLabError(
             f"{directory} was trained on other data ({saved['description']}, from "
             f"{saved['origin']}) than {dataset.origin} holds now. Point data.root at that data."

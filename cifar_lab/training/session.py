@@ -12,7 +12,7 @@ from pathlib import Path
 from cifar_lab import console
 from cifar_lab.config.build import check_targets
 from cifar_lab.config.compose import Destination, default_run_dir
-from cifar_lab.config.gpus import hide_broken_gpus
+from cifar_lab.config.cuda_driver import hide_broken_gpus
 from cifar_lab.config.hardware import Hardware, resolve_hardware
 from cifar_lab.config.overrides import literal
 from cifar_lab.config.saved import check_readable_when_saved, read_settings, write_settings
@@ -27,9 +27,10 @@ from cifar_lab.parallel.launcher import Child, child_processes, start_importing,
 from cifar_lab.parallel.signals import StopRequest
 from cifar_lab.runs import Run
 from cifar_lab.runs import directory as files
-from cifar_lab.training.describe import Size, plan_text, result_text, starting_summary
+from cifar_lab.training.describe import plan_text, result_text, starting_summary
+from cifar_lab.training.forecast import forecast_text, is_long
 from cifar_lab.training.memory import explaining_memory_errors
-from cifar_lab.training.preflight import check_extras, preflight
+from cifar_lab.training.preflight import Size, check_extras, preflight
 from cifar_lab.training.prepare import PreparedRun, prepare_run
 from cifar_lab.training.resume import ResumePoint, check_recipe, find_resume_point
 
@@ -91,7 +92,7 @@ def _run(
                 "longer, raise trainer.max_epochs and trainer.max_steps; the lower one applies."
             )
             return Run(destination.path) if leads else None
-        prepared, size = preflight(replace(prepared, notices=tuple(notices)), not start.checkpoint)
+        prepared, size = preflight(replace(prepared, notices=tuple(notices)), start.checkpoint)
         if config.dry_run:
             if leads:
                 _announce(prepared, size, start, None)
@@ -172,7 +173,8 @@ def _open_directory(path: Path, prepared: PreparedRun, size: Size, start: Resume
 
 
 def _announce(prepared: PreparedRun, size: Size, start: ResumePoint, path: Path | None) -> None:
-    (console.say if path else console.answer)(plan_text(prepared, size, path))
+    tell = console.say if path else console.answer
+    tell(plan_text(prepared, size, path))
     notices = (
         *prepared.dataset.notices,
         *prepared.plan.hardware.notices,
@@ -180,6 +182,8 @@ def _announce(prepared: PreparedRun, size: Size, start: ResumePoint, path: Path 
     )
     for text in (*notices, *prepared.notices, *start.notices):
         console.notice(text)
+    if path is None or is_long(prepared.plan, size.flops, start.steps_done):
+        tell(forecast_text(prepared, start.steps_done))
 
 
 @contextmanager

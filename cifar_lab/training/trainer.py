@@ -7,7 +7,6 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, cast
 
-import torch
 from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.callbacks import Checkpoint
 from lightning.pytorch.loggers import Logger
@@ -39,16 +38,13 @@ class PlannedTrainer(Trainer):
     def __init__(self, plan: Plan, **arguments: Any) -> None:
         super().__init__(**arguments)
         self._planned_steps = plan.steps
+        # StepBoundary hears of signals. This would make each GPU wait before every micro-batch.
+        self.fit_loop.epoch_loop._broadcast_sigterm_tensor = lambda: None  # type: ignore[method-assign]
 
     @property
     def estimated_stepping_batches(self) -> int:
         """Lightning would count from the loader, which on resume holds a part of an epoch."""
         return self._planned_steps
-
-
-def _device_of(plan: Plan, rank_info: RankInfo) -> torch.device:
-    gpus = plan.hardware.gpus
-    return torch.device("cuda", gpus[rank_info.local_rank]) if gpus else torch.device("cpu")
 
 
 def build_trainer(
@@ -65,14 +61,14 @@ def build_trainer(
     precision: Any = hardware.precision
     if precision == "16-mixed" and not hardware.gpus:  # by name, Lightning would make it bf16
         plugins, precision = [*plugins, MixedPrecision("16-mixed", "cpu")], None
-    devices: Any = [_device_of(plan, rank_info).index] if hardware.gpus else 1
+    devices: Any = [hardware.device(rank_info.local_rank).index] if hardware.gpus else 1
     if hardware.strategy == "ddp":
         devices = list(hardware.gpus) or hardware.devices
     validation = ValidationSchedule(plan)
     profiler = config.profiler and _PROFILERS[config.profiler](directory, "profile")
     return PlannedTrainer(
         plan,
-        accelerator=hardware.accelerator,
+        accelerator=hardware.accelerator.name,
         devices=devices,
         num_nodes=hardware.nodes,
         strategy=_strategy(plan, rank_info, ranks),
@@ -86,7 +82,8 @@ def build_trainer(
         gradient_clip_val=config.gradient_clip_val or None,
         gradient_clip_algorithm=config.gradient_clip_algorithm,
         sync_batchnorm=config.sync_batchnorm and hardware.strategy == "ddp",
-        benchmark=config.benchmark and not config.deterministic,
+        # cuDNN keeps its choices by thread, and dp starts new threads at every step.
+        benchmark=config.benchmark and not config.deterministic and not _has_replicas(plan),
         deterministic=config.deterministic,
         detect_anomaly=config.detect_anomaly,
         **validation.trainer_arguments(),
@@ -120,14 +117,18 @@ def without_library_chatter() -> Iterator[None]:
                 logger.setLevel(level)
 
 
+def _has_replicas(plan: Plan) -> bool:
+    return plan.hardware.strategy == "dp" and len(plan.hardware.gpus) > 1
+
+
 def _strategy(plan: Plan, rank_info: RankInfo, ranks: RankGroup) -> Strategy:
     config, hardware = plan.config.trainer, plan.hardware
     match hardware.strategy:
         case "single":
-            return SingleDeviceStrategy(_device_of(plan, rank_info))
+            return SingleDeviceStrategy(hardware.device(rank_info.local_rank))
         case "dp":
             return DataParallelStrategy(
-                _device_of(plan, rank_info), hardware.gpus, hardware.devices
+                hardware.device(rank_info.local_rank), hardware.gpus, hardware.devices
             )
         case "cpu-multiprocess":
             return HogwildStrategy(ranks, config.share_optimizer_state)

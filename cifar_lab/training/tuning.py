@@ -4,7 +4,6 @@ import ctypes
 import platform
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
 
 import torch
 
@@ -49,13 +48,9 @@ def tuned(config: TrainerConfig, hardware: Hardware) -> Iterator[None]:
         undo.callback(setattr, torch.backends.cudnn, "benchmark", torch.backends.cudnn.benchmark)
         deterministic = torch.are_deterministic_algorithms_enabled()
         undo.callback(torch.use_deterministic_algorithms, deterministic)
-        if hardware.gpus:
-            backends: list[Any] = [torch.backends.cuda.matmul, torch.backends.cudnn]
-            for backend in backends:
-                undo.callback(setattr, backend, "allow_tf32", backend.allow_tf32)
-                backend.allow_tf32 = config.tf32
-        elif config.keep_memory:
+        undo.enter_context(hardware.accelerator.tuned(config.tf32))
+        if config.keep_memory and not hardware.gpus:
             undo.enter_context(keeping_freed_memory())
-        else:
+        elif not hardware.gpus:
             return_freed_memory()
         yield

@@ -1,5 +1,6 @@
 import pytest
 
+from cifar_lab.config.accelerators import CPU, CUDA
 from cifar_lab.config.hardware import (
     choose_gpus,
     choose_precision,
@@ -94,7 +95,9 @@ def test_too_many_gpus_get_an_equivalent_split(devices, accumulate, present, adv
     ],
 )
 def test_precision_is_what_the_hardware_does_natively(asked, on_gpu, has_bf16, used, noticed):
-    precision, notices = choose_precision(TrainerConfig(precision=asked), on_gpu, has_bf16)
+    precision, notices = choose_precision(
+        TrainerConfig(precision=asked), CUDA if on_gpu else CPU, has_bf16
+    )
     assert (precision, bool(notices)) == (used, noticed)
 
 

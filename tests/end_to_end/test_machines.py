@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from cifar_lab.config.gpus import too_old
+from cifar_lab.config.cuda_driver import too_old
 from cifar_lab.errors import Interrupted
 from cifar_lab.parallel.signals import StopRequest
 from cifar_lab.runs import load_run

@@ -301,7 +301,7 @@ def test_checkpointing_changes_no_bit():
         torch.manual_seed(0)
         network = nn.Sequential(conv(3), norm(), nn.SiLU(), block(), block())
         if checkpointing:
-            assert enable_checkpointing(network) == 2
+            assert enable_checkpointing(network, torch.ones(2, 3, 8, 8)) == 2
         use_winograd(network.to(memory_format=torch.channels_last))
         network(batch(3)).sin().sum().backward()
         return [*(parameter.grad for parameter in network.parameters()), *network.buffers()]

@@ -29,6 +29,7 @@ MODELS = {
     "resnet9": (6_573_120, []),
     "vgg16": (14_728_266, []),
     "speednet": (1_972_768, ["model.widths=[8,16,16]"]),
+    "vit": (545_930, ["model.depth=2", "model.width=16"]),
 }
 ONE_STEP = (
     "trainer.max_steps=1", "data.batch_size=4", "data.val_size=0", "data.test_size=5",
@@ -43,7 +44,7 @@ def build(*overrides):
 
 
 def test_every_model_is_listed():
-    assert sorted(MODELS) == ConfigLoader().choices_of("model")
+    assert sorted([*MODELS, "timm"]) == ConfigLoader().choices_of("model")
 
 
 @pytest.mark.parametrize("name", MODELS)
@@ -53,7 +54,7 @@ def test_size_training_checkpointing_and_export(tmp_path, name):
         assert sum(p.numel() for p in build(f"model={name}").parameters()) == parameters
 
     plain, checkpointed = (build(f"model={name}", *smaller) for _ in range(2))
-    assert enable_checkpointing(checkpointed) >= 2
+    assert enable_checkpointing(checkpointed, torch.randn(2, 3, 32, 32)) >= 2
     for network in (plain, checkpointed):
         torch.manual_seed(1)
         functional.cross_entropy(network(torch.randn(2, 3, 32, 32)), torch.arange(2)).backward()

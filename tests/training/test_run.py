@@ -7,16 +7,13 @@ from PIL import Image
 from cifar_lab.config.compose import ConfigLoader, Destination, compose
 from cifar_lab.data.load import load_dataset
 from cifar_lab.errors import CifarLabError
-from cifar_lab.models.wrn import PreActivationWideResNet
 from cifar_lab.training import run
-from cifar_lab.training.memory import least_activation_bytes
 from tests.helpers import (
     CONVNET,
     MLP,
     TINY,
     checkpoint_of,
     largest_gap,
-    plan_for,
     probe,
     train,
     weights_of,
@@ -170,40 +167,6 @@ def test_mistakes_leave_no_directory(tmp_path, overrides, message):
 def test_running_out_of_memory_says_what_helps(tmp_path):
     with pytest.raises(CifarLabError, match=r"Out of memory.*accumulate_grad_batches"):
         train(tmp_path, *OWN_MODEL, "model.greedy=true")
-
-
-def test_the_forecast_of_the_activations_is_close_and_never_above(finished):
-    plan = plan_for("data.batch_size=24", "trainer.precision=32")
-    network = PreActivationWideResNet(depth=10, width=1, dropout=0.3)
-    assert 0.99 < least_activation_bytes(network, plan) / finished.summary["activation_bytes"] <= 1
-
-
-@pytest.mark.parametrize(
-    ("override", "share"),
-    [
-        ("trainer.devices=2", 1),
-        ("trainer.devices=2 trainer.strategy=cpu-multiprocess", 2),
-        ("trainer.accumulate_grad_batches=4", 1 / 4),
-        ("trainer.precision=bf16", 1 / 2),
-        ("trainer.precision=64", 2),
-    ],
-)
-def test_the_forecast_follows_the_hardware_settings(override, share):
-    network, base = PreActivationWideResNet(depth=10, width=1), ("trainer.precision=32", EMULATE)
-    base += ("trainer.winograd=false",)  # the kernels, which keep less, are for fp32 alone
-    plain = least_activation_bytes(network, plan_for(*base))
-    assert least_activation_bytes(network, plan_for(*base, *override.split())) == share * plain
-
-
-def test_a_run_that_cannot_fit_is_refused_before_it_fills_the_machine(tmp_path, capsys):
-    vast = ("model=wrn_preact", "model.depth=1204", "model.width=1", "data.batch_size=20000")
-    vast += ("data.train_size=20023", "trainer.precision=64")
-    # The dry run goes first, so that a broken forecast fails here and allocates nothing.
-    train(tmp_path / "run", *vast, "dry_run=true")
-    assert "activations alone need" in "".join(capsys.readouterr())
-    with pytest.raises(CifarLabError, match=r"activations alone need.*accumulate_grad_batches"):
-        train(tmp_path / "run", *vast)
-    assert not list(tmp_path.iterdir())
 
 
 def test_learning_on_the_real_data(tmp_path, real_data):

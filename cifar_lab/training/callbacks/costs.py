@@ -9,26 +9,34 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 
 from cifar_lab.config.plan import Plan
 from cifar_lab.data.module import ImageDataModule
+from cifar_lab.models.measures import held_per_image
 from cifar_lab.parallel.ranks import RankGroup
-from cifar_lab.training.memory import activation_bytes, peak_memory_bytes, reset_peak_memory
 from cifar_lab.training.progress import Progress
 
 
 class Costs(Callback):
     """The clock starts when this is made. Training time leaves out validation and saving."""
 
-    def __init__(self, plan: Plan, ranks: RankGroup, progress: Progress, started: float) -> None:
-        self._plan, self._ranks, self._progress = plan, ranks, progress
+    def __init__(
+        self,
+        plan: Plan,
+        gpus: tuple[int, ...],
+        ranks: RankGroup,
+        progress: Progress,
+        started: float,
+    ) -> None:
+        self._plan, self._gpus, self._ranks, self._progress = plan, gpus, ranks, progress
         self._origin = started - progress.total_seconds
         self._training_since: float | None = None
-        reset_peak_memory(plan.hardware.gpus)
+        plan.hardware.accelerator.reset_peak_memory(gpus)
 
     def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
         data: ImageDataModule = trainer.datamodule  # type: ignore[attr-defined]
-        images = data.laid_out(data.sample(self._plan.micro_batch).images.to(pl_module.device))
+        images = data.laid_out(data.sample(3).images.to(pl_module.device))
         with trainer.precision_plugin.forward_context():
             images = trainer.precision_plugin.convert_input(images)
-            self._progress.activation_bytes = activation_bytes(pl_module.network, images)
+            held = held_per_image(pl_module.network, images).total
+        self._progress.activation_bytes = held * self._plan.micro_batch
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._training_since = time.perf_counter()
@@ -55,7 +63,7 @@ class Costs(Callback):
 
     def measure(self) -> None:
         """Bring the total time and the peak memory up to date. All ranks must call this."""
-        progress, gpus = self._progress, self._plan.hardware.gpus
-        peaks = self._ranks.gather(peak_memory_bytes(gpus))
+        progress, gpus = self._progress, self._gpus
+        peaks = self._ranks.gather(self._plan.hardware.accelerator.peak_memory(gpus))
         progress.peak_memory_bytes = max(progress.peak_memory_bytes, (max if gpus else sum)(peaks))
         progress.total_seconds = time.perf_counter() - self._origin

@@ -5,9 +5,9 @@ import sys
 import psutil
 import pytest
 
+from cifar_lab.config.host_memory import HostMemory, host_memory
 from cifar_lab.errors import CifarLabError
 from cifar_lab.training import memory
-from cifar_lab.training.host_memory import HostMemory, host_memory
 from tests.helpers import CONVNET, train
 
 LAYOUTS = {

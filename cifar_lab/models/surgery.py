@@ -1,0 +1,82 @@
+"""How cifar_lab changes a user's network: in place, with the same keys, and by subclasses alone.
+
+So `isinstance` and the user's own methods hold after gradient checkpointing and the CPU kernels.
+"""
+
+import copy
+import functools
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+from torch import Tensor, nn
+
+Module = TypeVar("Module", bound=nn.Module)
+
+
+class Mixin(nn.Module):
+    """Behaviour that `mix_in` puts in front of a module's own class."""
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        return _blank, type(self).__bases__, self.__getstate__()  # the class has no import path
+
+
+def mix_in(module: nn.Module, mixin: type[Mixin]) -> None:
+    if not isinstance(module, mixin):
+        classes: tuple[type, type] = mixin, type(module)
+        module.__class__ = _mixed(*classes)
+
+
+def class_of(module: nn.Module) -> type:
+    return type(module).__bases__[1] if isinstance(module, Mixin) else type(module)
+
+
+def specialize(module: nn.Module, subclass: type) -> None:
+    """Replace its class with a subclass, and keep any mixin."""
+    is_mixed = isinstance(module, Mixin)
+    module.__class__ = _mixed(type(module).__bases__[0], subclass) if is_mixed else subclass
+
+
+def copy_of(network: Module) -> Module:
+    """`deepcopy` alone refuses a tensor that a layer has computed and kept, as weight_norm does."""
+    computed = {
+        id(value): value.detach().clone()
+        for module in network.modules()
+        for value in vars(module).values()
+        if isinstance(value, Tensor) and not value.is_leaf
+    }
+    return copy.deepcopy(network, computed)
+
+
+class SavedState:
+    """What a forward pass may change in a network: its buffers, and its layers' attributes."""
+
+    def __init__(self, network: nn.Module) -> None:
+        self._layers = [
+            (module, dict(vars(module)), _cloned(module._buffers)) for module in network.modules()
+        ]
+
+    @contextmanager
+    def in_place(self) -> Iterator[None]:
+        """Within the block the network has this state, and what it does to that is dropped."""
+        present = [(module, vars(module)) for module, _, _ in self._layers]
+        for module, attributes, buffers in self._layers:
+            module.__dict__ = attributes | {"_buffers": _cloned(buffers)}
+        try:
+            yield
+        finally:
+            for module, attributes in present:
+                module.__dict__ = attributes
+
+
+def _cloned(buffers: dict[str, Tensor | None]) -> dict[str, Tensor | None]:
+    return {name: None if buffer is None else buffer.clone() for name, buffer in buffers.items()}
+
+
+@functools.cache
+def _mixed(mixin: type, base: type) -> type[nn.Module]:
+    return type(base.__name__, (mixin, base), {"__module__": base.__module__})
+
+
+def _blank(mixin: type, base: type) -> nn.Module:
+    return object.__new__(_mixed(mixin, base))

@@ -1,0 +1,126 @@
+"""A new run's first weights and normalisation: from `init_from`, from timm, or from the data."""
+
+from collections import Counter
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, replace
+
+from torch import Tensor, nn
+
+from cifar_lab.config.schema import Config, DataConfig
+from cifar_lab.console import plural
+from cifar_lab.data.dataset import same_classes
+from cifar_lab.data.preparation import Normalization
+from cifar_lab.errors import CifarLabError
+from cifar_lab.runs.weights import WeightsFile, read_weights
+from cifar_lab.training.network import new_network
+
+_NAMES_SHOWN = 6
+
+
+@dataclass(frozen=True)
+class Start:
+    network: nn.Module
+    normalization: Normalization | None = None
+    """That with which the weights were trained, where it is known."""
+    notices: tuple[str, ...] = ()
+    is_trained: bool = False
+
+    def normalization_for(self, config: DataConfig, measured: Normalization) -> Normalization:
+        """What the user has set comes first."""
+        if self.normalization is None or not config.normalize:
+            return measured
+        known = self.normalization
+        return Normalization(config.mean or known.mean, config.std or known.std)
+
+
+def starting_network(config: Config, classes: tuple[str, ...]) -> Start:
+    network = new_network(config, len(classes), fetch=not config.init_from)
+    published = getattr(network, "pretrained_cfg", {})  # timm's
+    is_fetched = bool(config.model.arguments.get("pretrained"))
+    start = Start(network)
+    if (is_fetched or config.init_from) and {"mean", "std"} <= set(published):
+        normalization = Normalization(list(published["mean"]), list(published["std"]))
+        start = Start(network, normalization, is_trained=True)
+    if not config.init_from:
+        return start
+    file = read_weights(config.init_from)
+    start = replace(start, notices=tuple(_load(network, file, config, classes)), is_trained=True)
+    if saved := file.record.get("normalization"):
+        return replace(start, normalization=Normalization(**saved))
+    if start.normalization is None and config.data.normalize and not config.data.std:
+        doubt = (
+            "The file does not say how it normalised images. If you know, set data.mean and std."
+        )
+        return replace(start, notices=(*start.notices, doubt))
+    return start
+
+
+def _load(
+    network: nn.Module, file: WeightsFile, config: Config, classes: tuple[str, ...]
+) -> Iterator[str]:
+    """Load, and say what was loaded."""
+    own = network.state_dict()
+    place, given, unused = _best_match(file, own)
+    differing = {key for key in own if key not in given or given[key].shape != own[key].shape}
+    old_classes = file.record.get("data", {}).get("classes", classes)
+    head: list[str] = []
+    if differing or not same_classes(old_classes, classes):
+        wider = new_network(config, len(classes) + 1).state_dict()
+        head = [key for key in own if key in wider and wider[key].shape != own[key].shape]
+        if same_classes(old_classes, classes) and differing.isdisjoint(head):
+            head = []
+    # Files from before torch 0.4.1 lack these counters, which only a cumulative average reads.
+    lacking = [k for k in own if k in differing - {*head} and not k.endswith("num_batches_tracked")]
+    taken = {key: given[key] for key in own if key not in (*differing, *head)}
+    source = f"{file.path}" + f" (its {place})" * bool(place)
+    causes = _some([_mismatch(key, own, given) for key in lacking])
+    if not taken or (lacking and not config.init_partial):
+        raise CifarLabError(
+            f"The weights in {source} do not fit this model: {causes}. "
+            + f"It has {_some(unused)}, which the model has not. " * bool(unused)
+            + "Choose the model that they are for"
+            + (f", or set init_partial=true to load the {len(taken)} that fit." if taken else ".")
+        )
+    network.load_state_dict(own | taken)
+    yield f"init_from loaded {len(taken)} of {plural(len(own), 'tensor')} from {source}."
+    if head:
+        yield f"The classes differ from those of the weights, so the head is new: {_some(head)}."
+    if lacking:
+        yield f"These start afresh: {causes}."
+    if unused:
+        yield f"These of the file's tensors have no place in the model: {_some(unused)}."
+
+
+def _best_match(
+    file: WeightsFile, own: Collection[str]
+) -> tuple[str, dict[str, Tensor], list[str]]:
+    """The place and the prefix, such as `module.`, under which the file has most of the keys."""
+    wrappers = {"module", "_orig_mod"} - {part for key in own for part in key.split(".")}
+    plain = {
+        place: {".".join(p for p in k.split(".") if p not in wrappers): v for k, v in state.items()}
+        for place, state in file.state_dicts.items()
+    }
+    hits = Counter(
+        (place, key[:start])
+        for place, state in plain.items()
+        for key in state
+        for start in (0, *(index + 1 for index, letter in enumerate(key) if letter == "."))
+        if key[start:] in own
+    )
+    largest = max(plain, key=lambda place: len(plain[place]))
+    place, prefix = hits.most_common(1)[0][0] if hits else (largest, "")
+    state = plain[place]
+    given = {key: state[prefix + key] for key in own if prefix + key in state}
+    unused = [key for key in state if not key.startswith(prefix) or key[len(prefix) :] not in given]
+    return ".".join(filter(None, (place, prefix.rstrip(".")))), given, unused
+
+
+def _mismatch(key: str, own: dict[str, Tensor], given: dict[str, Tensor]) -> str:
+    if key not in given:
+        return f"{key} is absent there"
+    return f"{key} is {tuple(given[key].shape)} there and {tuple(own[key].shape)} here"
+
+
+def _some(names: list[str]) -> str:
+    more = len(names) - _NAMES_SHOWN
+    return ", ".join(names[:_NAMES_SHOWN]) + f" and {more:,} more" * (more > 0)

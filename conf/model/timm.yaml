@@ -1,0 +1,4 @@
+name: timm
+_target_: cifar_lab.models.pretrained.timm_network
+architecture: resnet18.a1_in1k
+pretrained: true

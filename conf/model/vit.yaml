@@ -1,0 +1,6 @@
+name: vit
+_target_: cifar_lab.models.vit.VisionTransformer
+patch: 4
+width: 128
+depth: 4
+heads: 4
