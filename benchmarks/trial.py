@@ -19,7 +19,7 @@ from cifar_lab.config.compose import compose
 from cifar_lab.config.hardware import resolve_hardware
 from cifar_lab.config.plan import make_plan
 from cifar_lab.data.load import load_dataset
-from cifar_lab.data.preparation import split_validation
+from cifar_lab.data.strata import stratified
 from cifar_lab.inference.scoring import Scorer
 from cifar_lab.runs.model import load_model
 from cifar_lab.training import run
@@ -29,7 +29,7 @@ def trial(overrides: list[str], count: int) -> tuple[float, float]:
     """The accuracy and the loss on `count` held-out images."""
     recipe = compose(*overrides)
     train = load_dataset(recipe.data).train
-    steps = make_plan(recipe, resolve_hardware(recipe.trainer), len(train), 1).steps
+    steps = make_plan(recipe, resolve_hardware(recipe.trainer), len(train), 0, 1).steps
     config = compose(
         *overrides,
         f"data.val_size={count}",
@@ -42,7 +42,7 @@ def trial(overrides: list[str], count: int) -> tuple[float, float]:
         run(config, folder)
         scorer = Scorer(load_model(folder))
 
-    held_out = split_validation(train.labels, count)[1]
+    held_out = stratified(train.labels, count)
     images, labels = train.images[held_out], torch.from_numpy(train.labels[held_out])
     accuracies, losses = [], []
     for view in (images, images[:, :, ::-1].copy()):

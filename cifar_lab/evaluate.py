@@ -1,27 +1,45 @@
 """Score a trained model: accuracy, loss, calibration, and accuracy by class."""
 
+import argparse
+from pathlib import Path
 from typing import get_args
 
 from cifar_lab import console
 from cifar_lab.config.schema import Views
+from cifar_lab.files import user_path, writing_csv
 from cifar_lab.inference.options import model_parser
 
 
 def main() -> None:
     parser = model_parser("evaluate", __doc__)
     add = parser.add_argument
-    add("--data", metavar="PATH", help="other data, in any layout; default: the run's")
+    add("--data", metavar="PATH", help="any labelled images, or CIFAR-10-C; default: the run's")
     add("--tta", choices=get_args(Views), help="test-time augmentation; default: the run's")
     add("--whole", action="store_true", help="ignore the run's trainer.limit_test_batches")
+    add("--csv", type=Path, metavar="FILE", help="also write the figures here")
     options = parser.parse_args()
     with console.short_errors():
-        from cifar_lab.inference.evaluation import evaluate, evaluation_text, own_metrics
-        from cifar_lab.runs.model import load_model
+        text, rows = _figures(options)
+        console.answer(text)
+        if options.csv:
+            with writing_csv(options.csv) as write_row:
+                for row in rows:
+                    write_row(row)
 
-        model = load_model(options.run, options.weights, options.trust_code)
-        metrics = own_metrics(model, options.trust_code)
-        predictions = evaluate(model, options.data, options.tta, options.whole)
-        console.answer(evaluation_text(predictions, metrics))
+
+def _figures(options: argparse.Namespace) -> tuple[str, list[list[object]]]:
+    from cifar_lab.inference import corruptions, evaluation
+    from cifar_lab.inference.scoring import Scorer
+    from cifar_lab.runs.model import load_model
+
+    model = load_model(options.run, options.weights, options.trust_code)
+    if options.data and (found := corruptions.find_corruptions(user_path(options.data))):
+        scores = corruptions.score_corruptions(Scorer(model, options.tta or "none"), *found)
+        return corruptions.corruption_text(scores), corruptions.corruption_rows(scores)
+    metrics = evaluation.own_metrics(model, options.trust_code)
+    arguments = (options.data, options.tta, options.whole, options.trust_code)
+    result = evaluation.evaluate(model, *arguments)
+    return evaluation.evaluation_text(result, metrics), evaluation.evaluation_rows(result, metrics)
 
 
 if __name__ == "__main__":

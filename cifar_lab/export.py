@@ -22,10 +22,12 @@ def main() -> None:
         from cifar_lab.inference.onnx import export_onnx
         from cifar_lab.runs.model import load_model
 
-        gap = export_onnx(load_model(source, options.weights, options.trust_code), path)
+        model = load_model(source, options.weights, options.trust_code)
+        gap, side = export_onnx(model, path), model.image_size
         console.say(
             f"Wrote {path}; in onnxruntime its logits are within {gap:.1e} of the model's.\n"
-            "Input `images`: uint8, (batch, 32, 32, 3), RGB. Output `logits`: (batch, classes)."
+            f"Input `images`: uint8, (batch, {side}, {side}, 3), RGB. "
+            "Output `logits`: (batch, classes)."
         )
 
 

@@ -6,7 +6,7 @@ import shutil
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import platformdirs
 
@@ -35,13 +35,19 @@ def writing(path: Path) -> Iterator[None]:
 
 
 def write_atomically(path: Path, content: bytes | memoryview, backup: Path | None = None) -> None:
+    with writing_atomically(path, backup) as file:
+        file.write(content)
+
+
+@contextmanager
+def writing_atomically(path: Path, backup: Path | None = None) -> Iterator[BinaryIO]:
     """Replace `path` in one step, optionally keeping what it held as `backup`."""
     staged = _staging_name(path)
     try:
         with writing(path):
             path.parent.mkdir(parents=True, exist_ok=True)
             with staged.open("wb") as file:
-                file.write(content)
+                yield file
                 file.flush()
                 os.fsync(file.fileno())
             if backup is not None and path.exists():

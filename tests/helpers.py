@@ -8,6 +8,7 @@ import torch
 from cifar_lab.config.compose import compose
 from cifar_lab.config.hardware import resolve_hardware
 from cifar_lab.config.plan import make_plan
+from cifar_lab.data.selection import validation_size
 from cifar_lab.training import run
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -71,7 +72,8 @@ def largest_gap(first, second):
 
 def plan_for(*overrides, images=1000):
     config = compose("data=shapes", "data.val_size=0", "trainer.accelerator=cpu", *overrides)
-    return make_plan(config, resolve_hardware(config.trainer), images, 100)
+    held_out = validation_size(config.data, images)
+    return make_plan(config, resolve_hardware(config.trainer), images - held_out, held_out, 100)
 
 
 def snapshot(directory):

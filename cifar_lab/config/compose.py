@@ -24,12 +24,14 @@ from omegaconf.errors import OmegaConfBaseException
 
 from cifar_lab.config.choices import CONF_DIR, DEFAULT_GROUPS, GROUPS, choices_in
 from cifar_lab.config.inheritance import remove_null_entries, settle_targets
+from cifar_lab.config.init_from import take_architecture
 from cifar_lab.config.layers import SCHEMA, Layer, compose_in_layers
 from cifar_lab.config.overrides import key_of, literal, tidy
 from cifar_lab.config.saved import resumed_config
 from cifar_lab.config.schema import Config
 from cifar_lab.config.settings import assign, differing_keys, flatten, is_under, parse_config
 from cifar_lab.config.user_files import LimitedFileSource, UserFolderSource, as_experiment
+from cifar_lab.config.yaml_limits import check_interpolations
 from cifar_lab.errors import CifarLabError, require_extra
 from cifar_lab.files import user_path
 
@@ -162,10 +164,12 @@ class ConfigLoader:
         with _as_short_errors():
             tidied = self.tidy(overrides)
             tree, layers = compose_in_layers(self.config_name, tidied)
+            check_interpolations(OmegaConf.to_container(tree))
             HydraConfig.instance().set_config(tree)  # for ${hydra:...} in users' files
             own_keys = [str(key) for key in tree if key != "hydra"]
             settings = _resolved(OmegaConf.masked_copy(tree, own_keys))
         notices = settle_targets(settings, layers, _typed_groups(tidied))
+        take_architecture(settings, layers, _typed_groups(tidied))
         if _sets(layers, "model", "gradient_checkpointing"):
             assign(settings, "trainer.fit_memory", False)
         if settings.get("name") is None:

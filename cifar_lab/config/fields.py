@@ -6,6 +6,7 @@ from datetime import timedelta
 from typing import Annotated, Any, TypeVar
 
 from pydantic import (
+    AfterValidator,
     BaseModel,
     BeforeValidator,
     ConfigDict,
@@ -15,6 +16,8 @@ from pydantic import (
     Tag,
 )
 
+from cifar_lab.files import user_path
+
 Count = Annotated[int, Field(ge=1, lt=2**31)]
 CountOrZero = Annotated[int, Field(ge=0, lt=2**31)]
 Positive = Annotated[float, Field(gt=0, le=1e9)]
@@ -23,6 +26,8 @@ Fraction = Annotated[float, Field(ge=0, le=1)]
 BelowOne = Annotated[float, Field(ge=0, lt=1)]
 Portion = Annotated[float, Field(gt=0, le=1)]
 Text = Annotated[str, StringConstraints(min_length=1)]
+File = Annotated[Text, AfterValidator(lambda path: str(user_path(path).absolute()))]
+"""With its whole path, a saved config works from any folder."""
 Name = Annotated[str, StringConstraints(pattern=r"^\w[\w-]*$")]
 Spelled = BeforeValidator(lambda value: str(value) if type(value) is int else value)
 

@@ -1,4 +1,4 @@
-"""What a model, optimizer, scheduler or loss keeps of the settings of the one that it replaces.
+"""What a choice with a `_target_` keeps of the settings of the one that it replaces.
 
 Hydra merges all files into one tree, so `model._target_=my.Net` would get simple_cnn's name and
 arguments, and `+experiment=fast90 model=resnet20` speednet's widths.
@@ -12,7 +12,7 @@ import yaml
 
 from cifar_lab.config.choices import CONF_DIR
 from cifar_lab.config.layers import COMMAND_LINE, SCHEMA, Layer
-from cifar_lab.config.schema import Config, LearningRates
+from cifar_lab.config.schema import Config, DataConfig, LearningRates
 from cifar_lab.config.targets import Target
 from cifar_lab.errors import CifarLabError
 
@@ -20,6 +20,7 @@ from cifar_lab.errors import CifarLabError
 _COMMON = {
     "model": ("gradient_checkpointing", "norm_batch", "freeze"),
     "optimizer": tuple(key for key in LearningRates.model_fields if key != "name"),
+    "data": tuple(key for key in DataConfig.model_fields if key != "name"),
     "scheduler": (),
     "loss": (),
 }

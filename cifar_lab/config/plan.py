@@ -94,18 +94,11 @@ class Plan:
         return within_limit(limit, images, self.config.evaluation.batch_size)
 
 
-def make_plan(config: Config, hardware: Hardware, train_images: int, test_images: int) -> Plan:
+def make_plan(
+    config: Config, hardware: Hardware, train_images: int, val_images: int, test_images: int
+) -> Plan:
     check_settings(config, hardware)
     batch, trainer = config.data.batch_size, config.trainer
-    val_images = config.data.val_size
-    if val_images is None:
-        val_images = min(5000, train_images // 10)
-    if val_images >= train_images:
-        raise CifarLabError(
-            f"data.val_size={val_images} leaves none of the {train_images:,} training images to "
-            "train on. Make it smaller."
-        )
-    train_images -= val_images
     if batch > train_images:
         raise CifarLabError(
             f"data.batch_size={batch} is more than the {train_images:,} training images. "
@@ -129,6 +122,10 @@ def check_settings(config: Config, hardware: Hardware) -> None:
             "them. Set data.hard_examples.passes=1."
         )
     _check_sizes(config.data)
+    if config.data.fold >= (config.data.folds or 1):
+        raise CifarLabError(
+            f"data.fold={config.data.fold} needs data.folds above that, since folds count from 0."
+        )
     chunks = _chunks(config, hardware)
     if batch % chunks:
         below = batch - batch % chunks

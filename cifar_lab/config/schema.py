@@ -11,6 +11,7 @@ from cifar_lab.config.fields import (
     Count,
     CountOrZero,
     Duration,
+    File,
     Fraction,
     Name,
     NonNegative,
@@ -126,6 +127,24 @@ class DataConfig(Section):
     """Three channel means, from 0 to 1; null measures them on the training images."""
     std: Annotated[list[Positive], Field(min_length=3, max_length=3)] | None = None
     """Three channel deviations; null measures them on the training images."""
+    test_fraction: Annotated[float, Field(gt=0, lt=1)] = 0.2
+    """The share that becomes the test set, where the data has none."""
+    skip_unreadable: bool = False
+    """Leave out the image files that cannot be read, and name them."""
+    subset: Portion | Count | File | None = None
+    """The training images to use: a stratified fraction or count, or a file of indices."""
+    labels: File | None = None
+    """A file of labels that replace those of the training images."""
+    label_noise: Fraction = 0.0
+    """The share of training labels that are changed to another class at random."""
+    imbalance: Annotated[float, Field(ge=1, le=1e6)] = 1.0
+    """Cut the classes to a long tail, with this ratio of the first to the last."""
+    folds: Annotated[int, Field(ge=2, le=1000)] | None = None
+    """Cross-validate in this many stratified folds, in place of `val_size`."""
+    fold: CountOrZero = 0
+    """The fold to validate on, from 0."""
+    split_seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
+    """Decides the subset, the validation images, the folds, the long tail and the noise."""
     train_size: Annotated[int, Field(ge=10, le=900_000)] = 4000
     """Training images that `data=shapes` generates."""
     test_size: Annotated[int, Field(ge=1, le=100_000)] = 1000
@@ -139,6 +158,12 @@ class DataConfig(Section):
         """The sizes of the training images. A recipe for 32 px is scaled to `image_size`."""
         sizes = self.augment.resolutions
         return [round(s * self.image_size / SIDE) for s in sizes] if max(sizes) == SIDE else sizes
+
+
+class OwnDataConfig(DataConfig, Component):
+    model_config = Component.model_config
+
+    name: str  # type: ignore[assignment]
 
 
 class GroupConfig(Section):
@@ -220,6 +245,8 @@ class SchedulerConfig(Section):
 class LossConfig(Section):
     label_smoothing: BelowOne = 0.0
     """The share of each training target that is spread over all classes."""
+    class_weights: Literal["balanced"] | list[NonNegative] | None = None
+    """A weight for each class, or `balanced` for the inverse of their frequencies."""
 
 
 class AverageConfig(Section):
@@ -381,7 +408,7 @@ class Config(Section):
     metrics: dict[Name, Component] = {}
     """Metrics by a name of your choice, each with a `_target_`: `val/NAME` and `test_NAME`."""
     model: ModelConfig = ModelConfig()
-    data: DataConfig = DataConfig()
+    data: Annotated[StockChoice[DataConfig] | OwnChoice[OwnDataConfig], ByTarget] = DataConfig()
     optimizer: Annotated[StockChoice[OptimizerConfig] | OwnChoice[OwnOptimizerConfig], ByTarget] = (
         OptimizerConfig()
     )

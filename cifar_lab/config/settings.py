@@ -115,6 +115,8 @@ def idle_settings(config: Config) -> Iterator[str]:
     """A notice for each setting that was changed, but that the choice in force does not read."""
     values = flatten(config.model_dump())
     changed = differing_keys(values, flatten(Config().model_dump()))
+    if config.data.folds and config.data.val_size:
+        yield "data.val_size has no effect with data.folds."
     for choices, keys in _ONLY_FOR.items():
         for key in filter(changed.__contains__, keys):
             group = key.split(".")[0]

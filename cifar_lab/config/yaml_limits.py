@@ -1,8 +1,9 @@
 """A quick refusal of YAML that would take a parser's stack, or the machine's memory."""
 
+import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import yaml
 
@@ -59,3 +60,39 @@ def _events(stream: BinaryIO, file: str) -> Iterator[yaml.Event]:
 
 def _too_deep(file: str) -> CifarLabError:
     return CifarLabError(f"{file} nests more than {MAX_DEPTH} levels deep. Flatten it.")
+
+
+def check_interpolations(tree: Any) -> None:
+    """OmegaConf copies what `${...}` names, and a few lines can double a value again and again."""
+    sizes: dict[tuple[str, ...], int] = {}
+
+    def size_at(path: tuple[str, ...], depth: int) -> int:
+        if path not in sizes:
+            if depth > 2 * MAX_DEPTH:
+                raise CifarLabError("The config's ${...} lead on and on. Give the values instead.")
+            sizes[path], value = 0, _value_at(tree, path)  # OmegaConf explains a circle itself
+            own = 0 if value is None else 50 + (len(value) if isinstance(value, str) else 0)
+            sizes[path] = own + sum(size_at(part, depth + 1) for part in _parts(value, path))
+        return sizes[path]
+
+    if size_at((), 0) > 2 * MAX_BYTES:
+        raise CifarLabError("The config's ${...} would make it larger than 2 MB. Use fewer.")
+
+
+def _parts(value: Any, path: tuple[str, ...]) -> Iterator[tuple[str, ...]]:
+    """The places of what a value holds, or may name in an interpolation."""
+    if isinstance(value, dict | list):
+        keys = value if isinstance(value, dict) else range(len(value))
+        yield from ((*path, str(key)) for key in keys)
+    elif isinstance(value, str):
+        for dots, name in re.findall(r"(?:\$\{|\$\{[\w.]+:)\s*(\.*)([\w.\[\]-]+)\s*[,}]", value):
+            yield (*(path[: -len(dots)] if dots else ()), *re.findall(r"[\w-]+", name))
+
+
+def _value_at(value: Any, path: tuple[str, ...]) -> Any:
+    for key in path:
+        if isinstance(value, list):
+            value = value[int(key)] if key.isdecimal() and int(key) < len(value) else None
+        else:
+            value = value.get(key) if isinstance(value, dict) else None
+    return value

@@ -11,7 +11,7 @@ from torch.nn import functional
 from cifar_lab.config.schema import DataConfig
 from cifar_lab.data import transforms
 from cifar_lab.data.batch import Batch
-from cifar_lab.data.dataset import SIDE, Dataset
+from cifar_lab.data.dataset import Dataset
 from cifar_lab.data.per_image import Transform, apply_transforms
 from cifar_lab.data.preparation import Normalize
 from cifar_lab.data.sampler import random_stream
@@ -27,12 +27,18 @@ class StoredImages:
     classes: int
 
     @classmethod
-    def of(cls, dataset: Dataset, split: str, device: torch.device | str = "cpu") -> "StoredImages":
-        part, index = getattr(dataset, split), getattr(dataset, f"{split}_source_index")
-        images, labels, index = (
-            torch.from_numpy(array).to(device) for array in (part.images, part.labels, index)
-        )
-        return cls(images, labels, index, len(dataset.classes))
+    def of(
+        cls,
+        dataset: Dataset,
+        split: str,
+        device: torch.device | str = "cpu",
+        labels: np.ndarray | None = None,
+    ) -> "StoredImages":
+        """`labels` replace the data set's."""
+        part = getattr(dataset, split)
+        arrays = (part.images, part.labels if labels is None else labels, part.index)
+        images, own_labels, index = (torch.from_numpy(array).to(device) for array in arrays)
+        return cls(images, own_labels, index, len(dataset.classes))
 
 
 class AugmentedEpoch:
@@ -52,6 +58,7 @@ class AugmentedEpoch:
         """`visits` is how often each position's image was seen before; by default once an epoch."""
         self.stored, self.normalize, self.per_image = stored, normalize, per_image
         self.augment, self.batch_size = config.augment, config.batch_size
+        self.side = config.image_size
         choices = _draw_choices(config, per_image, order, seed, epoch)
         if config.augment.flip == "alternating":
             first = random_stream(seed, 0, "first flip").randint(0, 2, len(stored.images), np.int64)
@@ -61,13 +68,13 @@ class AugmentedEpoch:
             for name, values in choices.items()
         }
 
-    def batch(self, start: int, stop: int, side: int = SIDE) -> Batch:
+    def batch(self, start: int, stop: int, side: int | None = None) -> Batch:
         images, labels = self._unmixed(slice(start, stop))
         batch = Batch(images, labels, self.stored.source_index[self.choices["index"][start:stop]])
         if "weight" in self.choices:
             positions = torch.arange(start, stop, device=images.device)
             self._mix(batch, positions, start - start % self.batch_size)
-        batch.images = transforms.resize(batch.images, side, self.augment.antialias)
+        batch.images = transforms.resize(batch.images, side or self.side, self.augment.antialias)
         return batch
 
     def _mix(self, batch: Batch, positions: Tensor, step_start: int) -> None:
@@ -76,7 +83,9 @@ class AugmentedEpoch:
         weights, uses_cutmix, centres = (
             self.choices[name][positions] for name in ("weight", "uses_cutmix", "cutmix_centre")
         )
-        patches = transforms.square_masks(centres, (weights.sqrt() * SIDE).round().long())
+        patches = transforms.square_masks(
+            centres, (weights.sqrt() * self.side).round().long(), self.side
+        )
         blend = torch.where(uses_cutmix.view(-1, 1, 1, 1), patches, weights.view(-1, 1, 1, 1))
         own, other = (
             functional.one_hot(labels, self.stored.classes).float()
@@ -89,9 +98,11 @@ class AugmentedEpoch:
         augment = self.augment
         chosen = {name: values[positions] for name, values in self.choices.items()}
         reflect = augment.crop_fill == "reflect" or not augment.crop_padding
-        pixels = transforms.gather_shifted(
-            self.stored.images, chosen["index"], chosen["shift"], chosen["flip"], reflect
-        )
+        source, rows = self.stored.images, chosen["index"]
+        if source.shape[1] != self.side:
+            source = transforms.rescale(source[rows], self.side)
+            rows = torch.arange(len(rows), device=rows.device)
+        pixels = transforms.gather_shifted(source, rows, chosen["shift"], chosen["flip"], reflect)
         if self.per_image:
             pixels = apply_transforms(pixels, self.per_image, chosen)
         if augment.brightness:
@@ -100,7 +111,9 @@ class AugmentedEpoch:
             pixels = transforms.adjust_contrast(pixels, chosen["contrast"])
         images = self.normalize(pixels)
         if augment.cutout:
-            images.masked_fill_(transforms.square_masks(chosen["cutout"], augment.cutout), 0)
+            images.masked_fill_(
+                transforms.square_masks(chosen["cutout"], augment.cutout, self.side), 0
+            )
         return images, self.stored.labels[chosen["index"]]
 
 
@@ -123,7 +136,7 @@ def _draw_choices(
     }
     choices |= {name: integers(name, 0, 2**32) for name in seeded}
     if augment.cutout:
-        choices["cutout"] = integers("cutout", 0, SIDE, 2)
+        choices["cutout"] = integers("cutout", 0, config.image_size, 2)
     for name, spread in (("brightness", augment.brightness), ("contrast", augment.contrast)):
         if spread:
             factors = random_stream(seed, epoch, name).uniform(1 - spread, 1 + spread, count)
@@ -132,6 +145,6 @@ def _draw_choices(
         uses_cutmix = integers("mixer", 0 if augment.mixup else 1, 2 if augment.cutmix else 1) == 1
         alphas = np.where(uses_cutmix, augment.cutmix, augment.mixup)
         weights = random_stream(seed, epoch, "mix").beta(alphas, alphas).astype(np.float32)
-        centres = integers("cutmix", 0, SIDE, 2)
+        centres = integers("cutmix", 0, config.image_size, 2)
         choices |= {"weight": weights, "uses_cutmix": uses_cutmix, "cutmix_centre": centres}
     return choices

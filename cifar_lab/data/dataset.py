@@ -1,18 +1,19 @@
 """A data set in memory, in an order that does not depend on the layout it was read from."""
 
-import hashlib
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from cifar_lab.config.schema import SIDE
+from cifar_lab.config.host_memory import host_memory
+from cifar_lab.console import format_bytes
+from cifar_lab.data.ordering import content_order, reorder_in_place
+from cifar_lab.data.strata import stratified
 from cifar_lab.errors import CifarLabError
 
-IMAGE_BYTES = SIDE * SIDE * 3
-MAX_IMAGES = 1_000_000
+MAX_BYTES = 32_000_000_000
 MAX_CLASSES = 10_000
 CIFAR10_CLASSES = (
     "airplane", "automobile", "bird", "cat", "deer", "dog", "frog", "horse", "ship", "truck",
@@ -26,19 +27,38 @@ _WHOLE_CIFAR10 = {
 @dataclass(frozen=True)
 class Split:
     images: NDArray[np.uint8]
-    """(count, 32, 32, RGB)"""
+    """(count, side, side, RGB)"""
     labels: NDArray[np.int64]
+    positions: NDArray[np.int64] | None = None
+    """None for images that stand as they do in the files."""
+    paths: NDArray[np.bytes_] | None = None
+    """Where each image is a file."""
 
     def __len__(self) -> int:
         return len(self.labels)
 
+    @property
+    def index(self) -> NDArray[np.int64]:
+        """Each image's position in the files that it was read from."""
+        return np.arange(len(self)) if self.positions is None else self.positions
+
+    def __getitem__(self, rows: slice) -> "Split":
+        paths = None if self.paths is None else self.paths[rows]
+        return Split(self.images[rows], self.labels[rows], self.index[rows], paths)
+
+    def reordered(self, order: NDArray[np.int64]) -> "Split":
+        """It takes over the images' memory, so this split is of no use afterwards."""
+        reorder_in_place(self.images, order)
+        paths = None if self.paths is None else self.paths[order]
+        return Split(self.images, self.labels[order], self.index[order], paths)
+
 
 @dataclass(frozen=True)
 class Contents:
-    """What a reader found, in the files' own order."""
+    """What a reader found, in the files' own order. Either split may be missing."""
 
-    train: Split
-    test: Split
+    train: Split | None
+    test: Split | None
     classes: tuple[str, ...]
     notices: tuple[str, ...] = ()
 
@@ -49,12 +69,11 @@ class Dataset:
     test: Split
     classes: tuple[str, ...]
     fingerprint: dict[str, str]
-    train_source_index: NDArray[np.int64]
-    test_source_index: NDArray[np.int64]
-    """Each image's position in the files that it was read from."""
     origin: str | None
     """Where it was read; None for generated images."""
-    notices: tuple[str, ...] = field(default=())
+    notices: tuple[str, ...] = ()
+    source_count: int = 0
+    """The images in the files that the training images are from, with any that were left out."""
 
     @property
     def description(self) -> str:
@@ -98,41 +117,49 @@ def same_classes(first: Sequence[str], second: Sequence[str]) -> bool:
     return list(map(official_name, first)) == list(map(official_name, second))
 
 
-def check_size(images: int, where: object) -> None:
-    if images > MAX_IMAGES:
+def check_bytes(pixels: int, where: object) -> None:
+    if pixels > (limit := min(MAX_BYTES, host_memory().total)):
+        kind = "limit" if limit == MAX_BYTES else "memory"
         raise CifarLabError(
-            f"{where} holds more than the limit of {MAX_IMAGES:,} images, which are all kept in "
-            "memory. Use a part of it."
+            f"The images of {where} would take {format_bytes(pixels)}, past the {kind} of "
+            f"{format_bytes(limit)}. Use a part of them, or a smaller data.image_size."
         )
 
 
-def make_dataset(contents: Contents, origin: str | None) -> Dataset:
-    for name, split in (("training", contents.train), ("test", contents.test)):
-        if not len(split):
-            raise CifarLabError(f"{origin} holds no {name} images. Get a complete copy.")
-    if not 2 <= len(contents.classes) <= MAX_CLASSES:
+def make_dataset(contents: Contents, origin: str | None, test_fraction: float = 0.2) -> Dataset:
+    """It takes over the memory of the contents. Without a test set, it holds a part out as one."""
+    classes, notices = contents.classes, contents.notices
+    if not 2 <= len(classes) <= MAX_CLASSES:
         raise CifarLabError(
-            f"{origin} has {len(contents.classes):,} classes; from 2 to {MAX_CLASSES:,} are needed."
+            f"{origin} has {len(classes):,} classes; from 2 to {MAX_CLASSES:,} are needed."
         )
-    label_bytes = 1 if len(contents.classes) <= 256 else 2
-    train, train_order, train_digest = _canonical(contents.train, label_bytes)
-    test, test_order, test_digest = _canonical(contents.test, label_bytes)
+    splits = [split for split in (contents.train, contents.test) if split is not None]
+    if not all(splits):
+        raise CifarLabError(f"{origin} has a split with no images. Get a complete copy.")
+    source_count = int(splits[0].index.max()) + 1
+    if len(splits) == 1:
+        splits = _divided(splits[0], len(classes), test_fraction)
+        notices += (
+            f"The data has no test set, so {len(splits[1]):,} of its {source_count:,} images are "
+            "held out as one: the same for every seed, with each class in proportion.",
+        )
+    (train, train_digest), (test, test_digest) = (in_content_order(s, len(classes)) for s in splits)
     fingerprint = {"train": train_digest, "test": test_digest}
-    orders = (train_order, test_order)
-    return Dataset(train, test, contents.classes, fingerprint, *orders, origin, contents.notices)
+    if fingerprint == _WHOLE_CIFAR10 and classes == tuple("0123456789"):
+        classes = CIFAR10_CLASSES
+    return Dataset(train, test, classes, fingerprint, origin, notices, source_count)
 
 
-def _canonical(split: Split, label_bytes: int) -> tuple[Split, NDArray[np.int64], str]:
-    """Sort by content, hash the sorted records, and shuffle so that any prefix is a fair sample."""
-    records = np.empty((len(split), label_bytes + IMAGE_BYTES), np.uint8)
-    records[:, :label_bytes] = split.labels.astype(f">u{label_bytes}")[:, None].view(np.uint8)
-    for channel, plane in enumerate(np.split(records[:, label_bytes:], 3, axis=1)):
-        plane[:] = split.images[..., channel].reshape(len(split), -1)
-    order = records.view(f"V{records.shape[1]}").ravel().argsort(kind="stable")
-    digest = hashlib.sha256()
-    for index in order:
-        digest.update(records[index])
-    del records
-    order = order[np.random.RandomState(0).permutation(len(order))]
-    images = np.ascontiguousarray(split.images[order])
-    return Split(images, split.labels[order]), order, digest.hexdigest()
+def in_content_order(split: Split, classes: int) -> tuple[Split, str]:
+    """With the fingerprint. It takes over the split's memory."""
+    own = Split(np.require(split.images, None, ("C", "W")), split.labels, split.index, split.paths)
+    order, digest = content_order(own.images, own.labels, classes)
+    return own.reordered(order), digest
+
+
+def _divided(whole: Split, classes: int, test_fraction: float) -> list[Split]:
+    whole, _ = in_content_order(whole, classes)
+    count = min(max(1, round(test_fraction * len(whole))), len(whole) - 1)
+    is_test = stratified(whole.labels, count)
+    whole = whole.reordered(is_test.argsort(kind="stable"))
+    return [whole[:-count], whole[-count:]]

@@ -3,16 +3,20 @@
 import os
 from pathlib import Path
 
-from cifar_lab.config.schema import DataConfig
-from cifar_lab.data.dataset import Dataset, family_of, make_dataset
+from cifar_lab.config.schema import SIDE, DataConfig, OwnDataConfig
+from cifar_lab.config.trust import require_own_code
+from cifar_lab.data.dataset import Contents, Dataset, family_of, make_dataset
+from cifar_lab.data.readers.archives import archive_source
 from cifar_lab.data.readers.download import download
 from cifar_lab.data.readers.names import entries, reading
-from cifar_lab.data.readers.sources import Source, choose_source, find_sources, read_source
+from cifar_lab.data.readers.source import Options, Source
+from cifar_lab.data.readers.sources import choose_source, find_sources
 from cifar_lab.data.shapes import generate_shapes
 from cifar_lab.errors import CifarLabError
 from cifar_lab.files import cache_folder, user_path
 
 _TITLES = {"cifar10": "CIFAR-10", "cifar100": "CIFAR-100"}
+_FILE_ENDINGS = (".gz", ".tgz", ".tar", ".zip", ".parquet", ".arrow", ".npz", ".npy", ".csv")
 
 
 def data_root(config: DataConfig) -> Path:
@@ -20,7 +24,16 @@ def data_root(config: DataConfig) -> Path:
     return user_path(root).absolute()
 
 
+def options_of(config: DataConfig, test_only: bool = False) -> Options:
+    return Options(max(SIDE, config.image_size), config.skip_unreadable, test_only)
+
+
 def load_dataset(config: DataConfig) -> Dataset:
+    if isinstance(config, OwnDataConfig):
+        from cifar_lab.data.readers.torch_datasets import read_torch_datasets
+
+        contents = read_torch_datasets(config, root := data_root(config), options_of(config))
+        return make_dataset(contents, str(root), config.test_fraction)
     if config.name == "shapes":
         if config.root is not None:
             raise CifarLabError(
@@ -30,18 +43,35 @@ def load_dataset(config: DataConfig) -> Dataset:
         return make_dataset(generate_shapes(config.train_size, config.test_size), origin=None)
 
     source = _find_or_download(config)
-    contents = read_source(source)
-    found = source.layout.family if source.layout else family_of(contents.classes)
+    contents = source.read()
+    found = source.family if source.kind in ("python", "binary") else family_of(contents.classes)
     if config.name in _TITLES and found not in (None, config.name):
         raise CifarLabError(
             f"data={config.name}, but {source.path} holds {_TITLES[str(found)]}. "
             f"Use data={found}, or another data.root."
         )
-    return make_dataset(contents, origin=str(source.path))
+    return make_dataset(contents, str(source.path), config.test_fraction)
 
 
-def load_again(config: DataConfig, fingerprint: dict[str, str], root: str | None = None) -> Dataset:
+def read_for_testing(root: Path, config: DataConfig) -> Contents:
+    """Any labelled images, at the size that the settings ask for."""
+    with reading(root):
+        sources = find_sources(root, options_of(config, test_only=True))
+    if not sources:
+        raise _no_data(root, "--data")
+    return choose_source(sources, "folder").read()
+
+
+def load_again(
+    config: DataConfig,
+    fingerprint: dict[str, str],
+    root: str | None = None,
+    trust_code: bool = False,
+) -> Dataset:
     """A run's own data: at `root`, or where the run found it, or in the usual place."""
+    if isinstance(config, OwnDataConfig) and not trust_code:
+        remedy = "add --trust-code (in Python, trust_code=True)"
+        require_own_code(config.node, "The run's data", remedy)
     if root is None and config.root is not None and Path(config.root).exists():
         root = config.root
     offline = config.download.model_copy(update={"enabled": False})
@@ -57,25 +87,31 @@ def load_again(config: DataConfig, fingerprint: dict[str, str], root: str | None
 
 
 def _find_or_download(config: DataConfig) -> Source:
-    root = data_root(config)
+    root, options = data_root(config), options_of(config)
     with reading(root):
-        sources = find_sources(root)
+        sources = find_sources(root, options)
     if config.root is None and config.name in _TITLES:
         # The default folder is shared, so the other CIFAR there does not stand in the way.
         sources = [source for source in sources if source.family in (None, config.name)]
+    if config.name in _TITLES or root == cache_folder().absolute():
+        # Nor do stray pictures and arrays, in a folder that was named as the place for a download.
+        named = (root, root.parent) if config.root else ()
+        sources = [source for source in sources if not source.is_loose or source.path in named]
     if sources:
         return choose_source(sources, config.name)
 
-    fetch = config.download
-    names_a_file = root.name.lower().endswith((".gz", ".tgz", ".tar", ".zip", ".parquet"))
+    fetch, names_a_file = config.download, root.name.lower().endswith(_FILE_ENDINGS)
     if config.name not in _TITLES or names_a_file or not (fetch.enabled and fetch.mirrors):
-        state = "holds no data" if root.is_dir() and entries(root) else "is missing or empty"
-        raise CifarLabError(
-            f"{root} {state}. Point data.root at CIFAR's batches or archive, at Parquet files, "
-            "or at a folder with train/ and test/."
-        )
+        raise _no_data(root, "data.root")
     if fetch.md5 is None:
         raise CifarLabError("A download needs its checksum. Set data.download.md5.")
-    archive = root / fetch.file
-    download(archive, fetch)
-    return Source("archive", archive, config.name)
+    download(archive := root / fetch.file, fetch)
+    return archive_source(archive, options)
+
+
+def _no_data(root: Path, setting: str) -> CifarLabError:
+    state = "holds no data" if root.is_dir() and entries(root) else "is missing or empty"
+    return CifarLabError(
+        f"{root} {state}. Point {setting} at CIFAR's batches or archive, at a folder for each "
+        "class, at images with a table of labels, or at NumPy, Parquet or Arrow files."
+    )

@@ -25,10 +25,11 @@ from cifar_lab.data.preparation import (
     Normalization,
     Normalize,
     measure_normalization,
-    split_validation,
 )
 from cifar_lab.data.sampler import StepSampler, evaluation_parts
+from cifar_lab.data.selection import Selection, select
 from cifar_lab.data.trainer_plan import check_callbacks, plan_without_trainer, plans_of_trainer
+from cifar_lab.data.transforms import rescale
 from cifar_lab.errors import CifarLabError
 
 
@@ -81,17 +82,27 @@ class ImageDataModule(LightningDataModule):
 
     @classmethod
     def for_run(
-        cls, plan: Plan, dataset: Dataset, normalization: Normalization, first_step: int = 0
+        cls,
+        plan: Plan,
+        dataset: Dataset,
+        selection: Selection,
+        normalization: Normalization,
+        first_step: int = 0,
     ) -> Self:
         """For cifar_lab's own Trainer, which follows a plan instead of making one."""
         data = cls(config=plan.config)
         data.dataset, data.normalization, data._given_plan = dataset, normalization, plan
+        data.selection = selection
         data.load_state_dict({"steps_done": first_step})
         return data
 
     @cached_property
     def dataset(self) -> Dataset:
         return load_dataset(self.config.data)
+
+    @cached_property
+    def selection(self) -> Selection:
+        return select(self.config.data, self.dataset)
 
     @cached_property
     def normalization(self) -> Normalization:
@@ -108,12 +119,12 @@ class ImageDataModule(LightningDataModule):
     @property
     def plan(self) -> Plan:
         if self._given_plan is None and self.trainer is not None:
-            return plans_of_trainer(self.config, self.dataset, self.trainer)[0]
-        return self._given_plan or plan_without_trainer(self.config, self.dataset)
+            return plans_of_trainer(self.config, self._sizes, self.trainer)[0]
+        return self._given_plan or plan_without_trainer(self.config, self._sizes)
 
     def sample(self, count: int) -> Batch:
         """The first training images on the CPU, normalised and not augmented."""
-        return self._plain_batch("train", self._split(self.plan)[0][:count], torch.device("cpu"))
+        return self._plain_batch("train", self.selection.train[:count], torch.device("cpu"))
 
     def first_epoch(self, device: torch.device) -> AugmentedEpoch:
         return self._epoch(StepSampler(self.plan, 0, 0), device)
@@ -166,7 +177,7 @@ class ImageDataModule(LightningDataModule):
         if self._given_plan is not None:  # its Trainer asks again for every epoch
             length = len(self._sampler(plan))
         elif self.trainer is not None:  # which applies its own limit to this length
-            whole = plans_of_trainer(self.config, self.dataset, self.trainer)[1]
+            whole = plans_of_trainer(self.config, self._sizes, self.trainer)[1]
             length = whole.steps_per_epoch * self.trainer.accumulate_grad_batches
         else:
             length = plan.steps_per_epoch
@@ -174,7 +185,7 @@ class ImageDataModule(LightningDataModule):
 
     def val_dataloader(self) -> Batches | list[Batches]:
         plan = self.plan
-        batches = self._eval_batches("train", self._split(plan)[1][: plan.scored_val_images])
+        batches = self._eval_batches("train", self.selection.val[: plan.scored_val_images])
         return batches if len(batches) else []
 
     def test_dataloader(self) -> Batches:
@@ -204,7 +215,7 @@ class ImageDataModule(LightningDataModule):
             self._normalize_on(device),
             self.config.data,
             self.transforms,
-            self._split(sampler.plan)[0][order],
+            self.selection.train[order],
             self.config.seed,
             sampler.draw,
             None if hard is None else hard.visits[order],
@@ -242,12 +253,14 @@ class ImageDataModule(LightningDataModule):
             len(parts), lambda: (self._plain_batch(split, p, self._device) for p in parts)
         )
 
-    def _split(self, plan: Plan) -> tuple[np.ndarray, np.ndarray]:
-        return split_validation(self.dataset.train.labels, plan.val_images)
+    @property
+    def _sizes(self) -> tuple[int, int, int]:
+        return len(self.selection.train), len(self.selection.val), len(self.dataset.test)
 
     def _plain_batch(self, split: str, indices: np.ndarray, device: torch.device) -> Batch:
         stored, chosen = self._stored_on(split, device), torch.from_numpy(indices).to(device)
-        images = self._normalize_on(device)(stored.images[chosen].permute(0, 3, 1, 2))
+        pixels = rescale(stored.images[chosen], self.config.data.image_size)
+        images = self._normalize_on(device)(pixels.permute(0, 3, 1, 2))
         return Batch(self.laid_out(images), stored.labels[chosen], stored.source_index[chosen])
 
     @property
@@ -256,7 +269,8 @@ class ImageDataModule(LightningDataModule):
 
     def _stored_on(self, split: str, device: torch.device) -> StoredImages:
         if (split, device) not in self._stored:
-            self._stored[split, device] = StoredImages.of(self.dataset, split, device)
+            labels = self.selection.labels if split == "train" else None
+            self._stored[split, device] = StoredImages.of(self.dataset, split, device, labels)
         return self._stored[split, device]
 
     def _normalize_on(self, device: torch.device) -> Normalize:

@@ -1,4 +1,4 @@
-"""What is derived once from the training images: the validation split and the normalisation."""
+"""The normalisation: measuring it on the training images, and applying it."""
 
 from dataclasses import dataclass
 
@@ -23,7 +23,10 @@ def measure_normalization(config: DataConfig, images: NDArray[np.uint8]) -> Norm
         return Normalization([0.0] * 3, [1.0] * 3)
     # Counting the 256 levels is exact, so the result does not depend on the threads.
     pixels = torch.from_numpy(images).view(-1, 3)
-    counts = np.stack([torch.bincount(pixels[:, c], minlength=256).numpy() for c in range(3)])
+    counts = sum(
+        np.stack([torch.bincount(piece[:, c], minlength=256).numpy() for c in range(3)])
+        for piece in pixels.split(2**24)
+    )
     shares, levels = counts / len(pixels), np.arange(256) / 255
     mean = (shares * levels).sum(1)
     std = np.sqrt((shares * (levels - mean[:, None]) ** 2).sum(1))
@@ -45,20 +48,3 @@ class Normalize(torch.nn.Module):
 
     def forward(self, pixels: Tensor) -> Tensor:
         return pixels.float() * self.scale + self.shift
-
-
-def split_validation(
-    labels: NDArray[np.int64], val_size: int
-) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
-    """Return the indices to train on and to hold out, with each class held out in proportion.
-
-    A Dataset is already in a fixed random order, so no seed is involved.
-    """
-    counts = np.bincount(labels)
-    quotas, remainders = np.divmod(counts * val_size, len(labels))
-    quotas[np.argsort(-remainders, kind="stable")[: val_size - quotas.sum()]] += 1
-    by_class = np.argsort(labels, kind="stable")
-    rank_in_class = np.empty_like(labels)
-    rank_in_class[by_class] = np.arange(len(labels)) - np.repeat(counts.cumsum() - counts, counts)
-    held_out = rank_in_class < quotas[labels]
-    return np.flatnonzero(~held_out), np.flatnonzero(held_out)

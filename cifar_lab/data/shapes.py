@@ -9,7 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from cifar_lab.data.dataset import SIDE, Contents, Split
+from cifar_lab.config.schema import SIDE
+from cifar_lab.data.dataset import Contents, Split
 
 # Each takes the distance across, the signed distance down, and the radius.
 _SHAPES: dict[str, Callable[[Any, Any, Any], Any]] = {
@@ -28,10 +29,12 @@ _CHUNK = 1000
 
 
 def generate_shapes(train_size: int, test_size: int) -> Contents:
-    return Contents(_draw(train_size, stream=0), _draw(test_size, stream=1), tuple(_SHAPES))
+    return Contents(
+        draw_shapes(train_size, stream=0), draw_shapes(test_size, stream=1), tuple(_SHAPES)
+    )
 
 
-def _draw(count: int, stream: int) -> Split:
+def draw_shapes(count: int, stream: int = 0) -> Split:
     random = np.random.RandomState(stream)
     labels = np.arange(count, dtype=np.int64) % len(_SHAPES)
     images = np.empty((count, SIDE, SIDE, 3), np.uint8)

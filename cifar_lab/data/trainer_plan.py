@@ -9,19 +9,20 @@ from cifar_lab.config.hardware import Hardware
 from cifar_lab.config.plan import Plan, limited, make_plan
 from cifar_lab.config.schema import Config
 from cifar_lab.config.settings import with_settings
-from cifar_lab.data.dataset import Dataset
 from cifar_lab.errors import CifarLabError
 
+Sizes = tuple[int, int, int]
+"""The training, validation and test images."""
 ENDLESS = 2**31 - 1
 _LIGHTNINGS_EPOCHS = 1000  # when a Trainer is given no limit of any kind
 
 
-def plan_without_trainer(config: Config, dataset: Dataset) -> Plan:
+def plan_without_trainer(config: Config, images: Sizes) -> Plan:
     config = with_settings(config, {"trainer.accumulate_grad_batches": 1})
-    return make_plan(config, _hardware(1), len(dataset.train), len(dataset.test))
+    return make_plan(config, _hardware(1), *images)
 
 
-def plans_of_trainer(config: Config, dataset: Dataset, trainer: Trainer) -> tuple[Plan, Plan]:
+def plans_of_trainer(config: Config, images: Sizes, trainer: Trainer) -> tuple[Plan, Plan]:
     """The plan that the Trainer will follow, and the one before its own limit on batches.
 
     Its length, ranks and accumulation replace the config's.
@@ -34,7 +35,7 @@ def plans_of_trainer(config: Config, dataset: Dataset, trainer: Trainer) -> tupl
         "trainer.max_steps": steps if steps > 0 else ENDLESS,
         "trainer.accumulate_grad_batches": trainer.accumulate_grad_batches,
     }
-    sizes = (_hardware(trainer.world_size), len(dataset.train), len(dataset.test))
+    sizes = (_hardware(trainer.world_size), *images)
     whole = make_plan(with_settings(config, settings), *sizes)
 
     # Lightning counts micro-batches.

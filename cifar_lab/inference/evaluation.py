@@ -1,13 +1,16 @@
-"""Scoring a trained model on a test set."""
+"""Scoring a trained model on labelled images."""
+
+from collections.abc import Sequence
 
 import numpy as np
 
 from cifar_lab import console
 from cifar_lab.config.plan import within_limit
 from cifar_lab.config.trust import outside_code
-from cifar_lab.data.dataset import Dataset
-from cifar_lab.data.load import load_again, load_dataset
+from cifar_lab.data.dataset import Split, official_name
+from cifar_lab.data.load import load_again, read_for_testing
 from cifar_lab.errors import CifarLabError
+from cifar_lab.files import user_path
 from cifar_lab.inference.scoring import Scorer
 from cifar_lab.runs.model import TrainedModel
 from cifar_lab.runs.predictions import Predictions
@@ -15,34 +18,62 @@ from cifar_lab.runs.scoring import Metrics, build_metrics, scores_of
 
 
 def evaluate(
-    model: TrainedModel, data_root: str | None = None, tta: str | None = None, whole: bool = False
+    model: TrainedModel,
+    data_root: str | None = None,
+    tta: str | None = None,
+    whole: bool = False,
+    trust_code: bool = False,
 ) -> Predictions:
     """By default, repeat the run's own test: its data, its limit and its test-time augmentation."""
     config = model.config
     if data_root is None:
-        dataset = load_again(config.data, model.fingerprint)
+        dataset = load_again(config.data, model.fingerprint, trust_code=trust_code)
+        split, classes, notices = dataset.test, dataset.classes, dataset.notices
+        limit = 1.0 if whole else config.trainer.limit_test_batches
+        split = split[: within_limit(limit, len(split), config.evaluation.batch_size) or None]
+        what = f"test images of {dataset.description}"
     else:
-        dataset = load_dataset(config.data.model_copy(update={"name": "folder", "root": data_root}))
-    size, count = config.evaluation.batch_size, len(dataset.test)
-    if data_root is None and not whole:
-        count = within_limit(config.trainer.limit_test_batches, count, size) or count
-    labels = _labels_by_name(dataset, model)[:count]
+        contents = read_for_testing(user_path(data_root).absolute(), config.data)
+        if not (labelled := contents.test or contents.train):
+            raise CifarLabError(f"{data_root} holds no labelled images. Check the path.")
+        split, classes, notices = labelled, contents.classes, contents.notices
+        what = f"{'test images' if contents.test else 'images, which are all'} of {data_root}"
     scorer = Scorer(model, tta or config.evaluation.tta)
-    console.say(
-        f"{config.model.name} after {console.plural(model.steps, 'step')}, in "
-        f"{scorer.hardware.precision}, on {count:,} test images of {dataset.description}"
-    )
-    for text in (*dataset.notices, *scorer.hardware.notices):
+    numbers = class_numbers(classes, model, data_root)
+    console.say(f"{introduction(scorer)}, on {len(split):,} {what}")
+    for text in (*notices, *scorer.hardware.notices):
         console.notice(text)
+    return predictions_for(scorer, split, numbers)
+
+
+def introduction(scorer: Scorer) -> str:
+    model = scorer.model
+    steps = console.plural(model.steps, "step")
+    return f"{model.config.model.name} after {steps}, in {scorer.hardware.precision}"
+
+
+def predictions_for(scorer: Scorer, split: Split, class_numbers: np.ndarray) -> Predictions:
+    size = scorer.model.config.evaluation.batch_size
     with console.progress_bar() as bar:
-        starts = bar.track(range(0, count, size), description="Testing")
-        batches = [
-            scorer(dataset.test.images[start : min(start + size, count)]) for start in starts
-        ]
+        starts = bar.track(range(0, len(split), size), description="Testing")
+        batches = [scorer(split.images[start : start + size]) for start in starts]
     plain, augmented = zip(*batches, strict=True)
     logits_tta = None if augmented[0] is None else np.concatenate(augmented)
-    index = dataset.test_source_index[:count]
-    return Predictions(np.concatenate(plain), labels, index, model.classes, logits_tta)
+    labels, classes = class_numbers[split.labels], scorer.model.classes
+    return Predictions(np.concatenate(plain), labels, split.index, classes, logits_tta)
+
+
+def class_numbers(classes: Sequence[str], model: TrainedModel, origin: object) -> np.ndarray:
+    """The model's for each class. Another copy may number them differently, or have no names."""
+    numbers = {official_name(name): number for number, name in enumerate(model.classes)}
+    if not any(map(str.isdecimal, model.classes)) and all(map(str.isdecimal, classes)):
+        numbers = {str(number): number for number in range(len(model.classes))}
+    if unknown := [name for name in classes if official_name(name) not in numbers]:
+        raise CifarLabError(
+            f"{origin} has classes that the model lacks, such as {unknown[0]}. "
+            f"Use data with the model's classes: {', '.join(model.classes[:10])}."
+        )
+    return np.array([numbers[official_name(name)] for name in classes])
 
 
 def own_metrics(model: TrainedModel, trust_code: bool) -> Metrics:
@@ -69,12 +100,7 @@ def evaluation_text(predictions: Predictions, metrics: Metrics | None = None) ->
     return console.format_table(rows)
 
 
-def _labels_by_name(dataset: Dataset, model: TrainedModel) -> np.ndarray:
-    """Another copy may number its classes differently."""
-    numbers = {name: number for number, name in enumerate(model.classes)}
-    if unknown := [name for name in dataset.classes if name not in numbers]:
-        raise CifarLabError(
-            f"{dataset.origin} has classes that the model lacks, such as {unknown[0]}. "
-            f"Use data with the model's classes: {', '.join(model.classes[:10])}."
-        )
-    return np.array([numbers[name] for name in dataset.classes])[dataset.test.labels]
+def evaluation_rows(predictions: Predictions, metrics: Metrics) -> list[list[object]]:
+    overall = [[name, "", value] for name, value in scores_of(predictions, metrics).items()]
+    by_class = [["accuracy", *pair] for pair in predictions.accuracy_by_class().items()]
+    return [["figure", "class", "value"], *overall, *by_class]

@@ -7,7 +7,8 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from cifar_lab.data.readers.images import decode_image, is_image_name
+from cifar_lab.data.load import options_of
+from cifar_lab.data.readers.images import as_square, is_image_name, open_image
 from cifar_lab.data.readers.names import files_below
 from cifar_lab.errors import CifarLabError
 from cifar_lab.inference.scoring import Scorer
@@ -24,7 +25,7 @@ def label_files(
     tta: str = "none",
 ) -> Iterator[tuple[Path, Guesses]]:
     """Yield each image's `top` classes with their probabilities. Folders are searched in depth."""
-    scorer, images = Scorer(model, tta), _read(paths, on_error)
+    scorer, images = Scorer(model, tta), _read(paths, on_error, options_of(model.config.data).side)
     while batch := list(itertools.islice(images, model.config.evaluation.batch_size)):
         plain, augmented = scorer(np.stack([pixels for _, pixels in batch]))
         best = torch.from_numpy(plain if augmented is None else augmented).softmax(1).topk(top)
@@ -34,7 +35,7 @@ def label_files(
 
 
 def _read(
-    paths: Iterable[Path], on_error: Callable[[CifarLabError], None]
+    paths: Iterable[Path], on_error: Callable[[CifarLabError], None], side: int
 ) -> Iterator[tuple[Path, np.ndarray]]:
     for given in paths:
         found = filter(is_image_name, files_below(given, on_error)) if given.is_dir() else [given]
@@ -42,7 +43,7 @@ def _read(
         for path in found:
             count += 1
             try:
-                yield path, decode_image(path, path).pixels
+                yield path, as_square(open_image(path, path), side)
             except CifarLabError as error:
                 on_error(error)
         if not count:

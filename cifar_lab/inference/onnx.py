@@ -8,7 +8,8 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from cifar_lab.data.shapes import generate_shapes
+from cifar_lab.data.shapes import draw_shapes
+from cifar_lab.data.transforms import rescale
 from cifar_lab.errors import CifarLabError, require_extra
 from cifar_lab.files import write_atomically
 from cifar_lab.runs.model import TrainedModel
@@ -19,12 +20,12 @@ _TOLERANCE = 1e-3  # of the largest logit
 def export_onnx(model: TrainedModel, path: Path) -> float:
     """Write the file only if it agrees with the model. Return the largest difference in logits.
 
-    Its input `images` is uint8 of shape (batch, 32, 32, 3), and its output is `logits`.
+    Its input `images` is uint8 of shape (batch, side, side, 3), and its output is `logits`.
     """
     require_extra("onnx", "Export", "onnx", "onnxscript", "onnxruntime")
     import onnxruntime
 
-    images = generate_shapes(train_size=7, test_size=1).train.images
+    images = rescale(torch.from_numpy(draw_shapes(7).images), model.image_size).numpy()
     content = _convert(model, torch.from_numpy(images[:2]))
     session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
     largest = 0.0

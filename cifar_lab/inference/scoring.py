@@ -30,7 +30,7 @@ class Scorer:
             }
         )
         self.hardware = resolve_hardware(wanted)
-        self.model, self._views = model.to(self.hardware.device()), views
+        self.model, self.views = model.to(self.hardware.device()), views
         model.network.to(self.hardware.weight_dtype)
         if self.hardware.winograd:
             use_winograd(model.network)
@@ -44,7 +44,7 @@ class Scorer:
             plain, augmented = batch_logits(
                 self.model.network,
                 inputs.to(hardware.weight_dtype),
-                self._views,
+                self.views,
                 config.evaluation.tta_margin,
             )
         return plain.cpu().numpy(), None if augmented is None else augmented.cpu().numpy()

@@ -6,12 +6,12 @@ from cifar_lab.models.layers import PooledClassifier, conv3x3, dropout_layer, wi
 
 
 class SimpleCNN(nn.Module):
-    def __init__(self, num_classes: int = 10, dropout: float = 0.0) -> None:
+    def __init__(self, num_classes: int = 10, dropout: float = 0.0, image_size: int = 32) -> None:
         super().__init__()
         self.blocks = nn.Sequential(*(_pooled_block(*pair) for pair in _SIMPLE_WIDTHS))
         self.head = nn.Sequential(
             nn.Flatten(),
-            nn.Linear(128 * 4 * 4, 512),
+            nn.Linear(128 * (image_size // 8) ** 2, 512),
             nn.ReLU(inplace=True),
             dropout_layer(dropout),
             nn.Linear(512, 256),

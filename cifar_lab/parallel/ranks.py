@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
@@ -111,8 +112,11 @@ class _SlurmAddress(SLURMEnvironment):
 
 
 def _meeting_place(rank_info: RankInfo, size: int) -> dict[str, Any]:
-    if size == 1:
-        return {"store": distributed.HashStore()}
+    if size == 1:  # Windows has no HashStore
+        in_memory = getattr(
+            distributed, "HashStore", partial(distributed.TCPStore, "127.0.0.1", 0, 1, True)
+        )
+        return {"store": in_memory()}
     if rank_info.meeting_file is not None:
         return {"store": distributed.FileStore(rank_info.meeting_file, size)}
     if rank_info.started_by == "srun":

@@ -2,12 +2,13 @@
 
 import itertools
 import json
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
+from filelock import BaseFileLock, FileLock, SoftFileLock, Timeout
 
 from cifar_lab.config.saved import CONFIG_FILE
 from cifar_lab.errors import CifarLabError
@@ -17,6 +18,7 @@ FORMAT_VERSION = 2
 SUMMARY_FILE = "summary.json"
 METRICS_FILE = "metrics.csv"
 PREDICTIONS_FILE = "predictions.npz"
+HELD_OUT_FILE = "val_predictions.npz"
 CURVES_FILE = "curves.png"
 LOG_FILE = "train.log"
 CHECKPOINTS = "checkpoints"
@@ -64,13 +66,24 @@ def locked(directory: Path) -> Iterator[None]:
         try:
             lock.acquire(timeout=1)  # long enough for a reader that is only looking
         except Timeout:
-            raise CifarLabError(
-                f"Another process is running in {directory}. Stop it, or choose another directory."
-            ) from None
+            _take_over(lock, directory)
     try:
         yield
     finally:
         lock.release()
+
+
+def _take_over(lock: BaseFileLock, directory: Path) -> None:
+    """Without flock, as on some Lustre mounts, the lock is a file that outlives its holder."""
+    is_marker = isinstance(lock, SoftFileLock)
+    if is_marker and os.environ.get("SLURM_RESTART_COUNT", "0") != "0":  # that was this very job
+        Path(lock.lock_file).unlink(missing_ok=True)
+        lock.acquire(timeout=1)
+        return
+    raise CifarLabError(
+        f"Another process is running in {directory}. Stop it, or choose another directory."
+        + f" If it has died, delete {lock.lock_file}." * is_marker
+    ) from None
 
 
 def is_alive(directory: Path) -> bool:

@@ -88,20 +88,22 @@ class Calibration:
         return float(np.average(abs(self.accuracy - self.confidence), weights=self.counts))
 
 
-def write_predictions(directory: Path, predictions: Predictions) -> None:
+def write_predictions(
+    directory: Path, predictions: Predictions, file: str = PREDICTIONS_FILE
+) -> None:
     packed = io.BytesIO()
     np.savez(packed, **{name: v for name, v in vars(predictions).items() if v is not None})
-    write_atomically(directory / PREDICTIONS_FILE, packed.getbuffer())
+    write_atomically(directory / file, packed.getbuffer())
 
 
-def read_predictions(directory: Path) -> Predictions:
-    path = directory / PREDICTIONS_FILE
+def read_predictions(directory: Path, file: str = PREDICTIONS_FILE) -> Predictions:
+    path = directory / file
     try:
         with path.open("rb") as stream, np.load(stream) as saved:
             arrays = [saved[name] for name in ("logits", "labels", "source_index")]
             classes = tuple(saved["classes"].tolist())
             return Predictions(arrays[0], arrays[1], arrays[2], classes, saved.get("logits_tta"))
     except FileNotFoundError:
-        raise CifarLabError(f"{directory} has no test predictions; finish the run first.") from None
+        raise CifarLabError(f"{directory} has no {file}; finish the run first.") from None
     except (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile) as error:
         raise CifarLabError(f"{path} is damaged: {error}. Restore it from a copy.") from error

@@ -6,6 +6,7 @@ from dataclasses import asdict
 from functools import partial
 from typing import Any, TypeVar
 
+import torch
 from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 
@@ -13,7 +14,7 @@ from cifar_lab.config.build import build, build_callable
 from cifar_lab.config.fields import Component
 from cifar_lab.config.hardware import resolve_hardware
 from cifar_lab.config.plan import lr_scale
-from cifar_lab.config.schema import CLASSIFIER, Config, TrainerConfig
+from cifar_lab.config.schema import CLASSIFIER, Config, LossConfig, TrainerConfig
 from cifar_lab.config.settings import parse_config, saved_settings, with_setting
 from cifar_lab.config.targets import Target, explaining
 from cifar_lab.config.trust import require_own_code
@@ -21,6 +22,7 @@ from cifar_lab.data.module import ImageDataModule
 from cifar_lab.data.randomness import keeping_random_states, seed_generators, seed_of
 from cifar_lab.errors import CifarLabError
 from cifar_lab.kernels.modules import use_winograd
+from cifar_lab.models.losses import WeightedCrossEntropy
 from cifar_lab.models.surgery import copy_of
 from cifar_lab.optim.build import build_optimizer
 from cifar_lab.optim.scheduler import build_scheduler
@@ -45,6 +47,7 @@ def from_config(
                 new_network(config, data.num_classes), config
             )
     model = assemble(kind, config, data.num_classes, _uses_kernels(config), given)
+    balance_classes(model, config, data)
     model.provenance = {"arguments": plain_values(arguments)}
     if "network" not in arguments:  # or else the config does not describe it
         if not _is_base(kind):
@@ -76,10 +79,17 @@ def initial_network(config: Config, data: ImageDataModule) -> nn.Module:
     return start.network
 
 
+def balance_classes(model: Any, config: Config, data: ImageDataModule) -> None:
+    """The weights are a buffer, so a module that is loaded without its data has them too."""
+    is_asked = isinstance(config.loss, LossConfig) and config.loss.class_weights == "balanced"
+    if is_asked and isinstance(model.loss, WeightedCrossEntropy):
+        model.loss.balance(torch.from_numpy(data.selection.labels[data.selection.train]))
+
+
 def provenance_of(config: Config, data: ImageDataModule) -> dict[str, Any]:
     return {
         "config": saved_settings(config),
-        "data": data.dataset.record(),
+        "data": data.dataset.record() | data.selection.record(),
         "normalization": asdict(data.normalization),
     }
 
@@ -174,12 +184,19 @@ def _keywords(config: Config, classes: int, given: Mapping[str, Any]) -> dict[st
         "seed": config.seed,
     }
     if "loss" not in given:
-        stock = {"_target_": "torch.nn.CrossEntropyLoss", **config.loss.model_dump()}
-        node = config.loss.node if isinstance(config.loss, Component) else stock
-        keywords["loss"] = build_callable(node, "loss", {"num_classes": classes})
+        keywords["loss"] = build_callable(_loss_node(config), "loss", {"num_classes": classes})
     if "metrics" not in given:
         keywords["metrics"] = build_metrics(config, classes)
     return keywords | dict(given)
+
+
+def _loss_node(config: Config) -> dict[str, Any]:
+    loss = config.loss
+    if isinstance(loss, Component):
+        return loss.node
+    if loss.class_weights is None:
+        return {"_target_": "torch.nn.CrossEntropyLoss", "label_smoothing": loss.label_smoothing}
+    return {"_target_": "cifar_lab.models.losses.WeightedCrossEntropy", **loss.model_dump()}
 
 
 def _module_node(kind: type, config: Config) -> dict[str, Any]:

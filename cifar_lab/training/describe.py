@@ -12,7 +12,7 @@ from cifar_lab.config.fields import Component
 from cifar_lab.config.hardware import usable_cores
 from cifar_lab.config.inheritance import name_of
 from cifar_lab.config.plan import Plan
-from cifar_lab.config.schema import CLASSIFIER, Config, SchedulerConfig
+from cifar_lab.config.schema import CLASSIFIER, SIDE, Config, SchedulerConfig
 from cifar_lab.config.settings import spell
 from cifar_lab.console import format_bytes, format_seconds, format_table, plural
 from cifar_lab.optim.schedule import Schedule
@@ -34,7 +34,9 @@ def plan_text(prepared: PreparedRun, size: Size, directory: Path | None) -> str:
     origin = f", from {prepared.dataset.origin}" if prepared.dataset.origin else ""
     rows = [
         ("Data", f"{prepared.dataset.description}{origin}"),
+        *(("", note) for note in prepared.selection.notes),
         ("", _data_sizes(prepared)),
+        *(("", f"and outside data, through {x}") for x in [_outside_data(config)] if x),
         ("Model", ", ".join([config.model.name, *arguments])),
         (
             "Hardware",
@@ -66,6 +68,8 @@ def result_text(summary: dict[str, Any]) -> str:
             f"Test accuracy {summary['test_accuracy']:.2%}"
             + (f" ({augmented:.2%} with test-time augmentation)" if augmented is not None else "")
             + f" on {summary['test_images']:,} images; data: {summary['data']['description']}"
+            + f", and outside data through {summary['outside_data']}"
+            * bool(summary["outside_data"])
         )
     own = {k: v for k, v in summary.items() if k.startswith("test_") and k not in SCORES}
     lines += [f"{key} {value:.4g}" for key, value in own.items() if value is not None]
@@ -91,12 +95,14 @@ def starting_summary(prepared: PreparedRun, size: Size, steps_done: int) -> dict
         "steps_per_epoch": plan.steps_per_epoch,
         "parameters": size.parameters,
         "flops": size.flops,
+        "outside_data": _outside_data(prepared.config),
         "strategy": hardware.strategy,
         "devices": hardware.devices,
         "num_nodes": hardware.nodes,
         "precision": hardware.precision,
         **dict.fromkeys(UNKNOWN_AT_THE_START),
         "data": prepared.dataset.record()
+        | prepared.selection.record()
         | {"train_images": plan.train_images, "val_images": plan.val_images},
         "hardware": {
             "accelerator": hardware.accelerator.name,
@@ -112,6 +118,15 @@ def starting_summary(prepared: PreparedRun, size: Size, steps_done: int) -> dict
     }
 
 
+def _outside_data(config: Config) -> str | None:
+    """A score with published weights does not compare with one from the run's images alone."""
+    arguments = config.model.arguments
+    if arguments.get("pretrained") and not config.init_from:
+        name = arguments.get("architecture") or arguments.get("model_name") or config.model.name
+        return f"the published weights of {name}"
+    return None
+
+
 def _data_sizes(prepared: PreparedRun) -> str:
     def part(scored: int, held: int) -> str:
         return f"{held:,}" if scored == held else f"{scored:,} of {held:,}"
@@ -121,6 +136,8 @@ def _data_sizes(prepared: PreparedRun) -> str:
         f"{plan.train_images:,} training, {part(plan.scored_val_images, plan.val_images)} "
         f"validation and {part(plan.scored_test_images, plan.test_images)} test images, "
         f"{len(prepared.dataset.classes)} classes"
+        + f", at {plan.config.data.image_size} px"
+        * (plan.config.data.image_size != SIDE)
     )
 
 
@@ -134,6 +151,8 @@ def _in_words(component: Component, name: str | None = None) -> str:
 
 def _own_parts(config: Config) -> list[tuple[str, str]]:
     rows = [("Loss", _in_words(config.loss))] if isinstance(config.loss, Component) else []
+    if weights := getattr(config.loss, "class_weights", None):
+        rows = rows or [("Loss", f"cross-entropy, class weights {spell(weights)}")]
     rows += [("Module", _in_words(config.module))] * (config.module.target != CLASSIFIER)
     callbacks = {name: Component(**node) for name, node in config.trainer.callbacks.items()}
     titled = {"Transform": config.data.augment.transforms, "Metric": config.metrics}

@@ -3,7 +3,9 @@
 import time
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 from lightning.pytorch import Callback
 from lightning.pytorch.callbacks import LambdaCallback
@@ -19,7 +21,7 @@ from cifar_lab.parallel.ranks import RankGroup, join_ranks
 from cifar_lab.parallel.signals import StopRequest
 from cifar_lab.runs import Run
 from cifar_lab.runs.checkpoints import OWN_KEY, read_checkpoint
-from cifar_lab.runs.directory import update_summary
+from cifar_lab.runs.directory import HELD_OUT_FILE, update_summary
 from cifar_lab.runs.metrics import MetricsFile
 from cifar_lab.runs.plots.training import save_curves
 from cifar_lab.runs.predictions import write_predictions
@@ -65,9 +67,7 @@ def fit_and_test(
         progress = Progress(**record.get("progress", {}))
         costs = Costs(plan, gpus, ranks, progress, started)
         _check_agreement(prepared, progress.steps, ranks)
-        data = ImageDataModule.for_run(
-            plan, prepared.dataset, prepared.normalization, progress.steps
-        )
+        data = prepared.data_module(progress.steps)
         if record:  # it may have come with the first weights
             data.use_normalization(Normalization(**record["normalization"]))
         model = _model(prepared, data, is_new=checkpoint is None)
@@ -89,6 +89,9 @@ def fit_and_test(
         ]
         if config.evaluation.test_curve and plan.scored_test_images:
             callbacks.append(TestCurve(data, logged, costs))
+        if config.data.folds and ranks.is_first:
+            keep = partial(_keep_held_out, directory, data.classes)
+            callbacks.append(LambdaCallback(on_validation_end=keep))
         if plan.hardware.compile:  # late, as `costs` must see the plain network; and in place
             callbacks.append(LambdaCallback(on_train_start=lambda *_: model.network.compile()))
         trainer = build_trainer(plan, directory, rank_info, ranks, callbacks, logger.logger)
@@ -121,14 +124,21 @@ def _model(prepared: PreparedRun, data: ImageDataModule, is_new: bool) -> Classi
     arguments = {"network": network, "channels_last": config.trainer.channels_last}
     kernels = prepared.plan.hardware.winograd
     model: Classifier = assembly.assemble(Classifier, config, data.num_classes, kernels, arguments)
+    assembly.balance_classes(model, config, data)
     model.provenance = assembly.provenance_of(config, data)
     return model
+
+
+def _keep_held_out(directory: Path, classes: tuple[str, ...], _trainer: Any, model: Any) -> None:
+    """At every validation, so that no checkpoint is newer."""
+    if predictions := model.predictions.get("val"):
+        write_predictions(directory, replace(predictions, classes=classes), HELD_OUT_FILE)
 
 
 def _check_agreement(prepared: PreparedRun, steps_done: int, ranks: RankGroup) -> None:
     """Nodes read their own data and their own command line, and might differ in silence."""
     own = recipe_of(prepared.config) | {
-        "the data": prepared.dataset.fingerprint,
+        "the data": prepared.dataset.fingerprint | prepared.selection.record(),
         "the precision": prepared.plan.hardware.precision,
         "the micro-batch": prepared.plan.micro_batch,
         "the step to resume from": steps_done,

@@ -1,6 +1,7 @@
 """Everything that is settled before training starts."""
 
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from torch import nn
 
@@ -11,19 +12,30 @@ from cifar_lab.config.settings import with_setting
 from cifar_lab.data.dataset import Dataset
 from cifar_lab.data.load import load_dataset
 from cifar_lab.data.preparation import Normalization, measure_normalization
+from cifar_lab.data.selection import Selection, select
 from cifar_lab.training.network import new_network
+
+if TYPE_CHECKING:
+    from cifar_lab.data.module import ImageDataModule
 
 
 @dataclass(frozen=True)
 class PreparedRun:
     plan: Plan
     dataset: Dataset
+    selection: Selection
     normalization: Normalization
     notices: tuple[str, ...] = ()
 
     @property
     def config(self) -> Config:
         return self.plan.config
+
+    def data_module(self, first_step: int = 0) -> "ImageDataModule":
+        from cifar_lab.data.module import ImageDataModule  # late, as it needs Lightning
+
+        parts = (self.dataset, self.selection, self.normalization)
+        return ImageDataModule.for_run(self.plan, *parts, first_step)
 
     def new_network(self) -> nn.Module:
         return new_network(self.config, len(self.dataset.classes))
@@ -34,5 +46,7 @@ def prepare_run(config: Config, hardware: Hardware) -> PreparedRun:
     dataset = load_dataset(config.data)
     # With the data's real place, a saved config works from any folder and without $CIFAR_LAB_DATA.
     config = with_setting(config, "data.root", dataset.origin)
-    plan = make_plan(config, hardware, len(dataset.train), len(dataset.test))
-    return PreparedRun(plan, dataset, measure_normalization(config.data, dataset.train.images))
+    selection = select(config.data, dataset)
+    plan = make_plan(config, hardware, len(selection.train), len(selection.val), len(dataset.test))
+    normalization = measure_normalization(config.data, dataset.train.images)
+    return PreparedRun(plan, dataset, selection, normalization)

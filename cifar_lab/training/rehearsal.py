@@ -8,7 +8,6 @@ from torch import nn
 from cifar_lab.config.fields import Component
 from cifar_lab.config.targets import explaining
 from cifar_lab.data.batch import Batch
-from cifar_lab.data.module import ImageDataModule
 from cifar_lab.data.randomness import keeping_random_states
 from cifar_lab.errors import CifarLabError
 from cifar_lab.models.outputs import logits_of
@@ -32,7 +31,7 @@ def rehearse(prepared: PreparedRun, network: nn.Module) -> tuple[str, ...]:
     plan = prepared.plan
     with keeping_random_states(), warnings.catch_warnings():
         warnings.simplefilter("ignore")  # the run itself gives those that matter
-        data = ImageDataModule.for_run(plan, prepared.dataset, prepared.normalization)
+        data = prepared.data_module()
         model = assembly.assemble(
             Classifier, plan.config, data.num_classes, False, {"network": network}
         )

@@ -136,3 +136,8 @@ def _check_data(directory: Path, saved: dict[str, Any], prepared: PreparedRun) -
             f"{directory} was trained on other data ({saved['description']}, from "
             f"{saved['origin']}) than {dataset.origin} holds now. Point data.root at that data."
         )
+    if saved.get("selection") != prepared.selection.record().get("selection"):
+        raise CifarLabError(
+            f"{directory} was trained on other images or labels than data.subset and data.labels "
+            "give now. Restore those files, and the data in its own layout."
+        )

@@ -14,7 +14,6 @@ from torch import nn
 from cifar_lab.config.hardware import usable_cores
 from cifar_lab.config.plan import Plan
 from cifar_lab.data.batch import Batch
-from cifar_lab.data.module import ImageDataModule
 from cifar_lab.data.randomness import keeping_random_states
 from cifar_lab.training import assembly, optimization
 from cifar_lab.training.classifier import Classifier
@@ -63,7 +62,7 @@ def _scored_images(plan: Plan, steps: int) -> int:
 class _Probe:
     def __init__(self, prepared: PreparedRun, network: nn.Module) -> None:
         self._plan, self._hardware = plan, hardware = prepared.plan, prepared.plan.hardware
-        self._data = ImageDataModule.for_run(plan, prepared.dataset, prepared.normalization)
+        self._data = prepared.data_module()
         self._epoch = self._data.first_epoch(hardware.device())
         arguments = {"network": network, "channels_last": plan.config.trainer.channels_last}
         classes = self._data.num_classes

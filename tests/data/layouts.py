@@ -75,22 +75,63 @@ def folders(folder, contents):
     return folder
 
 
-def parquet(folder, contents):
+def _tables(contents):
     import pyarrow
-    from pyarrow.parquet import write_table
 
     def png(image):
         encoded = io.BytesIO()
         Image.fromarray(image).save(encoded, "PNG")
         return {"bytes": encoded.getvalue(), "path": None}
 
-    folder.mkdir(parents=True)
     label = "fine_label" if len(contents.classes) == 100 else "label"
     info = {"info": {"features": {label: {"names": contents.classes, "_type": "ClassLabel"}}}}
     for name, split in (("train", contents.train), ("test", contents.test)):
         columns = {"img": [png(image) for image in split.images], label: split.labels}
-        table = pyarrow.table(columns, metadata={"huggingface": json.dumps(info)})
+        yield name, pyarrow.table(columns, metadata={"huggingface": json.dumps(info)})
+
+
+def parquet(folder, contents):
+    from pyarrow.parquet import write_table
+
+    folder.mkdir(parents=True)
+    for name, table in _tables(contents):
         write_table(table, folder / f"{name}-00000-of-00001.parquet", write_page_checksum=True)
+    return folder
+
+
+def arrow(folder, contents):
+    from pyarrow import ipc
+
+    for name, table in _tables(contents):
+        (folder / name).mkdir(parents=True)
+        with ipc.new_stream(folder / name / "data-00000-of-00001.arrow", table.schema) as stream:
+            stream.write_table(table, max_chunksize=8)
+    (folder / "dataset_dict.json").write_text('{"splits": ["train", "test"]}')
+    return folder
+
+
+def tables(folder, contents):
+    """As Kaggle has them, but with labels for the test images too."""
+    for name, split in (("train", contents.train), ("test", contents.test)):
+        (folder / name).mkdir(parents=True)
+        for number, image in enumerate(split.images, 1):
+            Image.fromarray(image).save(folder / name / f"{number}.png")
+        rows = [f"{n},{contents.classes[label]}\n" for n, label in enumerate(split.labels, 1)]
+        (folder / f"{name}Labels.csv").write_text("".join(["id,label\n", *rows]))
+    return folder
+
+
+def arrays(contents):
+    train, test = contents.train, contents.test
+    return {
+        **{"x_train": train.images, "y_train": train.labels, "x_test": test.images},
+        **{"y_test": test.labels, "classes": np.array(contents.classes)},
+    }
+
+
+def npz(folder, contents):
+    folder.mkdir(parents=True)
+    np.savez(folder / "data.npz", **arrays(contents))
     return folder
 
 
@@ -110,6 +151,8 @@ WRITERS = {
     "binary": binary,
     "folders": folders,
     "parquet": parquet,
+    "arrow": arrow,
+    "tables": tables,
     "python archive": archive_of(python),
     "binary archive": archive_of(binary),
     "zip": archive_of(binary, "zip"),

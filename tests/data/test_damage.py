@@ -2,7 +2,6 @@ import io
 import os
 import pickle
 import random
-import shutil
 import tarfile
 
 import numpy as np
@@ -26,7 +25,7 @@ def damage(content, dice):
     return content[:place] + bytes([content[place] ^ dice.randint(1, 255)]) + content[place + 1 :]
 
 
-@pytest.mark.parametrize("layout", WRITERS)
+@pytest.mark.parametrize("layout", sorted(WRITERS.keys() - {"tables"}))
 def test_damage_gives_a_clear_error_or_the_right_data(tmp_path, layout):
     root = WRITERS[layout](tmp_path / "copy", sample())
     files = sorted(path for path in tmp_path.rglob("*") if path.is_file())
@@ -75,8 +74,7 @@ def repickle(path, **changes):
         ("folders", lambda r: (r / "test/loose.png").touch(), "loose.png has no label"),
         ("folders", lambda r: (r / "train/Cat").mkdir(), "differ only in case"),
         ("folders", lambda r: (r / "train/empty").mkdir(), "empty holds no images"),
-        ("folders", lambda r: shutil.rmtree(r / "test"), "neither test/ nor val/"),
-        ("parquet", lambda r: next(r.glob("test*")).unlink(), "0 test Parquet files"),
+        ("parquet", lambda r: next(r.glob("test*")).rename(r / "test-0-of-2.parquet"), "have 2"),
     ],
 )
 def test_faults_are_named(tmp_path, layout, harm, message):
@@ -128,10 +126,10 @@ def test_an_archive_writes_nothing(tmp_path):
 def test_too_much_data_is_refused_before_it_is_read(tmp_path):
     root = layouts.binary(tmp_path / "copy", sample())
     os.truncate(root / "data_batch_1.bin", 3073 * 100_000_000)  # sparse, and more than memory
-    with pytest.raises(CifarLabError, match="limit of 1,000,000 images"):
+    with pytest.raises(CifarLabError, match="would take .* GB, past the"):
         load(root)
     claim = tarfile.TarInfo("data_batch_1")
     claim.size = 10**12
     (tmp_path / "cifar.tar").write_bytes(claim.tobuf() + bytes(1024))
-    with pytest.raises(CifarLabError, match="limit of 1,000,000 images"):
+    with pytest.raises(CifarLabError, match="would take .* GB, past the"):
         load(tmp_path / "cifar.tar")

@@ -10,8 +10,8 @@ from cifar_lab.config.schema import DataConfig
 from cifar_lab.data.dataset import make_dataset
 from cifar_lab.data.load import load_dataset
 from cifar_lab.data.preparation import measure_normalization
-from cifar_lab.data.readers import sources
-from cifar_lab.data.readers.images import decode_image
+from cifar_lab.data.readers import folders
+from cifar_lab.data.readers.images import as_square, open_image
 from cifar_lab.errors import CifarLabError
 from tests.data import layouts
 from tests.data.layouts import HUNDRED, WRITERS, load, sample
@@ -55,7 +55,7 @@ def test_the_fingerprint_is_that_of_the_sorted_records():
     pairs = zip(split.labels, split.images, strict=True)
     records = sorted(bytes([label]) + image.transpose(2, 0, 1).tobytes() for label, image in pairs)
     assert CLEAN.fingerprint["train"] == hashlib.sha256(b"".join(records)).hexdigest()
-    assert np.array_equal(sample().test.images[CLEAN.test_source_index], CLEAN.test.images)
+    assert np.array_equal(sample().test.images[CLEAN.test.index], CLEAN.test.images)
 
 
 @pytest.mark.parametrize("protocol", [2, 3, 4, 5])
@@ -111,7 +111,7 @@ def test_classes_follow_the_data_and_other_sizes_get_a_notice(tmp_path):
     Image.new("RGB", (64, 48), (9, 8, 7)).save(root / "train" / "a" / "large.png")
     found = load(root, "folder")
     assert found.description == "images of 3 classes (not CIFAR-10)"
-    assert found.notices == ("1 of the 21 training images were resized to 32 x 32.",)
+    assert found.notices == ("1 of the 28 images were resized to 32 px.",)
     assert (found.train.images == (9, 8, 7)).all((1, 2, 3)).sum() == 1
 
 
@@ -128,15 +128,15 @@ def test_classes_follow_the_data_and_other_sizes_get_a_notice(tmp_path):
 )
 def test_image_modes(tmp_path, image, colour):
     image.save(tmp_path / "image.png")
-    pixels = decode_image(tmp_path / "image.png", "").pixels
+    pixels = as_square(open_image(tmp_path / "image.png", ""), 32)
     assert pixels.shape == (32, 32, 3)
     assert (pixels == colour).all()
 
 
 def test_the_cache_is_used_until_a_file_changes(tmp_path, monkeypatch):
     monkeypatch.setenv("CIFAR_LAB_CACHE", str(tmp_path / "cache"))
-    decodings, decode = [], sources.read_class_folders
-    monkeypatch.setattr(sources, "read_class_folders", lambda x: decodings.append(x) or decode(x))
+    decodings, decode = [], folders.decode_listing
+    monkeypatch.setattr(folders, "decode_listing", lambda *x: decodings.append(x) or decode(*x))
     root = layouts.folders(tmp_path / "copy", sample())
     assert_same(load(root), load(root))
     assert len(decodings) == 1

@@ -7,14 +7,14 @@ from torch.utils.data import DistributedSampler
 from cifar_lab.config.hardware import Hardware
 from cifar_lab.config.plan import make_plan
 from cifar_lab.config.settings import parse_config
-from cifar_lab.data.preparation import split_validation
 from cifar_lab.data.sampler import StepSampler
+from cifar_lab.data.strata import stratified
 
 
 def plan(images, batch, devices=1, strategy="ddp", seed=0, **trainer):
     data = {"batch_size": batch, "val_size": 1}
     config = parse_config({"seed": seed, "data": data, "trainer": trainer})
-    return make_plan(config, Hardware((), devices, 1, strategy, "32-true", 1, ""), images + 1, 1)
+    return make_plan(config, Hardware((), devices, 1, strategy, "32-true", 1, ""), images, 1, 1)
 
 
 def images_by_step(plan, first_step):
@@ -69,8 +69,7 @@ def test_order_follows_seed_and_epoch_alone():
 @pytest.mark.parametrize("size", [0, 1, 7, 100, 996])
 def test_validation_is_stratified(size):
     labels = np.random.RandomState(size).choice(5, 997, p=[0.5, 0.3, 0.1, 0.09, 0.01])
-    kept, held_out = split_validation(labels, size)
-    assert len(held_out) == size
-    assert sorted([*kept, *held_out]) == list(range(997))
+    held_out = stratified(labels, size)
+    assert held_out.sum() == size
     fair = np.bincount(labels) * size / 997
     assert abs(np.bincount(labels[held_out], minlength=5) - fair).max() < 1

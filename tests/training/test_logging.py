@@ -6,7 +6,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from benchmarks.differences import differences
 from cifar_lab import sweep
 from cifar_lab.data.load import load_dataset
-from cifar_lab.data.preparation import split_validation
+from cifar_lab.data.strata import stratified
 from cifar_lab.errors import CifarLabError, Interrupted
 from cifar_lab.runs import compare, load_runs, plots
 from cifar_lab.runs.report import as_text, write_html
@@ -37,7 +37,7 @@ def test_each_hook_logs_into_the_row_of_its_step(diary):
 
 def test_evaluation_weighs_uneven_batches_and_keeps_the_test_images_apart(diary):
     dataset = load_dataset(diary.load_model().config.data)
-    held_out = dataset.train.labels[split_validation(dataset.train.labels, 23)[1]]
+    held_out = dataset.train.labels[stratified(dataset.train.labels, 23)]
     assert diary.summary["val_label"] == pytest.approx(held_out.mean())
     assert diary.summary["test_label"] == pytest.approx(dataset.test.labels.mean())
     assert diary.summary["val_by_metric"] == pytest.approx(held_out.mean())

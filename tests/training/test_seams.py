@@ -205,7 +205,7 @@ def test_a_metric_is_torchmetrics_own_in_the_summary_and_in_evaluate(with_every_
 
 def test_indices_are_those_of_the_datas_files(with_every_seam):
     dataset = load_dataset(load_model(with_every_seam.path).config.data)
-    assert (dataset.train_source_index % 10 == dataset.train.labels).all()  # how shapes are drawn
+    assert (dataset.train.index % 10 == dataset.train.labels).all()  # how shapes are drawn
     assert with_every_seam.metrics["odd_step"][:5].sum() == with_every_seam.metrics["odd_epoch"][4]
 
 

@@ -8,19 +8,20 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path, PurePosixPath
 
-from cifar_lab.data.dataset import Contents
+from cifar_lab.data.dataset import Contents, check_bytes
 from cifar_lab.data.readers.batches import (
     BATCH_FILES,
     File,
     Layout,
-    check_bytes,
     layout_of,
     read_batches,
 )
+from cifar_lab.data.readers.cache import cached
 from cifar_lab.data.readers.names import by_plain_name, entries, is_litter, plain_name, reading
+from cifar_lab.data.readers.source import Options, Source
 from cifar_lab.errors import CifarLabError
 
-ARCHIVE_ENDINGS = (".tar.gz", ".tgz", ".tar", ".zip")
+_ENDINGS = (".tar.gz", ".tgz", ".tar", ".zip", "_archive")  # the last is Keras's
 _Member = tuple[str, int, Callable[[], bytes]]
 _DAMAGE = (
     tarfile.TarError, zipfile.BadZipFile, zlib.error, lzma.LZMAError,
@@ -28,20 +29,44 @@ _DAMAGE = (
 )  # fmt: skip
 
 
-def read_batch_folder(folder: Path, layout: Layout) -> Contents:
+def find_batches(folder: Path, options: Options) -> list[Source]:
+    names = [plain_name(path.name) for path in entries(folder) if path.is_file()]
+    if (layout := layout_of(names, options.test_only)) is None:
+        return []
+    read = partial(_read_folder, folder, layout, options.test_only)
+    return [Source("binary" if layout.binary else "python", folder, read, layout.family)]
+
+
+def find_archives(folder: Path, options: Options) -> list[Source]:
+    named = ((plain_name(path.name), path) for path in entries(folder))
+    return [
+        archive_source(path, options, "cifar100" if "100" in name else "cifar10")
+        for name, path in named
+        if "cifar" in name and name.endswith(_ENDINGS) and path.is_file()
+    ]
+
+
+def archive_source(path: Path, options: Options, family: str | None = None) -> Source:
+    decode = partial(_read_archive, path, options.test_only)
+    return Source("archive", path, partial(cached, path, [path], decode, options.test_only), family)
+
+
+def _read_folder(folder: Path, layout: Layout, test_only: bool) -> Contents:
     paths = by_plain_name([p for p in entries(folder) if plain_name(p.name) in layout.files])
-    files, total = {}, 0
-    for path in paths.values():
-        with reading(path):
-            total += path.stat().st_size
-    check_bytes(total, folder)
+    files = {}
     for name, path in paths.items():
         with reading(path):
-            files[name] = File(str(path), path.read_bytes())
-    return read_batches(layout, files, folder)
+            files[name] = File(str(path), path.stat().st_size, partial(_content, path))
+    check_bytes(sum(file.size for file in files.values()), folder)
+    return read_batches(layout, files, folder, test_only)
 
 
-def read_archive(path: Path) -> Contents:
+def _content(path: Path) -> bytes:
+    with reading(path):
+        return path.read_bytes()
+
+
+def _read_archive(path: Path, test_only: bool) -> Contents:
     files: dict[str, File] = {}
     total = 0
     try:
@@ -55,16 +80,16 @@ def read_archive(path: Path) -> Contents:
             if name in BATCH_FILES:
                 total += size
                 check_bytes(total, path)
-                files[name] = File(f"{member} in {path}", read())
+                files[name] = File(f"{member} in {path}", size, [read()].pop)
     except _DAMAGE as error:
         cause = str(error).splitlines()[0] if str(error) else type(error).__name__
         raise CifarLabError(
             f"{path} is not a whole tar or zip archive: {cause}. Delete it and get a fresh copy."
         ) from error
-    layout = layout_of(files)
+    layout = layout_of(files, test_only)
     if layout is None:
         raise CifarLabError(f"{path} holds no CIFAR batches. If it holds images, extract it first.")
-    return read_batches(layout, files, path)
+    return read_batches(layout, files, path, test_only)
 
 
 def _is_zip(path: Path) -> bool:

@@ -1,32 +1,26 @@
 """CIFAR's own layouts: batches as pickles or as binary records, for 10 or 100 classes."""
 
 import codecs
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from cifar_lab.data.dataset import (
-    CIFAR10_CLASSES,
-    IMAGE_BYTES,
-    MAX_IMAGES,
-    SIDE,
-    Contents,
-    Split,
-    check_size,
-)
+from cifar_lab.config.schema import SIDE
+from cifar_lab.data.dataset import CIFAR10_CLASSES, Contents, Split
 from cifar_lab.data.readers.names import plain_name
 from cifar_lab.data.readers.pickles import load_dictionary
 from cifar_lab.errors import CifarLabError
 
-# A pickled batch spends about 60 bytes an image on its label and its file name.
-_BYTES_PER_IMAGE = IMAGE_BYTES + 64
+IMAGE_BYTES = SIDE * SIDE * 3
 
 
 class File(NamedTuple):
     place: str
-    content: bytes
+    size: int
+    read: Callable[[], bytes]
+    """It is called once, so that no more than one batch is in memory twice."""
 
 
 @dataclass(frozen=True)
@@ -52,42 +46,50 @@ LAYOUTS = (
 BATCH_FILES = {name for layout in LAYOUTS for name in layout.files}
 
 
-def layout_of(file_names: Collection[str]) -> Layout | None:
+def layout_of(file_names: Collection[str], test_only: bool = False) -> Layout | None:
     """The layout of which these files are at least a part; a complete one if there is one."""
     present = {
         layout: [name in file_names for name in (*layout.train, layout.test)] for layout in LAYOUTS
     }
-    begun = [layout for layout in LAYOUTS if any(present[layout][:-1])]
+    begun = [x for x in LAYOUTS if any(present[x] if test_only else present[x][:-1])]
     return max(begun, key=lambda layout: all(present[layout]), default=None)
 
 
-def check_bytes(total: int, where: object) -> None:
-    if total > MAX_IMAGES * _BYTES_PER_IMAGE:
-        check_size(total // IMAGE_BYTES, where)
-
-
-def read_batches(layout: Layout, files: Mapping[str, File], where: object) -> Contents:
-    missing = [name for name in (*layout.train, layout.test) if name not in files]
-    if missing:
+def read_batches(
+    layout: Layout, files: Mapping[str, File], where: object, test_only: bool = False
+) -> Contents:
+    train = () if test_only else layout.train
+    if missing := [name for name in (*train, layout.test) if name not in files]:
         raise CifarLabError(f"{where} lacks {', '.join(missing)}. Get a complete copy.")
     classes = _class_names(layout, files.get(layout.names), where)
-    *parts, test = (_batch(layout, files[n], len(classes)) for n in (*layout.train, layout.test))
-    sizes = [len(part) for part in parts]
-    check_size(sum(sizes) + len(test), where)
+    test, _ = _joined(layout, [files[layout.test]], len(classes))
+    if test_only:
+        return Contents(None, test, classes)
+    joined, sizes = _joined(layout, [files[name] for name in train], len(classes))
     notices: tuple[str, ...] = ()
     if max(sizes) - min(sizes) > len(sizes):  # a binary batch may be cut between two records
-        short = files[layout.train[sizes.index(min(sizes))]].place
+        short = files[train[sizes.index(min(sizes))]].place
         notices = (f"{short} has {min(sizes):,} images, and another batch has {max(sizes):,}.",)
-    train = Split(
-        np.concatenate([part.images for part in parts]),
-        np.concatenate([part.labels for part in parts]),
-    )
-    return Contents(train, test, classes, notices)
+    return Contents(joined, test, classes, notices)
+
+
+def _joined(layout: Layout, files: list[File], class_count: int) -> tuple[Split, list[int]]:
+    # The files' sizes give an upper bound, and pages that stay untouched cost nothing.
+    images = np.empty((sum(file.size for file in files) // IMAGE_BYTES, SIDE, SIDE, 3), np.uint8)
+    labels: list[Any] = []
+    for file in files:
+        batch, filled = _batch(layout, file, class_count), sum(map(len, labels))
+        for channel in range(3):  # NumPy is several times quicker this way
+            images[filled : filled + len(batch), ..., channel] = batch.images[..., channel]
+        labels.append(batch.labels)
+        del batch
+    whole = np.concatenate(labels)
+    return Split(images[: len(whole)], whole), list(map(len, labels))
 
 
 def _batch(layout: Layout, file: File, class_count: int) -> Split:
     try:
-        rows, labels = (_binary_rows if layout.binary else _pickled_rows)(layout, file.content)
+        rows, labels = (_binary_rows if layout.binary else _pickled_rows)(layout, file.read())
         wrong = np.flatnonzero((labels < 0) | (labels >= class_count))
         if len(wrong):
             raise ValueError(
@@ -126,13 +128,14 @@ def _class_names(layout: Layout, file: File | None, where: object) -> tuple[str,
         if layout.family == "cifar10":
             return CIFAR10_CLASSES
         raise CifarLabError(f"{where} lacks {layout.names}, the class names. Get a complete copy.")
+    content = file.read()
     try:
         if layout.binary:
-            wide = file.content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-            lines = file.content.decode("utf-16" if wide else "utf-8-sig").splitlines()
+            wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+            lines = content.decode("utf-16" if wide else "utf-8-sig").splitlines()
             listed: Any = [line for line in lines if line.strip()]
         else:
-            meta = load_dictionary(file.content)
+            meta = load_dictionary(content)
             listed = meta.get("fine_label_names", meta.get("label_names"))
         if not isinstance(listed, list) or not all(isinstance(n, str | bytes) for n in listed):
             raise ValueError("it lists no class names")

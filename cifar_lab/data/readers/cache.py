@@ -1,27 +1,31 @@
 """Decoded copies of slow layouts, each valid for as long as its files are unchanged."""
 
 import hashlib
-import io
 import json
 import os
 import zipfile
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import fields, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from cifar_lab.data.dataset import Contents, Split
 from cifar_lab.data.readers.names import reading
 from cifar_lab.errors import CifarLabError
-from cifar_lab.files import cache_folder, write_atomically
+from cifar_lab.files import cache_folder, writing_atomically
 
-_DECODER_VERSION = 1  # raise it when the same files would decode to other contents
+_DECODER_VERSION = 2  # raise it when the same files would decode to other contents
+_SPLITS, _PARTS = ("train", "test"), [part.name for part in fields(Split)]
 
 
-def cached(source: Path, files: Sequence[Path], decode: Callable[[], Contents]) -> Contents:
-    name = hashlib.sha256(os.fsencode(source.resolve())).hexdigest()[:24]
+def cached(
+    source: Path, files: Sequence[Path], decode: Callable[[], Contents], how: object
+) -> Contents:
+    """`how` is whatever else the decoding depends on."""
+    name = hashlib.sha256(os.fsencode(source.resolve()) + ascii(how).encode()).hexdigest()[:24]
     entry = cache_folder() / "decoded" / f"{name}.npz"
     signature = _signature(files)
     # A missing, stale or damaged entry is simply made again.
@@ -32,26 +36,29 @@ def cached(source: Path, files: Sequence[Path], decode: Callable[[], Contents]) 
     ):
         header = json.loads(saved["header"].item())
         if header["signature"] == signature:
-            train, test = (Split(saved[s], saved[f"{s}_labels"]) for s in ("train", "test"))
+            train, test = (_saved_split(saved, split) for split in _SPLITS)
             return Contents(train, test, tuple(header["classes"]), tuple(header["notices"]))
 
     contents = decode()
     header = {"signature": signature, "classes": contents.classes, "notices": contents.notices}
-    packed = io.BytesIO()
-    np.savez(
-        packed,
-        header=json.dumps(header),
-        train=contents.train.images,
-        train_labels=contents.train.labels,
-        test=contents.test.images,
-        test_labels=contents.test.labels,
-    )
+    arrays: dict[str, Any] = {
+        f"{split}_{part}": values
+        for split in _SPLITS
+        for part in _PARTS
+        if (values := getattr(getattr(contents, split), part, None)) is not None
+    }
     try:
-        write_atomically(entry, packed.getbuffer())
+        with writing_atomically(entry) as file:
+            np.savez(file, header=json.dumps(header), **arrays)
     except CifarLabError as error:
         notice = f"The decoded images are not cached; $CIFAR_LAB_CACHE moves the cache. {error}"
         return replace(contents, notices=(*contents.notices, notice))
     return contents
+
+
+def _saved_split(saved: Any, split: str) -> Split | None:
+    parts = [saved.get(f"{split}_{part}") for part in _PARTS]
+    return None if parts[0] is None else Split(*parts)
 
 
 def _signature(files: Sequence[Path]) -> str:

@@ -21,9 +21,9 @@ _ROUNDS = 3
 
 
 class _MirrorFailed(Exception):
-    def __init__(self, cause: object, reachable: bool = True) -> None:
+    def __init__(self, cause: object, reachable: bool = True, speed: float = 0.0) -> None:
         super().__init__(str(cause))
-        self.reachable = reachable
+        self.reachable, self.speed = reachable, speed
 
 
 def download(target: Path, config: DownloadConfig) -> None:
@@ -48,6 +48,7 @@ def _try_mirrors(target: Path, config: DownloadConfig) -> None:
     failures: dict[str, _MirrorFailed] = {}
     for attempt in range(_ROUNDS):
         mirrors = [url for url in config.mirrors if url not in failures or failures[url].reachable]
+        mirrors.sort(key=lambda url: -failures[url].speed if url in failures else 0)
         time.sleep(0.5 * attempt if mirrors else 0)
         for url in mirrors:
             say(f"Downloading {url} to {target.parent}")
@@ -121,7 +122,7 @@ def _transfer(url: str, partial: Path, timeout: float, impatient: bool) -> None:
                 and elapsed > timeout
                 and position - first < _SLOW_BYTES_PER_SECOND * elapsed
             ):
-                raise _MirrorFailed("it is too slow")
+                raise _MirrorFailed("it is too slow", speed=(position - first) / elapsed)
     if position == 0 or (total is not None and position < total):
         raise ConnectionError("the connection was cut")
 

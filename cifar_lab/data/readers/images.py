@@ -1,16 +1,18 @@
-"""Image files of any size and mode, as 32 x 32 RGB."""
+"""Images of any size and mode, as squares of RGB."""
 
 import warnings
 from collections.abc import Iterable
 from pathlib import Path
-from typing import BinaryIO, NamedTuple
+from typing import BinaryIO
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageOps, UnidentifiedImageError
 
-from cifar_lab.console import progress_bar
-from cifar_lab.data.dataset import SIDE
+from cifar_lab.config.schema import SIDE
+from cifar_lab.console import plural, progress_bar
+from cifar_lab.data.dataset import Split, check_bytes
+from cifar_lab.data.readers.source import Options
 from cifar_lab.errors import CifarLabError
 
 # A fixed list, because Pillow would hand some other formats to outside programs.
@@ -18,48 +20,35 @@ _FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
 _ENDINGS = (
     ".png", ".jpg", ".jpeg", ".jfif", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm", ".pgm",
 )  # fmt: skip
-
-
-class Decoded(NamedTuple):
-    pixels: NDArray[np.uint8]
-    resized: bool
+_FAULTS_NAMED = 10
+Encoded = tuple[Path | BinaryIO, str, int]
+"""An image's file, where that is in words, and its label."""
 
 
 def is_image_name(path: Path) -> bool:
     return path.name.lower().endswith(_ENDINGS)
 
 
-def decode_image(source: Path | BinaryIO, place: object) -> Decoded:
-    """Other shapes are cropped to their central square; transparency shows white."""
+def open_image(source: Path | BinaryIO, place: object) -> Image.Image:
     try:
         with warnings.catch_warnings():
-            warnings.simplefilter("error", Image.DecompressionBombWarning)
+            warnings.simplefilter("ignore", Image.DecompressionBombWarning)
             with Image.open(source, formats=_FORMATS) as checked:
                 checked.verify()  # decoding alone ignores the checksums of a PNG's pixels
             with Image.open(source, formats=_FORMATS) as opened:
-                image = _as_rgb(ImageOps.exif_transpose(opened))
+                if opened.width * opened.height > (Image.MAX_IMAGE_PIXELS or np.inf):
+                    opened.draft(None, (1024, 1024))  # a JPEG can be decoded at an eighth
+                return as_rgb(ImageOps.exif_transpose(opened))
     except Exception as error:  # Pillow's decoders raise many kinds
-        cause = "it is not an image" if isinstance(error, UnidentifiedImageError) else error
-        raise CifarLabError(f"Cannot read {place}: {cause}. Replace or remove it.") from error
-    resized = image.size != (SIDE, SIDE)
-    return Decoded(np.asarray(ImageOps.fit(image, (SIDE, SIDE)) if resized else image), resized)
+        causes = {
+            UnidentifiedImageError: "it is not an image",
+            Image.DecompressionBombError: "it is past the limit of 178 megapixels",
+        }
+        raise CifarLabError(f"Cannot read {place}: {causes.get(type(error), error)}.") from error
 
 
-def decode_all(
-    sources: Iterable[tuple[Path | BinaryIO, object]], count: int, name: str
-) -> tuple[NDArray[np.uint8], tuple[str, ...]]:
-    """Return the images, and a notice if any were resized."""
-    images = np.empty((count, SIDE, SIDE, 3), np.uint8)
-    resized = 0
-    with progress_bar() as bar:
-        for index, source in enumerate(bar.track(sources, count, description=f"Decoding {name}")):
-            images[index], was_resized = decode_image(*source)
-            resized += was_resized
-    notice = f"{resized:,} of the {count:,} {name} images were resized to {SIDE} x {SIDE}."
-    return images, (notice,) if resized else ()
-
-
-def _as_rgb(image: Image.Image) -> Image.Image:
+def as_rgb(image: Image.Image) -> Image.Image:
+    """Transparency shows white."""
     if image.mode.startswith("I"):  # 16-bit grey, which Pillow would clip and not scale
         image = Image.fromarray((np.asarray(image) >> 8).clip(0, 255).astype(np.uint8))
     elif image.mode == "F":
@@ -68,3 +57,94 @@ def _as_rgb(image: Image.Image) -> Image.Image:
         white = Image.new("RGBA", image.size, "white")
         image = Image.alpha_composite(white, image.convert("RGBA"))
     return image.convert("RGB")
+
+
+def as_square(image: Image.Image, side: int) -> NDArray[np.uint8]:
+    """Other shapes are cropped to their central square."""
+    return np.asarray(image if image.size == (side, side) else ImageOps.fit(image, (side, side)))
+
+
+class ImageStack:
+    """Gathers all images of a data set in one array, split after split.
+
+    Small images of one size keep it, and are enlarged batch by batch. That saves memory, and keeps
+    their fingerprint and order the same at any `data.image_size`.
+    """
+
+    def __init__(self, count: int, options: Options, origin: object) -> None:
+        check_bytes(count * SIDE * SIDE * 3, origin)
+        self._count, self._options, self._origin = count, options, origin
+        self._pixels = np.empty((0, 0, 0, 3), np.uint8)
+        self._filled = self._resized = 0
+        self._splits: list[tuple[int, list[int], list[int]]] = []
+        """The first row, the labels, and the positions in the files."""
+        self._faults: list[str] = []
+
+    def start_split(self) -> None:
+        self._splits.append((self._filled, [], []))
+
+    def add(self, image: Image.Image, label: int, position: int) -> None:
+        self._make_room(image.size)
+        self._resized += image.size != self._pixels.shape[1:3]
+        self._pixels[self._filled] = as_square(image, self._pixels.shape[1])
+        self._note([label], position)
+
+    def add_array(self, pixels: NDArray[np.uint8], labels: list[int], position: int) -> None:
+        """(count, height, width, 1 or 3), from this position on."""
+        self._make_room((pixels.shape[2], pixels.shape[1]))
+        if pixels.shape[1:3] == self._pixels.shape[1:3]:
+            self._pixels[self._filled : self._filled + len(pixels)] = pixels
+            self._note(labels, position)
+            return
+        for offset, image in enumerate(np.broadcast_to(pixels, (*pixels.shape[:3], 3))):
+            self.add(Image.fromarray(image), labels[offset], position + offset)
+
+    def decode_split(self, sources: Iterable[Encoded], count: int, name: str) -> None:
+        self.start_split()
+        with progress_bar() as bar:
+            tracked = bar.track(sources, count, description=f"Decoding {name}")
+            for position, (source, place, label) in enumerate(tracked):
+                try:
+                    image = open_image(source, place)
+                except CifarLabError as error:
+                    self._faults.append(str(error))
+                else:
+                    self.add(image, label, position)
+
+    def finish(self) -> tuple[list[Split], tuple[str, ...]]:
+        """The splits, and notices."""
+        side, faults = self._pixels.shape[1], self._faults
+        notices = [f"{self._resized:,} of the {self._filled:,} images were resized to {side} px."]
+        notices *= bool(self._resized)
+        named = "".join(f"\n  {fault}" for fault in faults[:_FAULTS_NAMED])
+        named += f"\n  And {len(faults) - _FAULTS_NAMED:,} more." * (len(faults) > _FAULTS_NAMED)
+        if faults and not self._options.skip_unreadable:
+            raise CifarLabError(
+                f"{plural(len(faults), 'image')} cannot be read. Replace or remove them, or set "
+                f"data.skip_unreadable=true.{named}"
+            )
+        notices += [f"Skipped {plural(len(faults), 'unreadable image')}.{named}"] * bool(faults)
+        splits = [
+            Split(
+                self._pixels[first : first + len(labels)], *np.array([labels, positions], np.int64)
+            )
+            for first, labels, positions in self._splits
+        ]
+        return splits, tuple(notices)
+
+    def _note(self, labels: list[int], position: int) -> None:
+        self._splits[-1][1].extend(labels)
+        self._splits[-1][2].extend(range(position, position + len(labels)))
+        self._filled += len(labels)
+
+    def _make_room(self, size: tuple[int, int]) -> None:
+        full, so_far = self._options.side, self._pixels
+        if size == so_far.shape[1:3] or so_far.shape[1] == full:
+            return
+        keeps_size = not self._filled and SIDE <= size[0] == size[1] <= full
+        side = size[0] if keeps_size else full
+        check_bytes(self._count * side * side * 3, self._origin)
+        self._pixels = np.empty((self._count, side, side, 3), np.uint8)
+        for row in range(self._filled):
+            self._pixels[row] = as_square(Image.fromarray(so_far[row]), side)
+        self._resized = self._filled

@@ -1,51 +1,43 @@
-"""Finding out what `data.root` holds, and reading it."""
+"""Finding out what `data.root` holds."""
 
 from contextlib import suppress
-from dataclasses import dataclass, replace
 from pathlib import Path
 
-from cifar_lab.data.dataset import Contents
-from cifar_lab.data.readers.archives import ARCHIVE_ENDINGS, read_archive, read_batch_folder
-from cifar_lab.data.readers.batches import Layout, layout_of
-from cifar_lab.data.readers.cache import cached
-from cifar_lab.data.readers.folders import HELD_OUT_NAMES, list_class_folders, read_class_folders
+from cifar_lab.data.readers import archives, arrays, folders, huggingface
 from cifar_lab.data.readers.names import entries, plain_name
-from cifar_lab.data.readers.parquet import parquet_files, read_parquet
+from cifar_lab.data.readers.source import HELD_OUT_NAMES, Finder, Options, Source
 from cifar_lab.errors import CifarLabError
 
 _LEVELS = 3  # the folder itself, its parent, and one more wrapping
-_QUICKEST_FIRST = ("python", "binary", "archive", "parquet", "folders")
+_WHOLE_FOLDERS: tuple[Finder, ...] = (archives.find_batches, huggingface.find)
+"""Where one of these finds data, there is nothing else to look for."""
+_AMONG_OTHERS: tuple[Finder, ...] = (archives.find_archives, folders.find, arrays.find)
+_QUICKEST_FIRST = ("python", "binary", "parquet", "folders", "arrow", "arrays", "archive")
 
 
-@dataclass(frozen=True)
-class Source:
-    kind: str
-    path: Path
-    family: str | None = None
-    """cifar10 or cifar100, where that shows before reading."""
-    layout: Layout | None = None
-
-
-def find_sources(root: Path) -> list[Source]:
-    if root.is_file():
-        is_parquet = root.suffix.lower() == ".parquet"
-        return [Source("parquet", root.parent) if is_parquet else Source("archive", root)]
-    if not root.is_dir():
+def find_sources(root: Path, options: Options) -> list[Source]:
+    if root.is_dir():
+        return _search(root, options, _LEVELS)
+    if not root.is_file():
         return []
-    return _search(root, _LEVELS)
+    if root.suffix.lower() in (".parquet", ".arrow"):
+        return huggingface.find(root.parent, options)
+    by_file = arrays.find_file(root, options) or folders.find_table(root, options)
+    return by_file or [archives.archive_source(root, options)]
 
 
 def choose_source(sources: list[Source], name: str) -> Source:
     """Prefer the family asked for, then the layout that is quickest to read."""
 
-    def rank(source: Source) -> tuple[int, bool, int]:
+    def rank(source: Source) -> tuple[bool, int, int, int]:
         fit = 0 if source.family == name or name == "folder" else 1 if not source.family else 2
         if name == "folder" and source.kind == "folders":
             fit = -1
-        return fit, source.kind == "archive", _QUICKEST_FIRST.index(source.kind)
+        depth = len(source.path.parts) * source.is_loose
+        return source.is_loose, depth, fit, _QUICKEST_FIRST.index(source.kind)
 
     best = min(sources, key=rank)
-    rivals = [s for s in sources if s != best and rank(s) == rank(best)]
+    rivals = [s for s in sources if s is not best and rank(s) == rank(best)]
     if best.kind == "archive":  # the python and the binary archive hold the same images
         rivals = [s for s in rivals if s.path.parent != best.path.parent or s.family != best.family]
     if rivals:
@@ -55,38 +47,13 @@ def choose_source(sources: list[Source], name: str) -> Source:
     return best
 
 
-def read_source(source: Source) -> Contents:
-    path = source.path
-    if source.layout is not None:
-        return read_batch_folder(path, source.layout)
-    if source.kind == "archive":
-        return cached(path, [path], lambda: read_archive(path))
-    if source.kind == "parquet":
-        files = parquet_files(path, "train") + parquet_files(path, "test")
-        return cached(path, files, lambda: read_parquet(path))
-    listing = list_class_folders(path)
-    contents = cached(path, listing.files, lambda: read_class_folders(listing))
-    return replace(contents, notices=listing.notices + contents.notices)
-
-
-def _search(folder: Path, levels: int) -> list[Source]:
-    inside = entries(folder)
-    files = {plain_name(path.name): path for path in inside if path.is_file()}
-    folders = {plain_name(path.name): path for path in inside if path.is_dir()}
-    if layout := layout_of(files):
-        return [Source("binary" if layout.binary else "python", folder, layout.family, layout)]
-    if parquet_files(folder, "train"):
-        return [Source("parquet", folder)]
-    found = [
-        Source("archive", path, "cifar100" if "100" in name else "cifar10")
-        for name, path in files.items()
-        if "cifar" in name and name.endswith(ARCHIVE_ENDINGS)
-    ]
-    if "train" in folders:
-        found.append(Source("folders", folder))
-    if levels > 1:
-        for child in inside:
-            if child.is_dir() and plain_name(child.name) not in ("train", *HELD_OUT_NAMES):
-                with suppress(CifarLabError, PermissionError):  # a closed neighbour is no obstacle
-                    found += _search(child, levels - 1)
+def _search(folder: Path, options: Options, levels: int) -> list[Source]:
+    for find in _WHOLE_FOLDERS:
+        if found := find(folder, options):
+            return found
+    found = [source for find in _AMONG_OTHERS for source in find(folder, options)]
+    for child in entries(folder) if levels > 1 else ():
+        if plain_name(child.name) not in ("train", *HELD_OUT_NAMES):
+            with suppress(CifarLabError, PermissionError):  # a closed neighbour is no obstacle
+                found += _search(child, options, levels - 1) if child.is_dir() else []
     return found

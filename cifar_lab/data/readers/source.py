@@ -1,0 +1,33 @@
+"""What every reader is: a function that looks at a folder, and offers what it could read there."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from cifar_lab.config.schema import SIDE
+from cifar_lab.data.dataset import Contents
+
+HELD_OUT_NAMES = ("test", "val", "valid", "validation")
+
+
+@dataclass(frozen=True)
+class Options:
+    side: int = SIDE
+    """That of the stored images, unless all have one square size from 32 px up to this."""
+    skip_unreadable: bool = False
+    test_only: bool = False
+    """Whether training images may be left out, where there are test images."""
+
+
+@dataclass(frozen=True)
+class Source:
+    kind: str
+    path: Path
+    read: Callable[[], Contents]
+    family: str | None = None
+    """cifar10 or cifar100, where that shows before reading."""
+    is_loose: bool = False
+    """Whether files that were never meant as a data set could look like this."""
+
+
+Finder = Callable[[Path, Options], list[Source]]

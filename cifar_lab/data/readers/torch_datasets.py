@@ -1,0 +1,70 @@
+"""Any torch Dataset of (image, label), named by `data._target_` and read once into memory."""
+
+import operator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from cifar_lab.config.build import build
+from cifar_lab.config.schema import OwnDataConfig
+from cifar_lab.config.targets import Target, explaining
+from cifar_lab.console import progress_bar
+from cifar_lab.data.dataset import MAX_CLASSES, Contents
+from cifar_lab.data.randomness import keeping_random_states, seed_generators
+from cifar_lab.data.readers.images import ImageStack, as_rgb
+from cifar_lab.data.readers.names import plain_name
+from cifar_lab.data.readers.pixels import as_bytes, channels_last, scale_of
+from cifar_lab.data.readers.source import Options
+from cifar_lab.errors import CifarLabError
+
+
+def read_torch_datasets(config: OwnDataConfig, root: Path, options: Options) -> Contents:
+    with keeping_random_states():
+        seed_generators(0)  # every rank and every resume must read the same images
+        offers = {"root": str(root), "download": config.download.enabled}
+        datasets = {
+            split: build(config.node | choice, "data", offers)
+            for split, choice in _choices(config).items()
+        }
+        what = f"data._target_={config.target} cannot give (image, label) by position"
+        with explaining(what, "Use a Dataset with a length."):
+            stack = ImageStack(sum(map(len, datasets.values())), options, config.target)
+            names = tuple(plain_name(str(x)) for x in getattr(datasets["train"], "classes", ()))
+            for split, dataset in datasets.items():
+                _read(dataset, stack, len(names) or MAX_CLASSES, f"{config.name}'s {split} images")
+    splits, notices = stack.finish()
+    if not names:
+        used = np.unique(np.concatenate([split.labels for split in splits]))
+        names = tuple(map(str, used))
+        splits = [replace(split, labels=used.searchsorted(split.labels)) for split in splits]
+    return Contents(splits[0], next(iter(splits[1:]), None), names, notices)
+
+
+def _choices(config: OwnDataConfig) -> dict[str, dict[str, Any]]:
+    """torchvision's classes choose a split by `train` or by `split`. EMNIST takes both."""
+    target, given = Target(config.target, "data"), config.arguments
+    takes_train = "train" in target.parameters or (target.takes_any and "split" in given)
+    if takes_train and "train" not in given:
+        return {"train": {"train": True}, "test": {"train": False}}
+    if "split" in target.parameters and "split" not in given:
+        return {"train": {"split": "train"}, "test": {"split": "test"}}
+    return {"train": {}}
+
+
+def _read(dataset: Any, stack: ImageStack, classes: int, title: str) -> None:
+    stack.start_split()
+    with progress_bar() as bar:
+        for position in bar.track(range(len(dataset)), description=f"Reading {title}"):
+            image, label = dataset[position]
+            place = f"Item {position} of {title}"
+            if not 0 <= (label := operator.index(label)) < classes:
+                raise CifarLabError(f"{place} has the label {label}, not 0 to {classes - 1}.")
+            if isinstance(image, Image.Image):
+                stack.add(as_rgb(image), label, position)
+            else:
+                pixels = channels_last(np.asarray(image)[None], place)
+                scale = scale_of(pixels.dtype, pixels.min(), pixels.max(), place)
+                stack.add_array(as_bytes(pixels, scale), [label], position)

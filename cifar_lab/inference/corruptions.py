@@ -1,0 +1,75 @@
+"""CIFAR-10-C and CIFAR-100-C (Hendrycks and Dietterich, 2019), by corruption and severity."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+
+from cifar_lab import console
+from cifar_lab.data.load import options_of
+from cifar_lab.data.readers.arrays import array_files, read_pairs
+from cifar_lab.data.readers.names import entries, plain_name
+from cifar_lab.data.readers.npy import StoredArray
+from cifar_lab.errors import CifarLabError
+from cifar_lab.inference.evaluation import class_numbers, introduction, predictions_for
+from cifar_lab.inference.scoring import Scorer
+
+SEVERITIES = 5
+_STANDARD = (
+    "gaussian_noise", "shot_noise", "impulse_noise", "defocus_blur", "glass_blur", "motion_blur",
+    "zoom_blur", "snow", "frost", "fog", "brightness", "contrast", "elastic_transform", "pixelate",
+    "jpeg_compression",
+)  # fmt: skip
+_EXTRA = ("speckle_noise", "gaussian_blur", "spatter", "saturate")
+Scores = dict[str, list[float]]
+"""By corruption, the accuracy at each severity."""
+
+
+def find_corruptions(root: Path) -> tuple[list[Path], Path] | None:
+    """The files of the corruptions, and that of the labels. `root` may name one corruption."""
+    below = [path for path in entries(root) if path.is_dir()] if root.is_dir() else []
+    for folder in (root if root.is_dir() else root.parent, *below):
+        files = (
+            {plain_name(path.name): path for path in array_files(folder)} if folder.is_dir() else {}
+        )
+        labels = files.pop("labels.npy", None)
+        is_known = any(f"{name}.npy" in files for name in (*_STANDARD, *_EXTRA))
+        if labels and is_known and (root.is_dir() or root in files.values()):
+            return list(files.values()) if root.is_dir() else [root], labels
+    return None
+
+
+def score_corruptions(scorer: Scorer, files: list[Path], labels: Path) -> Scores:
+    """Each file holds the test set once for each severity, from the mildest on."""
+    model, scores = scorer.model, {}
+    views = "one view" if scorer.views == "none" else f"{scorer.views} views"
+    console.say(f"{introduction(scorer)}, with {views}, on {labels.parent}")
+    for file in files:
+        pair = (StoredArray(file), StoredArray(labels))
+        contents = read_pairs(file, {"test": pair}, (), options_of(model.config.data))
+        if not contents.test or len(contents.test) % SEVERITIES:
+            raise CifarLabError(f"{file} must hold {SEVERITIES} severities of as many images each.")
+        numbers = class_numbers(contents.classes, model, labels)
+        found = predictions_for(scorer, contents.test, numbers)
+        logits = found.logits if found.logits_tta is None else found.logits_tta
+        correct = logits.argmax(1) == found.labels
+        scores[plain_name(file.stem)] = correct.reshape(SEVERITIES, -1).mean(1).tolist()
+    return scores
+
+
+def corruption_rows(scores: Scores) -> list[list[object]]:
+    heading = ["corruption", *(f"severity_{n}" for n in range(1, SEVERITIES + 1)), "mean"]
+    return [[*heading], *([name, *values] for name, values in _with_means(scores))]
+
+
+def corruption_text(scores: Scores) -> str:
+    heading = ["Accuracy at severity", *map(str, range(1, SEVERITIES + 1)), "mean"]
+    rows = ([name, *(f"{v:.2%}" for v in values)] for name, values in _with_means(scores))
+    return console.format_table([heading, *rows])
+
+
+def _with_means(scores: Scores) -> Iterator[tuple[str, list[float]]]:
+    rows = scores | {"mean": np.mean(list(scores.values()), 0).tolist()}
+    if {*_STANDARD} < scores.keys():  # papers leave the others out
+        rows["mean of the standard 15"] = np.mean([scores[name] for name in _STANDARD], 0).tolist()
+    return ((name, [*values, float(np.mean(values))]) for name, values in rows.items())
