@@ -4,7 +4,7 @@ PYTHON ?= $(shell for name in python3 python3.13 python3.12 python3.11; do \
 	$$name $(IS_SUPPORTED) 2> /dev/null && echo $$name && break; done)
 BIN := .venv/bin
 
-.PHONY: demo test smoke lint notebook docs
+.PHONY: demo test smoke gpu-check lint notebook docs
 
 demo: .venv/.base
 	$(BIN)/python -m cifar_lab.train +experiment=demo
@@ -14,6 +14,9 @@ test: .venv/.dev
 
 smoke: .venv/.dev
 	$(BIN)/pytest --numprocesses 2 -m smoke tests/benchmarks
+
+gpu-check: .venv/.dev
+	$(BIN)/python -m benchmarks.gpu_check
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

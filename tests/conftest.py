@@ -2,10 +2,13 @@ import os
 
 os.environ["OMP_NUM_THREADS"] = "1"  # equal rounding everywhere, and a core for each test process
 os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
+os.environ["WANDB_ERROR_REPORTING"] = "false"
 
 from pathlib import Path
 
 import pytest
+
+ACCELERATOR = os.environ.get("CIFAR_LAB_TEST_ACCELERATOR", "cuda")
 
 
 @pytest.fixture(autouse=True, scope="session")
@@ -28,8 +31,8 @@ def real_data():
 
 def pytest_runtest_setup(item):
     if marker := item.get_closest_marker("gpu"):
-        import torch
+        from cifar_lab.config.accelerators import ACCELERATORS
 
         needed = marker.args[0] if marker.args else 1
-        if torch.cuda.device_count() < needed:
-            pytest.skip(f"needs {needed} CUDA device(s)")
+        if ACCELERATOR != "cpu" and ACCELERATORS[ACCELERATOR].count() < needed:
+            pytest.skip(f"needs {needed} GPU(s)")

@@ -264,3 +264,11 @@ def dim(image):
 
 def touch(name):
     Path(name).touch()
+
+
+def loss_with_a_cpu_tensor(logits, targets):
+    return functional.cross_entropy(logits + torch.zeros(10), targets)
+
+
+def loss_that_reads(logits, targets):
+    return functional.cross_entropy(logits, targets) / max(1, logits.max().item())

@@ -191,3 +191,16 @@ class Viewing(nn.Module):
 
     def forward(self, images):
         return self.head(self.conv(images).view(len(images), -1))
+
+
+class WithSpare(Small):
+    def __init__(self, num_classes):
+        super().__init__(num_classes)
+        self.spare = nn.Linear(1, 1)
+
+
+class KillOnce(Fail):
+    def on_train_batch_start(self, trainer, module, batch, index):
+        is_first_try = os.environ["TORCHELASTIC_RESTART_COUNT"] == "0"
+        if is_first_try and (batch.place.step + 1, trainer.global_rank) == (self.step, self.rank):
+            os.kill(os.getpid(), signal.SIGKILL)

@@ -131,7 +131,7 @@ class ImageDataModule(LightningDataModule):
 
     def first_batch(self, count: int) -> Batch:
         """The run's first training images on the CPU, as augmented."""
-        batch = self.first_epoch(torch.device("cpu")).batch(0, count)
+        batch = self.first_epoch(torch.device("cpu")).batch(0, count, self.plan.resolution(0))
         return replace(batch, images=self.laid_out(batch.images))
 
     def note_logits(self, batch: Batch, logits: Tensor) -> None:

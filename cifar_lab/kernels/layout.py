@@ -31,7 +31,7 @@ class Shape(NamedTuple):
     def computed(self, side: int) -> int:
         """The output's side before pooling, which drops an odd last row and column."""
         full = math.ceil(side / self.stride)
-        return full - full % 2 * self.pool
+        return full - full % 2 if self.pool else full
 
 
 class Grid(ctypes.Structure):

@@ -22,12 +22,16 @@ def make_optimizer(
     factory: Callable[..., Optimizer], module: nn.Module, precision: str, clips: bool
 ) -> Optimizer:
     """It covers all that trains, so also the parameters of a loss or of a subclass."""
+    trainable = [parameter for parameter in module.parameters() if parameter.requires_grad]
+    # torch 2.9's fused SGD leaves most 16-bit weights on a CPU as they are; 2.14's is right.
+    is_safe = torch.__version__ >= "2.14" or not any(
+        p.is_cpu and p.itemsize == 2 for p in trainable
+    )
     offers = {
         # A fused optimizer unscales gradients too late for clipping; Lightning refuses bf16 too.
-        "may_fuse": not (clips and precision.endswith("mixed")),
+        "may_fuse": is_safe and not (clips and precision.endswith("mixed")),
         "compute_dtype": torch.bfloat16 if precision.startswith("bf16") else torch.float32,
     }
-    trainable = [parameter for parameter in module.parameters() if parameter.requires_grad]
     optimizer = factory(trainable, **Signature(factory).named(offers))
     load_across_hardware(optimizer)
     return optimizer

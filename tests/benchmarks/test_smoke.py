@@ -1,5 +1,6 @@
 """Each benchmark runs for a moment, so that none can rot. `make smoke` runs these."""
 
+import os
 import shlex
 
 import pytest
@@ -11,8 +12,14 @@ NARROW = "model.depth=10 model.width=1 data.batch_size=8"
 BRIEF = f"{SMALL} trainer.max_epochs=1 data.batch_size=100"
 MOMENTS = {
     "augmentation": ("--passes 1", "policy=rand"),
+    "forecast": (f"default --set {BRIEF}", "| default |"),
+    "gpu_check": (
+        f"--accelerator cpu --tests adamw --steps 1 --report {os.devnull} {NARROW}",
+        "Tests: 1 passed, 0 failed",
+    ),
     "kernels": ("--rounds 1 --models fast90 --batch 8", "fast90"),
     "memory": (f"--steps 1 --test-batches 1 --rows 2 {SMALL} {NARROW}", "checkpointing"),
+    "norm_batch": (f"--rounds 1 --steps 1 {SMALL}", "In groups of 64"),
     "recipe": (f"sprint90 fast90@HEAD --set {BRIEF}", "| fast90@HEAD | 0 |"),
     "release": (f"--commit HEAD --rounds 1 --recipes fast90 -- {BRIEF}", "fast90"),
     "results": ("--help", "sprint90"),  # test_results.py runs an entry of its own

@@ -33,10 +33,11 @@ class Host(BaseHTTPRequestHandler):
         if habit in ("cut", "stall", "wrongcut"):
             self.wfile.write(content[start:20_000])
             time.sleep(1.5 if habit == "stall" else 0)
-        elif habit == "trickle":
+        elif habit in ("trickle", "brisk"):
+            size = 1 if habit == "trickle" else 100
             with suppress(OSError):
-                for position in range(start, start + 200):
-                    self.wfile.write(content[position : position + 1])
+                for position in range(start, start + 200 * size, size):
+                    self.wfile.write(content[position : position + size])
                     time.sleep(0.02)
         else:
             self.wfile.write(content[start:])
@@ -79,6 +80,11 @@ def test_a_bad_mirror_is_left_for_the_next(host, habit):
     paths = [path for path, _ in host.fetch(habit, "fine")]
     assert (paths[0], paths[-1]) == (habit, "fine")
     assert paths.count(habit) <= 2
+
+
+def test_when_all_are_slow_the_quickest_gets_the_second_round(host):
+    paths = [path for path, _ in host.fetch("trickle,fine", "brisk,fine")]
+    assert paths == ["trickle,fine", "brisk,fine", "brisk,fine"]
 
 
 def test_a_busy_host_is_asked_again(host):

@@ -10,11 +10,13 @@ from pathlib import Path
 
 import pytest
 import torch
+from filelock import SoftFileLock
 
 from cifar_lab.config.cuda_driver import too_old
-from cifar_lab.errors import Interrupted
+from cifar_lab.errors import CifarLabError, Interrupted
 from cifar_lab.parallel.signals import StopRequest
 from cifar_lab.runs import load_run
+from cifar_lab.runs.directory import locked
 from tests.helpers import MLP, ROOT, TINY, command, probe, resume, train
 
 OLD_DRIVER = """
@@ -147,3 +149,13 @@ def test_make_names_the_pythons_that_it_needs_before_it_makes_anything(tmp_path)
     done = subprocess.run(arguments, cwd=tmp_path, capture_output=True, text=True)
     assert "needs Python 3.11, 3.12 or 3.13" in done.stderr
     assert not (tmp_path / ".venv").exists()
+
+
+def test_without_flock_a_requeued_job_takes_over_its_dead_selfs_lock(tmp_path, monkeypatch):
+    monkeypatch.setattr("cifar_lab.runs.directory.FileLock", SoftFileLock)  # filelock's fallback
+    (tmp_path / ".lock").write_text("4242\nanother-node\n")
+    with pytest.raises(CifarLabError, match=r"If it has died, delete .*\.lock"), locked(tmp_path):
+        pass
+    monkeypatch.setenv("SLURM_RESTART_COUNT", "1")
+    with locked(tmp_path):
+        assert "another-node" not in (tmp_path / ".lock").read_text()

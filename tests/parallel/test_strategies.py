@@ -223,3 +223,27 @@ def test_an_idle_worker_has_nothing_to_clip_and_tmpdir_may_have_spaces(tmp_path,
     clipping = ("trainer.gradient_clip_val=1", "trainer.gradient_clip_algorithm=value")
     done = train(tmp_path / "run", *MLP, *HOGWILD, *clipping, "trainer.ddp.timeout_seconds=60")
     assert done.summary["steps"] == 10
+
+
+def test_torchrun_restarts_after_a_killed_rank_and_ends_as_if_unbroken(tmp_path, reference):
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
+    torchrun += ["--max-restarts=1", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
+    settings = [*probe("KillOnce", step=7, rank=1), "resume=auto", f"hydra.run.dir={tmp_path}"]
+    arguments = ["--local-addr=127.0.0.1", "-m", "cifar_lab.train", *TINY, *REFERENCE, *settings]
+    options = {"capture_output": True, "text": True, "timeout": 300, "cwd": ROOT}
+    done = subprocess.run([*torchrun, *arguments, "trainer.devices=2"], **options)
+    assert done.returncode == 0, done.stderr
+    assert "Resuming after step 5" in done.stdout
+    assert_same_result(tmp_path, reference)
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ("trainer.ddp.env.GLOO_SOCKET_IFNAME=nowhere", "GLOO_SOCKET_IFNAME names the network"),
+        ("model._target_=tests.probes.WithSpare", "trainer.ddp.find_unused_parameters=true"),
+    ],
+)
+def test_what_stops_ranks_is_explained(tmp_path, settings, message):
+    with pytest.raises(CifarLabError, match=message):
+        train(tmp_path, settings, "trainer.devices=2")

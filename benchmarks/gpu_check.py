@@ -1,0 +1,113 @@
+"""Check cifar_lab on this machine's GPU, with no data and no network, and write a short report.
+
+python -m benchmarks.gpu_check [--report FILE] [overrides for the timed runs ...]
+
+It runs the GPU tests, most of which compare with the CPU, and times wrn_fp32 against wrn_amp.
+"""
+
+import argparse
+import os
+import platform
+import subprocess
+import sys
+import tempfile
+import time
+from collections import Counter
+from pathlib import Path
+from xml.etree import ElementTree
+
+import torch
+
+from benchmarks.fresh import CHECKOUT
+from cifar_lab import compose, console
+from cifar_lab.config.hardware import resolve_hardware
+from cifar_lab.config.schema import TrainerConfig
+from cifar_lab.errors import CifarLabError
+from cifar_lab.training import run
+
+_SECONDS_FOR_TESTS = 330  # which leaves time for the rest within 8 minutes
+_TIMED = (
+    "data=shapes", "data.train_size=8192", "data.val_size=0", "trainer.limit_test_batches=0",
+    "optimizer.lr=0.001",
+)  # fmt: skip
+
+
+def run_tests(accelerator: str, only: str) -> tuple[list[str], bool]:
+    """Lines for the report, and whether all passed."""
+    with tempfile.TemporaryDirectory() as folder:
+        results = Path(folder, "results.xml")
+        command = [sys.executable, "-m", "pytest", "-q", "-m", "gpu", "-k", only, "tests/gpu"]
+        env = os.environ | {"CIFAR_LAB_TEST_ACCELERATOR": accelerator}
+        with subprocess.Popen([*command, f"--junitxml={results}"], cwd=CHECKOUT, env=env) as tests:
+            try:
+                tests.wait(_SECONDS_FOR_TESTS)
+            except subprocess.TimeoutExpired:
+                tests.kill()
+                return [f"The tests did not end within {_SECONDS_FOR_TESTS} s."], False
+        if not results.exists():
+            raise CifarLabError("The tests did not start. Install pytest, and see the error above.")
+        cases = list(ElementTree.parse(results).iter("testcase"))
+    problems = [(case, part) for case in cases for part in case if part.tag != "system-out"]
+    counts = Counter(part.tag for _, part in problems)
+    failed = counts["failure"] + counts["error"]
+    passed = len(cases) - failed - counts["skipped"]
+    lines = [f"Tests: {passed} passed, {failed} failed, {counts['skipped']} skipped."]
+    lines += [
+        f"- {part.tag}: {case.get('name')}: {part.get('message', '').partition(chr(10))[0][:150]}"
+        for case, part in problems
+    ]
+    return lines, tests.returncode == 0 and passed > 0
+
+
+def timed(experiment: str, steps: int, overrides: list[str]) -> tuple[str, float]:
+    """A row of the table, and the images a second. A first short run lets cuDNN tune."""
+    for count in (2, steps):
+        config = compose(
+            f"+experiment={experiment}", *_TIMED, f"trainer.max_steps={count}", *overrides
+        )
+        with tempfile.TemporaryDirectory() as folder, console.muted():
+            done = run(config, folder)
+            summary = done.summary if done else {}
+    speed, peak = summary["images_per_second"], console.format_bytes(summary["peak_memory_bytes"])
+    return f"| {experiment} | {summary['precision']} | {speed:,.0f} | {peak} |", speed
+
+
+def compared(steps: int, overrides: list[str]) -> list[str]:
+    (full, slow), (mixed, fast) = (
+        timed(name, steps, overrides) for name in ("wrn_fp32", "wrn_amp")
+    )
+    heading = ["", "| Experiment | Precision | Images/s | Peak memory |", "|---|---|---|---|"]
+    return [*heading, full, mixed, "", f"wrn_amp is {fast / slow:.2f} times as fast."]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--report", type=Path, default=Path("outputs/gpu-check.md"))
+    parser.add_argument("--accelerator", default="gpu", help="cpu rehearses the check itself")
+    parser.add_argument("--steps", type=int, default=16)
+    parser.add_argument("--tests", default="", help="only those that pytest's -k selects")
+    parser.add_argument("overrides", nargs="*")
+    options, started = parser.parse_args(), time.monotonic()
+    with console.short_errors():
+        hardware = resolve_hardware(
+            TrainerConfig.model_validate({"accelerator": options.accelerator})
+        )
+        name = hardware.accelerator.name
+        lines, is_good = run_tests(name, options.tests)
+        try:
+            lines += compared(options.steps, [f"trainer.accelerator={name}", *options.overrides])
+        except Exception as error:  # the report must still be written
+            lines, is_good = [*lines, "", f"The timed runs failed: {error!r}"], False
+        heading = (
+            f"# {hardware.device_name}: {'passed' if is_good else 'FAILED'}\n\n"
+            f"Python {platform.python_version()}, torch {torch.__version__}, in "
+            f"{console.format_seconds(time.monotonic() - started)}.\n"
+        )
+        options.report.parent.mkdir(parents=True, exist_ok=True)
+        options.report.write_text(report := "\n".join([heading, *lines, ""]))
+        print(f"\n{report}\nThis is also in {options.report}.")
+    sys.exit(not is_good)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,112 @@
+"""Using a model on data that it was not trained on, and at other sizes."""
+
+import csv
+import shutil
+import sys
+import warnings
+
+import numpy as np
+import onnxruntime
+import pytest
+import torch
+
+from cifar_lab import compose
+from cifar_lab import evaluate as evaluate_command
+from cifar_lab.config.compose import ConfigLoader
+from cifar_lab.data.dataset import Contents
+from cifar_lab.errors import CifarLabError
+from cifar_lab.inference.evaluation import evaluate
+from cifar_lab.inference.labelling import label_files
+from cifar_lab.inference.onnx import export_onnx
+from cifar_lab.training.network import new_network
+from tests.data import layouts
+from tests.helpers import MLP, train
+
+
+def contents():
+    return layouts.sample(train=150, test=30)
+
+
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("trained")
+    data = ("data=folder", f"data.root={layouts.folders(folder / 'data', contents())}")
+    return train(folder / "run", *MLP, *data, "data.image_size=48", "evaluation.tta=six")
+
+
+def in_file_order(predictions):
+    return predictions.logits[predictions.source_index.argsort()]
+
+
+def test_any_labelled_images_will_do(trained, tmp_path):
+    model, data = trained.load_model(), trained.path.parent / "data"
+    alone = shutil.copytree(data / "test", tmp_path / "alone" / "test")
+    for path in layouts.binary(tmp_path / "batch", contents()).glob("data_batch*"):
+        path.unlink()
+    np.savez(tmp_path / "numbers.npz", x=contents().test.images, y=contents().test.labels)
+    for place in (alone, alone.parent, tmp_path / "batch", tmp_path / "numbers.npz"):
+        found = evaluate(model, str(place))
+        assert found.accuracy_by_class() == trained.predictions.accuracy_by_class()
+        assert found.loss == pytest.approx(trained.predictions.loss, abs=1e-5)
+    shutil.copytree(alone / "dog", tmp_path / "dogs" / "dog")
+    assert evaluate(model, str(tmp_path / "dogs")).labels.tolist() == [5] * 3
+
+
+def test_a_copy_with_hugging_faces_name_for_the_crab(tmp_path):
+    def copy(name):
+        whole = layouts.sample(("a", name), train=150)
+        return layouts.folders(tmp_path / name, Contents(whole.train, whole.test, whole.classes))
+
+    done = train(tmp_path / "run", *MLP, "data=folder", f"data.root={copy('cra')}")
+    assert evaluate(done.load_model(), str(copy("crab"))).loss == pytest.approx(
+        done.predictions.loss
+    )
+
+
+def test_corruptions_get_a_table_by_severity(trained, tmp_path, monkeypatch, capsys):
+    test, model, expected = contents().test, trained.load_model(), {}
+    (folder := tmp_path / "CIFAR-10-C").mkdir()
+    np.save(folder / "labels.npy", np.tile(test.labels, 5).astype(np.uint8))
+    for name, harm in (("fog", lambda x, n: x // n), ("snow", lambda x, n: np.roll(x, n, 0))):
+        levels = [harm(test.images, severity) for severity in range(1, 6)]
+        np.save(folder / f"{name}.npy", np.concatenate(levels))
+        guesses = [model(torch.from_numpy(images)).argmax(1).numpy() for images in levels]
+        expected[name] = [(guess == test.labels).mean() for guess in guesses]
+    expected["mean"] = np.mean(list(expected.values()), 0)
+    arguments = [trained.path, "--data", tmp_path, "--csv", table := tmp_path / "table.csv"]
+    monkeypatch.setattr(sys, "argv", ["evaluate", *map(str, arguments)])
+    evaluate_command.main()
+    heading, *rows = csv.reader(table.read_text().splitlines())
+    assert heading == ["corruption", *(f"severity_{n}" for n in range(1, 6)), "mean"]
+    assert [row[0] for row in rows] == list(expected)
+    for name, *values in rows:
+        assert [*map(float, values)] == pytest.approx([*expected[name], np.mean(expected[name])])
+    assert f"{np.mean(expected['mean']):.2%}" in capsys.readouterr().out.splitlines()[-1]
+
+
+def test_predict_and_export_work_at_the_runs_size(trained, tmp_path):
+    model, folder = trained.load_model(), trained.path.parent / "data" / "test"
+    shares = torch.from_numpy(in_file_order(trained.predictions)).softmax(1).amax(1)
+    labelled = [guesses[0][1] for _, guesses in label_files(model, [folder], pytest.fail)]
+    assert labelled == pytest.approx(shares.tolist(), abs=2e-3)
+    export_onnx(model, tmp_path / "model.onnx")
+    session = onnxruntime.InferenceSession(tmp_path / "model.onnx")
+    assert session.get_inputs()[0].shape == ["batch", 48, 48, 3]
+
+
+@pytest.mark.parametrize("name", sorted({*ConfigLoader().choices_of("model")} - {"timm"}))
+def test_every_built_in_model_takes_other_sizes(name):
+    for side in (48, 224):
+        config = compose(f"model={name}", f"data.image_size={side}")
+        with torch.device("meta"):
+            assert new_network(config, 3)(torch.empty(2, 3, side, side)).shape == (2, 3)
+
+
+def test_pixels_in_another_range_or_order_do_not_pass_in_silence(trained):
+    model, images = trained.load_model(), torch.from_numpy(contents().test.images)
+    with warnings.catch_warnings(action="error"):
+        torch.testing.assert_close(model(images.float()), model(images), atol=0.02, rtol=0)
+    with pytest.warns(UserWarning, match="Multiply those from 0 to 1 by 255"):
+        model(images / 255)
+    with pytest.raises(CifarLabError, match=r"permute\(0, 2, 3, 1\)"):
+        model(images.permute(0, 3, 1, 2))
