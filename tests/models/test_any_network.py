@@ -124,7 +124,10 @@ def test_a_published_family_trains_reloads_and_exports(tmp_path, family):
 @pytest.mark.parametrize(
     ("overrides", "message"),
     [
-        ("model._target_=timm.create_model model.model_name=test_vit", "Set data.image_size"),
+        (
+            "model._target_=timm.create_model model.model_name=vit_tiny_patch16_224",
+            "Set data.image_size",
+        ),
         ("model=timm model.architecture=resnet18.a1_in1", "Did you mean resnet18.a1_in1k"),
         ("model=timm model.architecture=hf-hub:some/where", "timm has no"),
         ("model=wrn model.width=60", "limit of 1,000,000,000 parameters"),
@@ -141,8 +144,8 @@ def test_refusals(tmp_path, overrides, message):
 
 
 def test_a_large_network_is_sized_before_its_memory_is_touched(monkeypatch):
-    filled, fill = [], nn.init.kaiming_uniform_
-    monkeypatch.setattr(nn.init, "kaiming_uniform_", lambda t, a: filled.append(t) or fill(t, a))
+    filled = []
+    monkeypatch.setattr(nn.init, "kaiming_uniform_", lambda tensor, **_: filled.append(tensor))
     with pytest.raises(CifarLabError, match="limit"):
         build_network("cifar_lab.models.wrn.WideResNet", {"width": 60}, 10)
     assert 0 < sum(weight.numel() for weight in filled if not weight.is_meta) <= 50_000_000
