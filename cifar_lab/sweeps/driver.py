@@ -2,6 +2,7 @@
 
 import shlex
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from omegaconf import OmegaConf
@@ -15,6 +16,7 @@ from cifar_lab.runs import Run
 from cifar_lab.runs.directory import create_unique, locked
 from cifar_lab.sweeps.jobs import SweepJob, config_hash, keeps_nothing, make_job
 from cifar_lab.sweeps.local import run_locally
+from cifar_lab.sweeps.progress import SweepProgress, checking
 from cifar_lab.sweeps.space import Space
 
 
@@ -29,33 +31,38 @@ def sweep(loader: ConfigLoader, overrides: Sequence[str]) -> Path:
     searches = bool(base.search.space) or space.has_intervals
     if searches:
         require_extra("search", "A search", "optuna")
+        console.say(f"Searching over {', '.join(space.varied)}.")
         from cifar_lab.sweeps.search import check_search, run_search
 
         check_search(space, base)
 
     destination = first.sweep_dir
     # Every job is checked before the first one starts.
-    points = [{}] if searches else list(space.grid())
+    points = [{}] if searches else checking(list(space.grid()), "job")
     grid = [make_job(loader, space.fixed, point, destination.path) for point in points]
     if keeps_nothing(base):
         with StopRequest().listening() as stop:
-            _fail_if_any(run_locally(grid, 1, stop), len(grid))
+            _fail_if_any(run_locally(grid, 1, stop, SweepProgress(len(grid), 1)), len(grid))
         return destination.path
     path = create_unique(destination.path) if destination.from_clock else destination.path
-    if path != destination.path:
-        grid = [make_job(loader, space.fixed, point, path) for point in points]
+    grid = [replace(job, directory=path / job.directory.name) for job in grid]
     done: dict[Path, SweepJob] = {}
     failed: list[SweepJob] = []
 
-    def execute(jobs: Sequence[SweepJob]) -> None:
+    progress = SweepProgress(base.search.trials, base.sweep.jobs)
+
+    def execute(jobs: Sequence[SweepJob], earlier_trials: int = 0) -> None:
         jobs = list({config_hash(job.config): job for job in jobs}.values())  # equal ones run once
         done.update({job.directory: job for job in jobs})
         due = [job for job in jobs if job.status != "finished"]
         if len(due) < len(jobs):
             console.say(f"Skipping {console.plural(len(jobs) - len(due), 'finished job')}.")
+        progress.done = earlier_trials + len(jobs) - len(due)
+        if not searches:
+            progress.total = len(jobs)
         if due and not first.uses_launcher:
             with StopRequest().listening() as stop:
-                failed.extend(run_locally(due, base.sweep.jobs, stop))
+                failed.extend(run_locally(due, base.sweep.jobs, stop, progress))
                 stop.check()
         elif due:
             from cifar_lab.sweeps.cluster import run_on_cluster

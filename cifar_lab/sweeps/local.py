@@ -10,38 +10,44 @@ from cifar_lab.imports import quick_imports
 from cifar_lab.parallel.launcher import POLL_SECONDS, Child, child_processes, start_importing
 from cifar_lab.parallel.signals import StopRequest
 from cifar_lab.sweeps.jobs import SweepJob, record_failure
+from cifar_lab.sweeps.progress import SweepProgress
 
 
-def run_locally(jobs: Sequence[SweepJob], at_once: int, stop: StopRequest) -> list[SweepJob]:
+def run_locally(
+    jobs: Sequence[SweepJob], at_once: int, stop: StopRequest, progress: SweepProgress
+) -> list[SweepJob]:
     """Return the jobs that failed. After a stop request, no further job starts."""
     start_importing("cifar_lab.training.fit")
-    waiting, failed = list(enumerate(jobs, 1)), []
-    slots: dict[int, tuple[SweepJob, Child]] = {}
+    waiting, failed = list(enumerate(jobs, progress.done + 1)), []
+    slots: dict[int, tuple[SweepJob, Child, float]] = {}
     with child_processes() as (children, scratch):
         while slots or (waiting and not stop.signal_number):
             for slot in range(at_once):
                 if slot not in slots and waiting and not stop.signal_number:
                     number, job = waiting.pop(0)
-                    console.say(f"\nJob {number}/{len(jobs)}: {job.title}", style="bold")
+                    console.say(f"\nJob {number}/{progress.total}: {job.title}", style="bold")
                     arguments = {"job": job, "quiet": at_once > 1 and not job.config.dry_run}
                     env = _share_of_machine(job, slot, at_once)
                     child = Child(
                         "The job", "cifar_lab.sweeps.jobs:run_job", arguments, scratch, env
                     )
                     children.append(child)
-                    slots[slot] = (job, child)
+                    slots[slot] = (job, child, time.monotonic())
             time.sleep(POLL_SECONDS)
-            for slot, (job, child) in list(slots.items()):
+            for slot, (job, child, began) in list(slots.items()):
                 child.pass_on(stop)
                 if child.exit_code is None:
                     continue
                 del slots[slot]
+                children.remove(child)  # each holds open files, of which a process has few
                 error = child.ending()[1]
                 if isinstance(error, Interrupted):
                     stop.signal_number = stop.signal_number or error.signal_number
-                elif error is not None:
+                    continue
+                if error is not None:
                     record_failure(job, error)
                     failed.append(job)
+                progress.job_ended(time.monotonic() - began, failed=error is not None)
     return failed
 
 

@@ -16,6 +16,7 @@ from cifar_lab.errors import CifarLabError
 from cifar_lab.runs import Run
 from cifar_lab.runs.summary import lower_is_better
 from cifar_lab.sweeps.jobs import SweepJob, config_hash, known_hashes, make_job
+from cifar_lab.sweeps.progress import checking
 from cifar_lab.sweeps.space import Space
 
 STUDY_FILE = "study.db"
@@ -32,14 +33,17 @@ def check_search(space: Space, base: Config) -> None:
             "Set data.val_size=5000, and leave trainer.limit_val_batches above 0."
         )
     _direction(base)
+    overrides = []
     for key in space.varied:
         span: Any = _distribution(space, key)
-        for value in getattr(span, "choices", None) or (span.low, span.high):
-            space.loader.compose([*space.fixed, f"{key}={value}"])
+        values = getattr(span, "choices", None) or (span.low, span.high)
+        overrides += [f"{key}={value}" for value in values]
+    for override in checking(overrides, "value"):
+        space.loader.compose([*space.fixed, override])
 
 
 def run_search(
-    space: Space, base: Config, sweep_dir: Path, execute: Callable[[Sequence[SweepJob]], None]
+    space: Space, base: Config, sweep_dir: Path, execute: Callable[[Sequence[SweepJob], int], None]
 ) -> str:
     """Run the trials that remain, and return the best one in words."""
     optuna.logging.set_verbosity(optuna.logging.WARNING)
@@ -57,7 +61,7 @@ def run_search(
             break
         swept = [{key: _spell(value) for key, value in trial.params.items()} for trial in trials]
         jobs = [make_job(space.loader, space.fixed, values, sweep_dir) for values in swept]
-        execute(jobs)
+        execute(jobs, len(study.trials) - len(trials))
         for trial, job in zip(trials, jobs, strict=True):
             value = _figure(job, base.search.metric) if job.status == "finished" else None
             state = TrialState.FAIL if value is None else TrialState.COMPLETE

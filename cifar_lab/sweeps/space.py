@@ -1,15 +1,19 @@
 """A multirun's overrides, divided into those that are fixed and those that vary."""
 
 import itertools
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
-from hydra.core.override_parser.types import Glob, Override
+from hydra.core.override_parser.types import Glob, Override, RangeSweep
 
 from cifar_lab.config.compose import ConfigLoader
 from cifar_lab.config.overrides import key_of, parse, tidy
 from cifar_lab.errors import CifarLabError
+
+MAX_JOBS = 10_000
+"""Every job is composed before the first starts, and so many take about half an hour."""
 
 
 @dataclass(frozen=True)
@@ -44,11 +48,25 @@ class Space:
                 and not any(fnmatchcase(choice, pattern) for pattern in sweep.exclude)
             ]
         else:
+            if isinstance(sweep, RangeSweep):  # before Hydra spells it out
+                if sweep.step == 0:
+                    raise CifarLabError(f"The range of {key} has a step of 0. Give it another.")
+                _check_size((sweep.stop - sweep.start) / sweep.step, [key])
             values = list(self.varied[key].sweep_string_iterator())
         if not values:
             raise CifarLabError(f"The sweep over {key} has no values. Give it at least one.")
         return values
 
     def grid(self) -> Iterator[dict[str, str]]:
-        for values in itertools.product(*map(self.values, self.varied)):
+        axes = list(map(self.values, self.varied))
+        _check_size(math.prod(map(len, axes)), list(self.varied))
+        for values in itertools.product(*axes):
             yield dict(zip(self.varied, values, strict=True))
+
+
+def _check_size(jobs: float, keys: list[str]) -> None:
+    if not jobs <= MAX_JOBS:  # a range may end at NaN
+        raise CifarLabError(
+            f"The sweep over {', '.join(keys)} has {jobs:,.0f} jobs, and the limit is "
+            f"{MAX_JOBS:,}. Run it in parts with one hydra.sweep.dir, or search an interval(a,b)."
+        )
