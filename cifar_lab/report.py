@@ -1,11 +1,26 @@
 """Compare runs: which settings differ, whether the scores do, and what each setting costs."""
 
 import argparse
-from pathlib import Path
 
 from cifar_lab import console
+from cifar_lab.files import user_path
 from cifar_lab.runs import compare, load_runs
-from cifar_lab.runs.report import as_text, write_csv, write_html
+from cifar_lab.runs.report import (
+    as_text,
+    write_csv,
+    write_figures,
+    write_html,
+    write_latex,
+    write_markdown,
+)
+
+_OUTPUTS = {
+    "csv": (write_csv, "FILE", "write every column, unrounded"),
+    "latex": (write_latex, "FILE", "write a table for a paper"),
+    "markdown": (write_markdown, "FILE", "write the same table in Markdown"),
+    "html": (write_html, "FILE", "write one page with the tables, plots and error analysis"),
+    "figures": (write_figures, "DIR", "write the plots as PDF files"),
+}
 
 
 def main() -> None:
@@ -17,15 +32,15 @@ def main() -> None:
         default="test_accuracy",
         help="a summary's figure or a column; default: %(default)s",
     )
-    add("--baseline", metavar="'KEY=VALUE ...'", help="the group to compare with; default: first")
-    add("--html", type=Path, metavar="FILE", help="write one page with the tables and plots")
-    add("--csv", type=Path, metavar="FILE", help="write the table")
+    add("--baseline", metavar="'KEY=VALUE ...'", help="such as name=fast90; default: the first")
+    for flag, (_, metavar, meaning) in _OUTPUTS.items():
+        add(f"--{flag}", type=user_path, metavar=metavar, help=meaning)
     options = parser.parse_args()
     with console.short_errors():
         comparison = compare(load_runs(*options.paths), options.metric, options.baseline)
         console.answer(as_text(comparison))
-        for path, write in ((options.csv, write_csv), (options.html, write_html)):
-            if path:
+        for flag, (write, _, _) in _OUTPUTS.items():
+            if path := getattr(options, flag):
                 write(comparison, path)
                 console.say(f"Wrote {path}")
 

@@ -6,13 +6,14 @@ Importing this brings in neither Lightning nor torch. The plots are in `cifar_la
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from cifar_lab.runs.ensemble import average_predictions
 from cifar_lab.runs.run import Run, load_run
 
 if TYPE_CHECKING:
     from cifar_lab.runs.comparison import Comparison, compare
     from cifar_lab.runs.table import load_runs
 
-__all__ = ["Comparison", "Run", "compare", "load_run", "load_runs"]
+__all__ = ["Comparison", "Run", "average_predictions", "compare", "load_run", "load_runs"]
 _NEED_PANDAS = {"Comparison": "comparison", "compare": "comparison", "load_runs": "table"}
 
 

@@ -9,14 +9,17 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from cifar_lab.config.saved import read_settings
+from cifar_lab.config.settings import parse_config
 from cifar_lab.errors import CifarLabError
 from cifar_lab.files import user_path
 from cifar_lab.runs.directory import METRICS_FILE, is_alive, read_summary
+from cifar_lab.runs.names import name_of_run
 from cifar_lab.runs.predictions import Predictions, read_predictions
 
 if TYPE_CHECKING:
     import pandas
 
+    from cifar_lab.data.dataset import Dataset
     from cifar_lab.runs.model import TrainedModel, Weights
 
 
@@ -33,6 +36,11 @@ class Run:
     @cached_property
     def summary(self) -> dict[str, Any]:
         return read_summary(self.path)
+
+    @property
+    def name(self) -> str:
+        """What reports call it."""
+        return name_of_run(self.config)
 
     @property
     def status(self) -> str:
@@ -71,6 +79,13 @@ class Run:
     @cached_property
     def predictions(self) -> Predictions:
         return read_predictions(self.path)
+
+    def load_dataset(self, data_root: str | None = None) -> "Dataset":
+        """The run's data, read again and never downloaded."""
+        from cifar_lab.data.load import load_again
+
+        fingerprint = self.summary["data"]["fingerprint"]
+        return load_again(parse_config(self.config).data, fingerprint, data_root)
 
     def load_model(self, weights: "Weights" = "final", trust_code: bool = False) -> "TrainedModel":
         """The network with its preprocessing, in eval mode on the CPU. This imports torch."""

@@ -12,7 +12,7 @@ COSTS = (
     "total_seconds", "epoch_seconds", "images_per_second", "peak_memory_bytes", "activation_bytes",
 )  # fmt: skip
 """`epoch_seconds` is worked out when a summary is read."""
-FIGURES = (*SCORES, "steps", "planned_steps", "parameters", *COSTS)
+FIGURES = (*SCORES, "steps", "planned_steps", "parameters", "flops", *COSTS)
 """What every run can be compared on. Its own metrics add `test_NAME` and `val_NAME`."""
 UNKNOWN_AT_THE_START = (
     *SCORES, "best_step", "skipped_steps", "train_seconds",

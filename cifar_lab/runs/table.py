@@ -18,8 +18,9 @@ from cifar_lab.runs.summary import FIGURES, is_figure
 
 FACTS = (
     "path", "status", "error", "started", "data", "fingerprint", "hardware", "strategy", "devices",
-    "precision",
+    "precision", "name", "named",
 )  # fmt: skip
+"""`named` is false where the config has no name, and `name` is our guess."""
 _DEFAULTS = flatten(saved_settings(Config()))
 
 
@@ -66,6 +67,7 @@ def _row(run: Run) -> dict[str, Any]:
             run.config
         )
         row |= {key: spell(v) if isinstance(v, list) else v for key, v in settings.items()}
+        row |= {"name": run.name, "named": run.config.get("name") is not None}
         summary = run.summary
         row |= {
             key: float(summary[key])

@@ -5,6 +5,7 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
+from typing import Any
 
 from hydra.core.override_parser.types import Glob, Override, RangeSweep
 
@@ -49,9 +50,7 @@ class Space:
             ]
         else:
             if isinstance(sweep, RangeSweep):  # before Hydra spells it out
-                if sweep.step == 0:
-                    raise CifarLabError(f"The range of {key} has a step of 0. Give it another.")
-                _check_size((sweep.stop - sweep.start) / sweep.step, [key])
+                _check_range(key, sweep.start, sweep.stop, sweep.step)
             values = list(self.varied[key].sweep_string_iterator())
         if not values:
             raise CifarLabError(f"The sweep over {key} has no values. Give it at least one.")
@@ -62,6 +61,12 @@ class Space:
         _check_size(math.prod(map(len, axes)), list(self.varied))
         for values in itertools.product(*axes):
             yield dict(zip(self.varied, values, strict=True))
+
+
+def _check_range(key: str, start: Any, stop: Any, step: float) -> None:
+    if step == 0:
+        raise CifarLabError(f"The range of {key} has a step of 0. Give it another.")
+    _check_size((stop - start) / step, [key])
 
 
 def _check_size(jobs: float, keys: list[str]) -> None:

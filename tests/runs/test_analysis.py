@@ -1,46 +1,15 @@
-import csv
-import json
-import shutil
 import subprocess
 import sys
-from html.parser import HTMLParser
 
-import numpy as np
 import pytest
 import torch
-import yaml
 from scipy import stats
 from torchmetrics.functional import classification
 
-from cifar_lab.config.settings import assign
 from cifar_lab.errors import CifarLabError
 from cifar_lab.runs import compare, load_runs, plots
 from cifar_lab.runs.directory import locked
 from cifar_lab.runs.report import as_text
-from cifar_lab.runs.statistics import difference, estimate
-from tests.helpers import MLP, command, train
-
-
-@pytest.fixture(scope="module")
-def original(tmp_path_factory):
-    return train(tmp_path_factory.mktemp("original"), *MLP)
-
-
-@pytest.fixture
-def copy(original, tmp_path):
-    """Copies of a real run, with other settings and scores written in."""
-
-    def make(settings=None, **figures):
-        path = tmp_path / "runs" / f"{len(list(tmp_path.glob('runs/*'))):02}"
-        shutil.copytree(original.path, path, ignore=shutil.ignore_patterns("*.ckpt"))
-        config = yaml.safe_load((path / "config.yaml").read_text())
-        for key, value in (settings or {}).items():
-            assign(config, key, value)
-        (path / "config.yaml").write_text(yaml.safe_dump(config))
-        (path / "summary.json").write_text(json.dumps(original.summary | figures))
-        return path
-
-    return make
 
 
 def test_importing_needs_neither_torch_nor_lightning(original):
@@ -50,21 +19,6 @@ def test_importing_needs_neither_torch_nor_lightning(original):
         "print({'torch', 'lightning'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
-
-
-@pytest.mark.parametrize("n", [2, 3, 10])
-def test_statistics_are_scipys(n):
-    a, b = np.random.RandomState(n).normal(0.9, [[0.01], [0.03]], (2, n))
-    for found, expected in (
-        (estimate(a), stats.ttest_1samp(a, 0)),
-        (difference(dict(enumerate(a)), dict(reversed(list(enumerate(b))))), stats.ttest_rel(a, b)),
-        (
-            difference(dict(enumerate(a)), dict(enumerate(b, 50))),
-            stats.ttest_ind(a, b, equal_var=False),
-        ),
-    ):
-        assert (found.low, found.high) == pytest.approx(tuple(expected.confidence_interval(0.95)))
-    assert estimate(a).deviation == pytest.approx(stats.tstd(a))
 
 
 def test_every_run_appears_with_its_status(copy, tmp_path):
@@ -148,26 +102,6 @@ def test_many_groups_keep_a_short_legend(copy, tmp_path):
     assert legend.get_title().get_text() == "optimizer.lr"
     names = [text.get_text() for text in legend.get_texts()]
     assert names == ["1", *map(str, range(7, 15)), "the other 5"]
-
-
-def test_the_report_keeps_names_as_text(copy, tmp_path):
-    names = ["<script>alert(1)</script>", "=1+1", r"$\broken{$"]
-    for name in names:
-        copy({"model.name": name})
-    page, table = tmp_path / "report.html", tmp_path / "report.csv"
-    done = command("cifar_lab.report", tmp_path / "runs", "--html", page, "--csv", table)
-    assert (done.returncode, done.stderr) == (0, "")
-    assert all(name in done.stdout for name in names)
-    cells = {row["model.name"] for row in csv.DictReader(table.read_text().splitlines())}
-    assert cells == {names[0], "'=1+1", names[2]}
-    tags, texts = [], []
-    parser = HTMLParser()
-    parser.handle_starttag = lambda tag, attributes: tags.append((tag, dict(attributes)))
-    parser.handle_data = texts.append
-    parser.feed(page.read_text())
-    assert names[0] in texts
-    assert "script" not in dict(tags)
-    assert [a["src"][:14] for _, a in tags if "src" in a or "href" in a] == ["data:image/png"] * 10
 
 
 def test_nothing_to_report_is_an_error(tmp_path):

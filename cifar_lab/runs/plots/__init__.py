@@ -1,6 +1,13 @@
 """Plots of a comparison or of one run. Each returns a Matplotlib figure, and shows nothing."""
 
-from cifar_lab.runs.plots.groups import accuracy_against_time, costs, curves, metric, rates
+from cifar_lab.runs.plots.groups import (
+    accuracy_against_time,
+    calibrations,
+    costs,
+    curves,
+    metric,
+    rates,
+)
 from cifar_lab.runs.plots.images import augmentation, mistakes
 from cifar_lab.runs.plots.predictions import calibration, confusion, per_class
 from cifar_lab.runs.plots.training import run_curves
@@ -9,6 +16,7 @@ __all__ = [
     "accuracy_against_time",
     "augmentation",
     "calibration",
+    "calibrations",
     "confusion",
     "costs",
     "curves",

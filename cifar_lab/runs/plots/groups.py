@@ -2,6 +2,7 @@
 
 import textwrap
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 import pandas
@@ -9,11 +10,16 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
-from cifar_lab.runs.comparison import Comparison, Group
-from cifar_lab.runs.plots.style import axis_of, check_columns, literal, new_figure
-from cifar_lab.runs.summary import lower_is_better
+from cifar_lab.errors import CifarLabError
+from cifar_lab.runs import cells
+from cifar_lab.runs.comparison import Comparison
+from cifar_lab.runs.groups import Group
+from cifar_lab.runs.plots.predictions import calibration_of
+from cifar_lab.runs.plots.style import axis_of, check_columns, literal, new_figure, short
 
 _COLOURS = [f"C{index}" for index in range(10) if index != 7]  # C7 is the grey of the rest
+MOST_COLOURED = len(_COLOURS)
+_MOST_ROWS = 40
 _REST = "0.8"
 _ACCURACIES = ("val/accuracy", "test_curve/accuracy")
 
@@ -60,26 +66,41 @@ def accuracy_against_time(comparison: Comparison) -> Figure:
     return _with_legend(figure, comparison)
 
 
+def calibrations(comparison: Comparison) -> Figure:
+    """Accuracy against confidence, for the first run of each group that has a colour."""
+    figure = new_figure(8, 4.2)
+    axes = figure.subplots()
+    axes.plot([0, 100], [0, 100], "--", color="0.6")
+    for group, style in _styled(comparison):
+        if style["color"] != _REST:
+            with suppress(CifarLabError):  # a run that diverged, or was not scored
+                bins = calibration_of(group.runs[0])
+                axes.plot(100 * bins.confidence, 100 * bins.accuracy, marker=".", **style)
+    if len(axes.lines) == 1:
+        raise CifarLabError("These runs have no test predictions that are numbers.")
+    axes.set(xlabel="confidence (%)", ylabel="test accuracy (%)")
+    axes.set(title="Calibration of each group's first run")
+    return _with_legend(figure, comparison, with_rest=False)
+
+
 def metric(comparison: Comparison) -> Figure:
     """The comparison's metric: a point for each run, and each group's mean with its interval."""
-    groups, (scale, label) = comparison.groups, axis_of(comparison.metric)
+    groups, (scale, label) = comparison.leading(_MOST_ROWS), axis_of(comparison.metric)
     figure = new_figure(8, 1.4 + 0.3 * len(groups))
     axes = figure.subplots()
     for row, group in enumerate(groups):
-        values, found = group.rows[comparison.metric] * scale, group.estimate(comparison.metric)
+        values = group.rows[comparison.metric] * scale
         axes.plot(values, [row] * len(values), ".", color="0.55", zorder=3)
-        axes.errorbar(
-            found.mean * scale, row, xerr=found.margin * scale, fmt="|", color="C0", ms=14
-        )
-    axes.set_yticks(range(len(groups)), [_values(group) for group in groups])
-    axes.set(xlabel=label, ylim=(len(groups) - 0.4, -0.6))
-    figure.suptitle("Each run, and the mean with its 95% interval")
+        axes.plot([end * scale for end in group.interval(comparison.metric)], [row, row], "C0")
+        axes.plot(values.mean(), row, "|", color="C0", ms=14)
+    axes.set(xlabel=label)
+    _name_rows(figure, comparison, groups, "Each run, and the mean with its 95% interval")
     return figure
 
 
 def costs(comparison: Comparison) -> Figure:
     """Speed and memory by setting, with 95% intervals where there are several seeds."""
-    groups = comparison.groups
+    groups = comparison.leading(_MOST_ROWS)
     figure = new_figure(11, 1.4 + 0.26 * len(groups))
     panels = {
         "images_per_second": ("training speed (images/s)", 1),
@@ -89,47 +110,46 @@ def costs(comparison: Comparison) -> Figure:
     row = figure.subplots(1, len(panels), sharey=True)
     for axes, (name, (label, unit)) in zip(row, panels.items(), strict=True):
         found = [group.estimate(name) for group in groups]
-        means, margins = [e.mean / unit for e in found], [e.margin / unit for e in found]
+        means, margins = [e.mean / unit for e in found], [(e.high - e.mean) / unit for e in found]
         axes.barh(range(len(groups)), means, 0.7, xerr=margins)
         axes.set(xlabel=label, xlim=(0, None))
-    row[0].set_yticks(range(len(groups)), [_values(group) for group in groups])
-    row[0].set_ylim(len(groups) - 0.4, -0.6)
-    figure.suptitle(f"Cost by {_keys(comparison)}" if comparison.settings else "Cost")
+    _name_rows(figure, comparison, groups, "Cost")
     return figure
+
+
+def _name_rows(figure: Figure, comparison: Comparison, shown: list[Group], title: str) -> None:
+    keys, names = _labels(comparison)
+    figure.axes[0].set_yticks(range(len(shown)), [names[id(group)] for group in shown])
+    figure.axes[0].set_ylim(len(shown) - 0.4, -0.6)
+    title += f", by {short(keys, 48)}" if keys != "name" else ""
+    if len(shown) < len(comparison.groups):
+        title += f"\nThe baseline and the best {len(shown) - 1} of {len(comparison.groups)} groups"
+    figure.suptitle(title)
 
 
 def _styled(comparison: Comparison) -> Iterator[tuple[Group, dict[str, Any]]]:
     """Colours run out, so the baseline and the best groups get them, and the rest are grey."""
-    sign = 1 if lower_is_better(comparison.metric) else -1
-    ranked = sorted(
-        comparison.groups,
-        key=lambda g: (g is not comparison.baseline, sign * g.estimate(comparison.metric).mean),
-    )
-    chosen = {id(group) for group in ranked[: len(_COLOURS)]}
-    colours = iter(_COLOURS)
+    colours = dict(zip(map(id, comparison.leading(MOST_COLOURED)), _COLOURS, strict=False))
     for group in comparison.groups:
-        named = id(group) in chosen
-        yield group, {"color": next(colours) if named else _REST, "zorder": 3 if named else 2}
+        colour = colours.get(id(group), _REST)
+        yield group, {"color": colour, "zorder": 2 if colour == _REST else 3}
 
 
-def _with_legend(figure: Figure, comparison: Comparison) -> Figure:
-    entries = {style["color"]: _values(group) for group, style in _styled(comparison)}
-    if entries.pop(_REST, None):
-        entries[_REST] = f"the other {len(comparison.groups) - len(_COLOURS)}"
-    if comparison.settings:
-        lines = [Line2D([], [], color=colour, linewidth=4) for colour in entries]
-        title = textwrap.fill(_keys(comparison), 32)
-        figure.legend(lines, entries.values(), loc="outside right center", title=title)
+def _with_legend(figure: Figure, comparison: Comparison, with_rest: bool = True) -> Figure:
+    keys, names = _labels(comparison)
+    entries = {style["color"]: names[id(group)] for group, style in _styled(comparison)}
+    if entries.pop(_REST, None) and with_rest:
+        entries[_REST] = f"the other {len(comparison.groups) - MOST_COLOURED}"
+    lines = [Line2D([], [], color=colour, linewidth=4) for colour in entries]
+    title = None if keys == "name" else textwrap.fill(literal(keys), 32)
+    figure.legend(lines, entries.values(), loc="outside right center", title=title)
     return figure
 
 
-def _keys(comparison: Comparison) -> str:
-    return literal(", ".join(comparison.settings))
-
-
-def _values(group: Group) -> str:
-    text = ", ".join(group.settings.values()) or group.label
-    return literal(text if len(text) <= 48 else f"{text[:23]}…{text[-24:]}")
+def _labels(comparison: Comparison) -> tuple[str, dict[int, str]]:
+    """The tables' headings, and the cells of each group by its id."""
+    keys, *rows = map(", ".join, cells.as_rows(cells.labels(comparison)))
+    return keys, {id(g): short(row, 48) for g, row in zip(comparison.groups, rows, strict=True)}
 
 
 def _metrics_by_epoch(group: Group) -> pandas.DataFrame:
@@ -140,4 +160,5 @@ def _band(axes: Axes, values: pandas.Series, style: dict[str, Any]) -> None:
     seeds = values.dropna().groupby(level=0)
     mean = seeds.mean()
     axes.plot(mean, marker="." if len(mean) < 30 else None, **style)
-    axes.fill_between(mean.index, seeds.min(), seeds.max(), alpha=0.2, linewidth=0, **style)
+    if style["color"] != _REST:
+        axes.fill_between(mean.index, seeds.min(), seeds.max(), alpha=0.2, linewidth=0, **style)

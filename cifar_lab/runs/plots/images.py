@@ -5,8 +5,8 @@ from matplotlib.figure import Figure
 
 from cifar_lab.config.settings import parse_config
 from cifar_lab.config.trust import require_own_code
-from cifar_lab.data.load import load_again
-from cifar_lab.runs.plots.style import literal, new_figure
+from cifar_lab.runs.mistakes import surest_mistakes
+from cifar_lab.runs.plots.style import new_figure, short
 from cifar_lab.runs.run import Run
 
 _COLUMNS = 8
@@ -14,20 +14,15 @@ _COLUMNS = 8
 
 def mistakes(run: Run, count: int = 16, data_root: str | None = None) -> Figure:
     """The wrong test predictions that the model was surest of."""
-    predictions = run.predictions
-    fingerprint = run.summary["data"]["fingerprint"]
-    images = load_again(parse_config(run.config).data, fingerprint, data_root).test.images
-    wrong = np.flatnonzero(~predictions.correct)
-    surest = wrong[np.argsort(-predictions.confidence[wrong], kind="stable")][:count]
+    surest = surest_mistakes(run.predictions, count)
+    images = run.load_dataset(data_root).test.images
     rows = -(-len(surest) // _COLUMNS)
     figure = new_figure(11, 0.5 + 1.7 * rows)
-    for place, index in enumerate(surest, 1):
+    for place, wrong in enumerate(surest, 1):
         axes = figure.add_subplot(rows, _COLUMNS, place)
-        axes.imshow(images[index])
-        true, said = (
-            predictions.classes[x[index]] for x in (predictions.labels, predictions.predicted)
-        )
-        axes.set_title(literal(f"{true}\nas {said}, {predictions.confidence[index]:.0%}"), size=9)
+        axes.imshow(images[wrong.index])
+        true, said = (short(name, 16) for name in (wrong.true, wrong.predicted))
+        axes.set_title(f"{true}\nas {said}, {wrong.confidence:.0%}", size=9)
         axes.set_axis_off()
     figure.suptitle("The most confident mistakes" if rows else "No test image was mistaken")
     return figure
@@ -45,7 +40,7 @@ def augmentation(
     if not trust_code:
         remedy = "call plots.augmentation with trust_code=True"
         require_own_code(config.data.augment.model_dump(), run.path, remedy)
-    dataset = load_again(config.data, run.summary["data"]["fingerprint"], data_root)
+    dataset = run.load_dataset(data_root)
     train, per_image = dataset.train, build_transforms(config.data.augment)
     statistics = measure_normalization(config.data, train.images)
     order = np.arange(min(len(train), _COLUMNS))

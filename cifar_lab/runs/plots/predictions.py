@@ -3,10 +3,13 @@
 import numpy as np
 from matplotlib.figure import Figure
 
-from cifar_lab.runs.plots.style import literal, new_figure
+from cifar_lab.errors import CifarLabError
+from cifar_lab.runs.plots.style import new_figure, short
+from cifar_lab.runs.predictions import Calibration
 from cifar_lab.runs.run import Run
 
 _MOST_CLASSES_NAMED = 25
+_LONGEST_NAME = 24
 
 
 def confusion(run: Run) -> Figure:
@@ -17,7 +20,7 @@ def confusion(run: Run) -> Figure:
     image = axes.imshow(shares, cmap="Blues", vmin=0, vmax=100)
     figure.colorbar(image, label="share of the true class (%)")
     if len(classes) <= _MOST_CLASSES_NAMED:
-        names = list(map(literal, classes))
+        names = [short(name, _LONGEST_NAME) for name in classes]
         axes.set_xticks(range(len(names)), names, rotation=45, ha="right")
         axes.set_yticks(range(len(names)), names)
         for row, column in zip(*counts.nonzero(), strict=True):
@@ -33,7 +36,8 @@ def per_class(run: Run) -> Figure:
     shown = sorted(by_class, key=by_class.__getitem__)[:_MOST_CLASSES_NAMED]
     figure = new_figure(4.8, max(3.0, 1.4 + 0.4 * min(len(shown), 10) + 0.1 * (len(shown) - 10)))
     axes = figure.subplots()
-    bars = axes.barh(list(map(literal, shown)), [100 * by_class[name] for name in shown])
+    names = [short(name, _LONGEST_NAME) for name in shown]
+    bars = axes.barh(range(len(shown)), [100 * by_class[name] for name in shown], tick_label=names)
     axes.bar_label(bars, fmt="%.1f", padding=2)
     axes.invert_yaxis()
     title = (
@@ -43,8 +47,14 @@ def per_class(run: Run) -> Figure:
     return figure
 
 
+def calibration_of(run: Run) -> Calibration:
+    if not np.isfinite(run.predictions.logits).all():
+        raise CifarLabError(f"{run.path} diverged, so it has no calibration.")
+    return run.predictions.calibration()
+
+
 def calibration(run: Run) -> Figure:
-    bins = run.predictions.calibration()
+    bins = calibration_of(run)
     figure = new_figure(5, 5.4)
     upper, lower = figure.subplots(2, sharex=True, height_ratios=[3, 1])
     upper.plot([0, 100], [0, 100], "--", color="0.6", label="perfect calibration")

@@ -3,10 +3,12 @@
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
+from matplotlib import font_manager, rcParams
 from matplotlib.figure import Figure
 
 from cifar_lab.errors import CifarLabError, did_you_mean
 from cifar_lab.runs.summary import is_share
+from cifar_lab.runs.text import printable
 
 if TYPE_CHECKING:
     import pandas
@@ -33,4 +35,19 @@ def check_columns(columns: Iterable[str], metrics: "pandas.DataFrame") -> None:
 
 def literal(text: str) -> str:
     """Matplotlib would typeset what stands between two dollar signs."""
-    return text.replace("$", r"\$")
+    return _drawable(text).replace("$", r"\$")
+
+
+def short(text: str, length: int) -> str:
+    """`literal`, without the middle of a text that would leave the plot no room."""
+    text, half = _drawable(text), length // 2
+    return literal(text if len(text) <= length else f"{text[: half - 1]}…{text[-half:]}")
+
+
+def _drawable(text: str) -> str:
+    """A character that the fonts lack would be a box and a warning, so it is spelled out."""
+    if text.isascii():
+        return printable(text)
+    families = (font_manager.FontProperties(family=[family]) for family in rcParams["font.family"])
+    fonts = [font_manager.get_font(font_manager.findfont(family)) for family in families]
+    return printable(text, lambda c: any(font.get_char_index(ord(c)) for font in fonts))

@@ -21,9 +21,7 @@ _SERIES: dict[str, dict[str, Any]] = {
 def run_curves(run: Run, *columns: str) -> Figure:
     """The given columns of metrics.csv; by default loss, accuracy and learning rate."""
     figure = _chosen_curves(run, columns) if columns else _usual_curves(run)
-    figure.suptitle(
-        literal(f"{run.config['model']['name']} on {run.summary['data']['description']}")
-    )
+    figure.suptitle(literal(f"{run.name} on {run.summary['data']['description']}"))
     return figure
 
 

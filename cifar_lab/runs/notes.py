@@ -1,0 +1,70 @@
+"""What a reader must know beside a comparison's numbers."""
+
+from collections.abc import Iterator
+
+import pandas
+
+from cifar_lab.console import plural
+from cifar_lab.runs.groups import ABSENT, Group, behind_names
+from cifar_lab.runs.statistics import POWER
+
+_MOST_LISTED = 12
+
+
+def left_out(unfinished: pandas.DataFrame) -> list[str]:
+    return [
+        f"Left out, being {row.status}: {row.path}"
+        + (f" ({row.error.splitlines()[0]})" if isinstance(row.error, str) and row.error else "")
+        for row in unfinished.itertuples()
+    ]
+
+
+def on_names(groups: list[Group], baseline: Group) -> Iterator[str]:
+    """For each other name, the settings that it changes and the tables do not show."""
+    settings = behind_names(groups)
+    for name, own in settings.items():
+        if changed := own[own != settings[baseline.name]].to_dict():
+            listed = [f"no {key}" if v == ABSENT else f"{key}={v}" for key, v in changed.items()]
+            if len(listed) > _MOST_LISTED:
+                listed[_MOST_LISTED:] = ["and more, which --csv and --html list"]
+            caution = ", so none of them can be called the cause" if len(changed) > 1 else ""
+            yield (
+                f"{name} differs from {baseline.name} in "
+                f"{plural(len(changed), 'setting')}{caution}: {', '.join(listed)}."
+            )
+
+
+def on_statistics(comparisons: int, table: pandas.DataFrame) -> Iterator[str]:
+    if comparisons > 1:
+        yield (
+            f"The differences' intervals and verdicts are corrected for {comparisons} "
+            "comparisons (Bonferroni): together they hold with a chance of 95%."
+        )
+    if table["seeds_needed"].notna().any():
+        yield (
+            "`n needed` is about how many seeds in each group would settle a difference of that "
+            f"size, with a chance of {POWER:.0%} if it is real. From few seeds it is a rough guess."
+        )
+
+
+def cautions(groups: list[Group]) -> list[str]:
+    runs = pandas.concat([group.rows for group in groups])
+    applying = {
+        "With one seed, a difference cannot be told from noise. Add seed=0,1,2 to the sweep.": any(
+            len(group.rows) == 1 for group in groups
+        ),
+        "These runs were not all scored on the same data; no difference is taken across data.": (
+            len({group.scored_on for group in groups}) > 1
+        ),
+        "These runs are from different hardware, so their times do not compare.": (
+            runs["hardware"].nunique() > 1
+        ),
+        "Some runs did not get the precision that they asked for; see the column `precision`.": any(
+            str(asked) != "auto" and not used.startswith(str(asked))
+            for asked, used in zip(runs["trainer.precision"], runs["precision"], strict=True)
+        ),
+        "trainer.precision=auto differed between these runs, so they are grouped apart.": (
+            runs["precision"][runs["trainer.precision"] == "auto"].nunique() > 1
+        ),
+    }
+    return [text for text, applies in applying.items() if applies]
