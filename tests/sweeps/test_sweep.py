@@ -42,7 +42,9 @@ def test_a_failed_job_is_recorded_and_the_rest_go_on(tmp_path, capsys):
     runs = load_runs(tmp_path)
     assert list(runs["status"]) == ["finished", "finished", "failed"]
     assert "does not divide" in runs["error"][2]
-    assert "does not divide" in capsys.readouterr().err
+    said = capsys.readouterr()
+    assert "does not divide" in said.err
+    assert "Sweep: 3 of 3 jobs done, 1 failed" in said.out
 
 
 def test_a_wrong_value_stops_the_sweep_before_it_starts(tmp_path):
@@ -51,12 +53,13 @@ def test_a_wrong_value_stops_the_sweep_before_it_starts(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-def test_a_widened_grid_runs_only_what_is_new(tmp_path):
+def test_a_widened_grid_runs_only_what_is_new(tmp_path, capsys):
     sweep(*BASE, "seed=1,2", f"hydra.sweep.dir={tmp_path}")
     before = {path: snapshot(path) for path in jobs_in(tmp_path)}
     wider = ("optimizer.lr=0.001,0.003", "seed=range(1,3)", "sweep.jobs=2")
     sweep(*BASE, *wider, f"hydra.sweep.dir={tmp_path}")
     assert {path: snapshot(path) for path in before} == before
+    assert re.findall(r"Sweep: (\d of \d)", capsys.readouterr().out)[2:] == ["3 of 4", "4 of 4"]
     assert list(load_runs(tmp_path)["status"]) == ["finished"] * 4
 
 
@@ -110,9 +113,9 @@ def test_a_search_optimises_validation_and_can_be_continued(tmp_path, capsys):
     runs = load_runs(tmp_path).sort_values("val_loss")
     assert sorted(trial.value for trial in study.trials) == list(runs["val_loss"])
     assert runs["optimizer.lr"].nunique() == 3
-    assert (
-        f"optimizer.lr={runs['optimizer.lr'].iloc[0]}" in capsys.readouterr().out.splitlines()[-1]
-    )
+    said = capsys.readouterr().out
+    assert f"optimizer.lr={runs['optimizer.lr'].iloc[0]}" in said.splitlines()[-1]
+    assert re.findall(r"Sweep: (\d of \d)", said) == ["1 of 2", "2 of 2", "3 of 3"]
     for change, message in (
         ("search.metric=test_accuracy", "not allowed"),
         ("data.val_size=0", "needs validation images"),
