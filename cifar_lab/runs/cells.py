@@ -87,7 +87,6 @@ def results_for_paper(comparison: Comparison) -> Columns:
     title = printable(comparison.metric).replace("_", " ")
     title += " (%)" if is_share(comparison.metric) else ""
     columns = {"n": score["n"], title: _joined("{} ± {}", score["mean"], score["deviation"])}
-    columns |= {key: score[key] for key in ("with TTA", "ensemble") if key in score}
     if gap:
         spans = [span.replace(" to ", ", ") for span in gap["its interval"]]
         cells = _joined("{} [{}]", gap["difference"], spans)
@@ -95,6 +94,8 @@ def results_for_paper(comparison: Comparison) -> Columns:
             verdict if verdict in ("baseline", "other data") else cell
             for cell, verdict in zip(cells, gap["verdict"], strict=True)
         ]
+    if "ensemble" in score:
+        columns["ensemble"] = score["ensemble"]
     seconds = _cells(comparison.table["total_seconds"], _three_digits)
     return columns | {"parameters": cost["parameters"], "FLOPs": cost["FLOPs"], "time (s)": seconds}
 

@@ -7,16 +7,15 @@ from collections.abc import Iterable, Sequence
 from cifar_lab.runs.text import printable
 
 _STYLE = """
-body { font: 15px/1.5 system-ui, sans-serif; max-width: 72em; margin: 2em auto; padding: 0 1em }
+body { font: 15px/1.5 system-ui, sans-serif; max-width: 80em; margin: 2em auto; padding: 0 1em }
 div { overflow-x: auto; margin: 1em 0 }
-table { border-collapse: collapse; font-variant-numeric: tabular-nums }
+table { border-collapse: collapse; font-size: 14px; font-variant-numeric: tabular-nums }
 th, td { padding: .2em .6em; border-bottom: 1px solid #ddd; text-align: left; white-space: nowrap }
 img { max-width: 100%; margin: .5em 0; vertical-align: top }
 p { overflow-wrap: anywhere }
 summary { cursor: pointer; font-weight: 600; padding: .2em 0 }
 .row { display: flex; flex-wrap: wrap; gap: 0 2.5em; align-items: start; margin: 0 }
 .matrix td { text-align: right }
-.matrix { font-size: 13px }
 figure { display: inline-block; width: 8.5em; margin: 0 .5em 1em 0; vertical-align: top }
 figure img { width: 96px; image-rendering: pixelated }
 figcaption { font-size: 13px; overflow-wrap: anywhere }

@@ -8,6 +8,10 @@ from cifar_lab.console import plural
 from cifar_lab.runs.groups import ABSENT, Group, behind_names
 from cifar_lab.runs.statistics import POWER
 
+ON_SEEDS_NEEDED = (
+    '"n needed" is about how many seeds in each group would settle a difference of that size, '
+    f"with a chance of {POWER:.0%} if it is real. From few seeds it is a rough guess."
+)
 _MOST_LISTED = 12
 
 
@@ -41,10 +45,7 @@ def on_statistics(comparisons: int, table: pandas.DataFrame) -> Iterator[str]:
             "comparisons (Bonferroni): together they hold with a chance of 95%."
         )
     if table["seeds_needed"].notna().any():
-        yield (
-            "`n needed` is about how many seeds in each group would settle a difference of that "
-            f"size, with a chance of {POWER:.0%} if it is real. From few seeds it is a rough guess."
-        )
+        yield ON_SEEDS_NEEDED
 
 
 def cautions(groups: list[Group]) -> list[str]:

@@ -6,6 +6,7 @@ from pathlib import Path
 from cifar_lab.files import write_atomically
 from cifar_lab.runs import cells
 from cifar_lab.runs.comparison import Comparison
+from cifar_lab.runs.notes import ON_SEEDS_NEEDED
 from cifar_lab.runs.text import printable
 
 _LATEX = {character: f"\\{character}" for character in "#$%&_{}"} | {
@@ -67,7 +68,7 @@ def _remarks(comparison: Comparison) -> list[str]:
     return [
         f"Table: {cells.heading(comparison)}",
         "A mean is followed by its standard deviation. FLOPs are of one image's forward pass.",
-        *(f"Note: {note}" for note in comparison.notes),
+        *(f"Note: {note}" for note in comparison.notes if note != ON_SEEDS_NEEDED),
     ]
 
 

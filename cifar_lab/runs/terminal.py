@@ -1,6 +1,5 @@
 """A comparison as text within 80 columns."""
 
-import textwrap
 from collections.abc import Iterator
 
 from rich.cells import cell_len, set_cell_size
@@ -12,6 +11,7 @@ from cifar_lab.runs.text import printable
 
 WIDTH = 80
 _GAP = "  "
+_LONGEST_LIST = 70
 
 
 def as_text(comparison: Comparison) -> str:
@@ -70,11 +70,13 @@ def _table(columns: Columns) -> str:
 
 def _wrapped(text: str, indent: str = "") -> str:
     """Only a long list is broken within a word, so that a number or a path can be copied."""
-    words = (w.replace(",", ", ") if len(w) > 70 and "[" in w else w for w in text.split(" "))
-    return textwrap.fill(
-        printable(" ".join(words)),
-        WIDTH,
-        subsequent_indent=indent,
-        break_long_words=False,
-        break_on_hyphens=False,
-    )
+    words = printable(text).split(" ")
+    spaced = (w.replace(",", ", ") if len(w) > _LONGEST_LIST and "[" in w else w for w in words)
+    first, *rest = " ".join(spaced).split(" ")
+    lines = [first]
+    for word in rest:  # textwrap would count characters, not cells
+        if cell_len(longer := f"{lines[-1]} {word}") <= WIDTH:
+            lines[-1] = longer
+        else:
+            lines.append(indent + word)
+    return "\n".join(lines)

@@ -62,11 +62,12 @@ def test_the_latex_table_compiles_and_keeps_names_as_text(odd_names, tmp_path):
     assert "LEAKED" not in text
 
 
-def test_a_latex_row_has_sensible_digits(odd_names):
+def test_a_latex_row_has_sensible_digits(odd_names, original):
+    ensemble = f"{100 * original.summary['test_accuracy']:.2f}"  # of two copies of one run
     rows = [line.split(" & ") for line in as_latex(odd_names).splitlines() if line[0] != "%"]
     assert rows[4][:3] == [r"a\_b 50\% R\&D \#1", "2", r"90.10 $\pm$ 0.14"]
-    assert rows[4][-4:] == ["baseline", "1.00 M", "--", r"1,234 \\"]
-    assert rows[5][-4:-1] == ["$-$1.00 [$-$1.00, $-$1.00]", "1.00 M", "81.2 M"]
+    assert rows[4][3:] == ["baseline", ensemble, "1.00 M", "--", r"1,234 \\"]
+    assert rows[5][3:-1] == ["$-$1.00 [$-$1.00, $-$1.00]", ensemble, "1.00 M", "81.2 M"]
     assert "corrected for 5 comparisons" in rows[-2][0]
 
 
