@@ -11,10 +11,26 @@ from cifar_lab.runs.run import Run, load_run
 
 if TYPE_CHECKING:
     from cifar_lab.runs.comparison import Comparison, compare
+    from cifar_lab.runs.paper import as_latex, as_markdown
     from cifar_lab.runs.table import load_runs
 
-__all__ = ["Comparison", "Run", "average_predictions", "compare", "load_run", "load_runs"]
-_NEED_PANDAS = {"Comparison": "comparison", "compare": "comparison", "load_runs": "table"}
+__all__ = [
+    "Comparison",
+    "Run",
+    "as_latex",
+    "as_markdown",
+    "average_predictions",
+    "compare",
+    "load_run",
+    "load_runs",
+]
+_NEED_PANDAS = {
+    "Comparison": "comparison",
+    "as_latex": "paper",
+    "as_markdown": "paper",
+    "compare": "comparison",
+    "load_runs": "table",
+}
 
 
 def __getattr__(name: str) -> Any:

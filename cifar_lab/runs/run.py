@@ -56,8 +56,8 @@ class Run:
         try:
             content = path.read_bytes()
             whole_lines = content[: content.rfind(b"\n") + 1]  # the run may be writing a row
-            table = pandas.read_csv(io.BytesIO(whole_lines))
-            return table.astype(float).astype({"step": int, "epoch": int})
+            table = pandas.read_csv(io.BytesIO(whole_lines), dtype=float)
+            return table.assign(step=table["step"].astype(int), epoch=table["epoch"].astype(int))
         except (OSError, ValueError, KeyError) as error:
             raise CifarLabError(f"Cannot read {path}: {error}") from error
 

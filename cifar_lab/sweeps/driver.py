@@ -3,6 +3,7 @@
 import shlex
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from omegaconf import OmegaConf
@@ -16,7 +17,7 @@ from cifar_lab.runs import Run
 from cifar_lab.runs.directory import create_unique, locked
 from cifar_lab.sweeps.jobs import SweepJob, config_hash, keeps_nothing, make_job
 from cifar_lab.sweeps.local import run_locally
-from cifar_lab.sweeps.progress import SweepProgress, checking
+from cifar_lab.sweeps.progress import SweepProgress, check_each
 from cifar_lab.sweeps.space import Space
 
 
@@ -38,8 +39,8 @@ def sweep(loader: ConfigLoader, overrides: Sequence[str]) -> Path:
 
     destination = first.sweep_dir
     # Every job is checked before the first one starts.
-    points = [{}] if searches else checking(list(space.grid()), "job")
-    grid = [make_job(loader, space.fixed, point, destination.path) for point in points]
+    job_at = partial(make_job, loader, space.fixed, sweep_dir=destination.path)
+    grid = [job_at({})] if searches else check_each(job_at, list(space.grid()), "job")
     if keeps_nothing(base):
         with StopRequest().listening() as stop:
             _fail_if_any(run_locally(grid, 1, stop, SweepProgress(len(grid), 1)), len(grid))

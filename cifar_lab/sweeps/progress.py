@@ -1,7 +1,7 @@
 """How far a sweep has come, in its check and in its jobs."""
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import TypeVar
 
@@ -11,22 +11,27 @@ from cifar_lab import console
 from cifar_lab.console import format_seconds, plural
 
 _Item = TypeVar("_Item")
+_Result = TypeVar("_Result")
 SECONDS_BETWEEN_LINES = 5.0
 
 
-def checking(items: Sequence[_Item], noun: str) -> Iterator[_Item]:
-    """Yield the items under a bar; in a file or a pipe, with a line now and then."""
+def check_each(
+    check: Callable[[_Item], _Result], items: Sequence[_Item], noun: str
+) -> list[_Result]:
+    """Map under a bar; in a file or a pipe, with a line now and then."""
     console.say(f"Checking {plural(len(items), noun)}.")
     began = said = time.monotonic()
+    results = []
     with console.progress_bar(BarColumn(), MofNCompleteColumn(), TimeRemainingColumn()) as bar:
         task = bar.add_task(noun, total=len(items))
         for done, item in enumerate(items, 1):
-            yield item
+            results.append(check(item))
             bar.advance(task)
             now = time.monotonic()
             if bar.disable and done < len(items) and now - said >= SECONDS_BETWEEN_LINES:
                 said, left = now, format_seconds((now - began) / done * (len(items) - done))
                 console.say(f"Checked {done:,} of {len(items):,}, about {left} left.")
+    return results
 
 
 @dataclass

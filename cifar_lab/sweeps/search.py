@@ -16,7 +16,7 @@ from cifar_lab.errors import CifarLabError
 from cifar_lab.runs import Run
 from cifar_lab.runs.summary import lower_is_better
 from cifar_lab.sweeps.jobs import SweepJob, config_hash, known_hashes, make_job
-from cifar_lab.sweeps.progress import checking
+from cifar_lab.sweeps.progress import check_each
 from cifar_lab.sweeps.space import Space
 
 STUDY_FILE = "study.db"
@@ -38,8 +38,7 @@ def check_search(space: Space, base: Config) -> None:
         span: Any = _distribution(space, key)
         values = getattr(span, "choices", None) or (span.low, span.high)
         overrides += [f"{key}={value}" for value in values]
-    for override in checking(overrides, "value"):
-        space.loader.compose([*space.fixed, override])
+    check_each(lambda one: space.loader.compose([*space.fixed, one]).config, overrides, "value")
 
 
 def run_search(

@@ -25,9 +25,9 @@ def test_an_endless_grid_is_refused(tmp_path, grid, message):
 def test_a_sweep_speaks_before_and_while_it_checks_its_jobs(tmp_path, capsys, monkeypatch):
     said_before, make_job = [], driver.make_job
 
-    def listening(*arguments):
+    def listening(*arguments, **options):
         said_before.append(capsys.readouterr().out)
-        return make_job(*arguments)
+        return make_job(*arguments, **options)
 
     monkeypatch.setattr(driver, "make_job", listening)
     monkeypatch.setattr(progress, "SECONDS_BETWEEN_LINES", 0)
