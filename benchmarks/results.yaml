@@ -190,3 +190,21 @@ focal:
     (cross-entropy)   3  88.77  0.15       88.40 to 89.14  90.02     -           -               baseline
     focal.focal_loss  3  88.79  0.18       88.35 to 89.24  90.02     +0.02       -0.17 to +0.21  within noise (3 pairs)
   machine: 2 cores of AMD EPYC (AVX2)
+forecast:
+  command: python -m benchmarks.forecast
+  output: ''
+norm_batch:
+  command: python -m benchmarks.norm_batch
+  output: ''
+overhead:
+  command: python -m benchmarks.overhead
+  output: ''
+loading:
+  command: python -m benchmarks.loading
+  output: ''
+audit:
+  command: python -m benchmarks.audit
+  output: ''
+photos:
+  command: python -m benchmarks.photos
+  output: ''

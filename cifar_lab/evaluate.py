@@ -7,17 +7,18 @@ from typing import get_args
 from cifar_lab import console
 from cifar_lab.config.schema import Views
 from cifar_lab.files import user_path, writing_csv
-from cifar_lab.inference.options import model_parser
+from cifar_lab.inference.options import load_models, model_parser
 
 
 def main() -> None:
     parser = model_parser("evaluate", __doc__)
     add = parser.add_argument
+    add("more", nargs="*", metavar="RUN", help="further runs, to score them as an ensemble")
     add("--data", metavar="PATH", help="any labelled images, or CIFAR-10-C; default: the run's")
     add("--tta", choices=get_args(Views), help="test-time augmentation; default: the run's")
     add("--whole", action="store_true", help="ignore the run's trainer.limit_test_batches")
     add("--csv", type=Path, metavar="FILE", help="also write the figures here")
-    options = parser.parse_args()
+    options = parser.parse_intermixed_args()
     with console.short_errors():
         text, rows = _figures(options)
         console.answer(text)
@@ -29,17 +30,19 @@ def main() -> None:
 
 def _figures(options: argparse.Namespace) -> tuple[str, list[list[object]]]:
     from cifar_lab.inference import corruptions, evaluation
-    from cifar_lab.inference.scoring import Scorer
-    from cifar_lab.runs.model import load_model
+    from cifar_lab.runs import average_predictions
 
-    model = load_model(options.run, options.weights, options.trust_code)
+    models = load_models([options.run, *options.more], options)
     if options.data and (found := corruptions.find_corruptions(user_path(options.data))):
-        scores = corruptions.score_corruptions(Scorer(model, options.tta or "none"), *found)
+        scores = corruptions.score_corruptions(models, *found, options.tta or "none")
         return corruptions.corruption_text(scores), corruptions.corruption_rows(scores)
-    metrics = evaluation.own_metrics(model, options.trust_code)
+    metrics = evaluation.own_metrics(models[0], options.trust_code)
     arguments = (options.data, options.tta, options.whole, options.trust_code)
-    result = evaluation.evaluate(model, *arguments)
-    return evaluation.evaluation_text(result, metrics), evaluation.evaluation_rows(result, metrics)
+    members = [evaluation.evaluate(model, *arguments) for model in models]
+    result = average_predictions(members) if options.more else members[0]
+    text = evaluation.evaluation_text(result, metrics)
+    text = f"The mean probabilities of {len(models)} runs score:\n" * bool(options.more) + text
+    return text, evaluation.evaluation_rows(result, metrics)
 
 
 if __name__ == "__main__":

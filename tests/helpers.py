@@ -1,7 +1,9 @@
 import os
 import subprocess
 import sys
+from importlib import import_module
 from pathlib import Path
+from unittest.mock import patch
 
 import torch
 
@@ -53,6 +55,12 @@ def command(module, *arguments, env=None, cwd=ROOT, **options):
         timeout=400,
         **options,
     )
+
+
+def in_process(module, *arguments):
+    """A command's main(), which spares starting Python."""
+    with patch.object(sys, "argv", [module, *map(str, arguments)]):
+        import_module(module).main()
 
 
 def checkpoint_of(directory, name="last"):

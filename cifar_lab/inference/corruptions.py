@@ -1,6 +1,6 @@
 """CIFAR-10-C and CIFAR-100-C (Hendrycks and Dietterich, 2019), by corruption and severity."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +13,9 @@ from cifar_lab.data.readers.npy import StoredArray
 from cifar_lab.errors import CifarLabError
 from cifar_lab.inference.evaluation import class_numbers, introduction, predictions_for
 from cifar_lab.inference.scoring import Scorer
+from cifar_lab.runs import average_predictions
+from cifar_lab.runs.model import TrainedModel
+from cifar_lab.runs.predictions import Predictions
 
 SEVERITIES = 5
 _STANDARD = (
@@ -39,22 +42,28 @@ def find_corruptions(root: Path) -> tuple[list[Path], Path] | None:
     return None
 
 
-def score_corruptions(scorer: Scorer, files: list[Path], labels: Path) -> Scores:
+def score_corruptions(
+    models: Sequence[TrainedModel], files: list[Path], labels: Path, views: str
+) -> Scores:
     """Each file holds the test set once for each severity, from the mildest on."""
-    model, scores = scorer.model, {}
-    views = "one view" if scorer.views == "none" else f"{scorer.views} views"
-    console.say(f"{introduction(scorer)}, with {views}, on {labels.parent}")
+    scorers, scores = [Scorer(model, views) for model in models], {}
+    for scorer in scorers:
+        console.say(f"{introduction(scorer)}, with --tta {views}, on {labels.parent}")
     for file in files:
-        pair = (StoredArray(file), StoredArray(labels))
-        contents = read_pairs(file, {"test": pair}, (), options_of(model.config.data))
-        if not contents.test or len(contents.test) % SEVERITIES:
-            raise CifarLabError(f"{file} must hold {SEVERITIES} severities of as many images each.")
-        numbers = class_numbers(contents.classes, model, labels)
-        found = predictions_for(scorer, contents.test, numbers)
+        found = average_predictions(_predictions(scorer, file, labels) for scorer in scorers)
         logits = found.logits if found.logits_tta is None else found.logits_tta
         correct = logits.argmax(1) == found.labels
         scores[plain_name(file.stem)] = correct.reshape(SEVERITIES, -1).mean(1).tolist()
     return scores
+
+
+def _predictions(scorer: Scorer, file: Path, labels: Path) -> Predictions:
+    pair = (StoredArray(file), StoredArray(labels))
+    contents = read_pairs(file, {"test": pair}, (), options_of(scorer.model.config.data))
+    if not contents.test or len(contents.test) % SEVERITIES:
+        raise CifarLabError(f"{file} must hold {SEVERITIES} severities of as many images each.")
+    numbers = class_numbers(contents.classes, scorer.model, labels)
+    return predictions_for(scorer, contents.test, numbers)
 
 
 def corruption_rows(scores: Scores) -> list[list[object]]:

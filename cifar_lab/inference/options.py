@@ -1,6 +1,14 @@
 """The arguments by which every command names a model."""
 
 import argparse
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from cifar_lab.errors import CifarLabError
+
+if TYPE_CHECKING:
+    from cifar_lab.runs.model import TrainedModel
 
 
 def model_parser(command: str, description: str | None) -> argparse.ArgumentParser:
@@ -17,3 +25,14 @@ def model_parser(command: str, description: str | None) -> argparse.ArgumentPars
         "--trust-code", action="store_true", help="let the run import the classes of your own"
     )
     return parser
+
+
+def load_models(runs: Sequence[str | Path], options: argparse.Namespace) -> "list[TrainedModel]":
+    """One model, or the members of an ensemble."""
+    from cifar_lab.runs.model import load_model
+
+    models = [load_model(run, options.weights, options.trust_code) for run in runs]
+    for run, model in zip(runs, models, strict=True):
+        if model.classes != models[0].classes:
+            raise CifarLabError(f"{run} has other classes than {runs[0]}. Leave one of them out.")
+    return models

@@ -8,6 +8,7 @@ from cifar_lab.config.accelerators import CUDA
 from cifar_lab.config.hardware import resolve_hardware
 from cifar_lab.config.schema import TrainerConfig
 from cifar_lab.kernels.modules import use_winograd
+from cifar_lab.models.features import features_before_head
 from cifar_lab.runs.model import TrainedModel
 from cifar_lab.runs.scoring import batch_logits
 
@@ -48,3 +49,8 @@ class Scorer:
                 config.evaluation.tta_margin,
             )
         return plain.cpu().numpy(), None if augmented is None else augmented.cpu().numpy()
+
+    def features(self, images: NDArray[np.uint8]) -> NDArray[np.float32]:
+        plain = Scorer(self.model) if self.views != "none" else self
+        found = features_before_head(self.model, len(self.model.classes), lambda: plain(images))
+        return found.float().cpu().numpy()

@@ -1,6 +1,5 @@
 """What a network costs for one image, found by a pass over two or three."""
 
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -25,14 +24,13 @@ class Held:
 
 def held_per_image(network: nn.Module, three_images: Tensor) -> Held:
     """What a third image adds, which leaves out the weights and autocast's copies of them."""
-    return _growth(network, lambda count: ((three_images[-1:].repeat_interleave(count, 0),), {}))
+    return _growth(network, ((three_images[:2].clone(),), {}), ((three_images.clone(),), {}))
 
 
-def held_in_largest_block(network: nn.Module, three_images: Tensor) -> Held:
-    """What gradient checkpointing holds again, for a moment, in the backward pass."""
-    calls = {count: find_blocks(network, three_images[:count]) for count in (2, 3)}
-    each = [_growth(block, lambda count, b=block: calls[count][b]) for block in calls[2]]  # type: ignore[misc]
-    return max(each, key=lambda held: held.total, default=Held(0, 0))
+def held_by_blocks(network: nn.Module, three_images: Tensor) -> list[Held]:
+    """What gradient checkpointing holds again, one block at a time, in the backward pass."""
+    two, three = (find_blocks(network, three_images[:count]) for count in (2, 3))
+    return [_growth(block, two[block], three[block]) for block in two]
 
 
 def flops_per_image(network: nn.Module, images: Tensor) -> int | None:
@@ -46,8 +44,8 @@ def flops_per_image(network: nn.Module, images: Tensor) -> int | None:
     return None
 
 
-def _growth(module: nn.Module, call_for: Callable[[int], Call]) -> Held:
-    two, three = (_storages(module, call_for(count)) for count in (2, 3))
+def _growth(module: nn.Module, with_two: Call, with_three: Call) -> Held:
+    two, three = _storages(module, with_two), _storages(module, with_three)
     grown = [more - fewer for fewer, more in zip(two, three, strict=False)]
     return Held(sum(three) - sum(two), max(grown, default=0))
 

@@ -15,6 +15,7 @@ from cifar_lab.config.trust import require_own_code
 from cifar_lab.data.preparation import Normalization, Normalize
 from cifar_lab.data.transforms import rescale
 from cifar_lab.errors import CifarLabError
+from cifar_lab.models.features import features_before_head
 from cifar_lab.models.outputs import logits_of
 from cifar_lab.runs.checkpoints import OWN_KEY, network_weights, read_checkpoint, resolve_checkpoint
 
@@ -40,6 +41,10 @@ class TrainedModel(nn.Module):
 
     def forward(self, images: Tensor) -> Tensor:
         return logits_of(self.network(self.preprocess(images)))
+
+    def features(self, images: Tensor) -> Tensor:
+        """What the network's head takes, as (count, features)."""
+        return features_before_head(self.network, len(self.classes), lambda: self(images))
 
     def preprocess(self, images: Tensor) -> Tensor:
         _check_pixels(images)

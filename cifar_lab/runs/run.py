@@ -80,12 +80,12 @@ class Run:
     def predictions(self) -> Predictions:
         return read_predictions(self.path)
 
-    def load_dataset(self, data_root: str | None = None) -> "Dataset":
+    def load_dataset(self, data_root: str | None = None, trust_code: bool = False) -> "Dataset":
         """The run's data, read again and never downloaded."""
         from cifar_lab.data.load import load_again
 
         fingerprint = self.summary["data"]["fingerprint"]
-        return load_again(parse_config(self.config).data, fingerprint, data_root)
+        return load_again(parse_config(self.config).data, fingerprint, data_root, trust_code)
 
     def load_model(self, weights: "Weights" = "final", trust_code: bool = False) -> "TrainedModel":
         """The network with its preprocessing, in eval mode on the CPU. This imports torch."""

@@ -11,24 +11,26 @@ from torch import nn
 
 from cifar_lab.config.host_memory import host_memory
 from cifar_lab.config.plan import Plan
-from cifar_lab.config.settings import with_settings
+from cifar_lab.config.settings import spell, with_settings
 from cifar_lab.console import format_bytes
 from cifar_lab.errors import CifarLabError
 from cifar_lab.kernels.modules import use_winograd
 from cifar_lab.models.checkpointing import enable_checkpointing
-from cifar_lab.models.measures import Held, held_in_largest_block, held_per_image
+from cifar_lab.models.measures import held_by_blocks, held_per_image
 from cifar_lab.models.surgery import copy_of
 from cifar_lab.optim.build import state_copies
 from cifar_lab.parallel.launcher import MEMORY_ADVICE
 from cifar_lab.training.network import noise_images
 from cifar_lab.training.prepare import PreparedRun
 
-# These three are fitted to the runs of benchmarks/forecast.py and benchmarks/memory.py.
+# These are fitted to the runs of benchmarks/forecast.py and benchmarks/memory.py.
 _LIGHTNING_BYTES = 300_000_000
 _TENSORS_IN_FLIGHT = 3
 """Of the largest size: a layer's input, its output and its workspace, or their gradients."""
-_HOLES = 0.5
-"""What trainer.keep_memory adds, as a share of the tensors that come and go."""
+_HOLES, _SMALL_HOLES = 0.5, 250_000_000
+"""What trainer.keep_memory adds: a share of all that a step allocates, and a fixed amount."""
+_RANKS_SHARE = 0.75
+"""Of the libraries' pages, a forked rank touches fewer than the process that imported them."""
 _SAFE_SHARE = 0.85
 _LARGEST_IDLE_PROCESS = 1.2e9
 
@@ -58,25 +60,25 @@ def forecast_memory(network: nn.Module, plan: Plan, data_bytes: int) -> Need:
     if hardware.winograd:  # the kernels keep less than torch's layers
         network = copy_of(network).to(memory_format=torch.channels_last)
         use_winograd(network)
-    kept, again = held_per_image(network, images), Held(0, 0)
-    if config.model.gradient_checkpointing:
-        again = held_in_largest_block(network, images)
-    in_flight = _TENSORS_IN_FLIGHT * max(kept.largest, again.largest)
+    kept = held_per_image(network, images)
+    blocks = held_by_blocks(network, images) if config.model.gradient_checkpointing else []
     share = hardware.compute_dtype.itemsize / 4
-    at_once = plan.micro_batch * (hardware.devices if _are_chunks_in_turn(plan) else 1)
-    activations = share * at_once * (kept.total + again.total)
-    scored = bool(plan.scored_val_images or plan.scored_test_images) * config.evaluation.batch_size
-    passing = max(
-        activations + share * at_once * in_flight, share * scored * in_flight / hardware.devices
-    )
+    at_once = share * plan.micro_batch * (hardware.devices if _are_chunks_in_turn(plan) else 1)
+    activations = at_once * (kept.total + max((block.total for block in blocks), default=0))
+    in_flight = _TENSORS_IN_FLIGHT * max(held.largest for held in (kept, *blocks))
+    scored = share * config.evaluation.batch_size / hardware.devices
+    passing = max(activations + at_once * in_flight, scored * in_flight)
 
     state = state_bytes(network, plan)
     buckets = state["gradients"] * (hardware.strategy == "ddp")
-    least, peak = sum(state.values()) + activations, sum(state.values()) + buckets + data_bytes
+    least = sum(state.values()) + activations
+    peak = sum(state.values()) + buckets + data_bytes + passing
     if hardware.gpus:
-        return Need(int(least), int(peak + passing))
-    passing *= 1 + _HOLES * config.trainer.keep_memory
-    peak += int(passing + _idle_process(plan, data_bytes, state))
+        return Need(int(least), int(peak))
+    peak += _idle_process(plan, data_bytes, state)
+    if config.trainer.keep_memory:
+        allocated = at_once * (kept.total + 2 * sum(block.total for block in blocks))
+        peak += _HOLES * allocated + _SMALL_HOLES
     return Need(*(int(each * hardware.local_processes) for each in (least, peak)))
 
 
@@ -90,23 +92,17 @@ def fit_into_memory(prepared: PreparedRun, network: nn.Module) -> PreparedRun:
     plain = replace(plan, hardware=replace(plan.hardware, winograd=False))
     if forecast_memory(network, plain, data_bytes).peak <= _SAFE_SHARE * free:
         return prepared  # without building the kernels, which belongs on the run's clock
-    need = before = forecast_memory(network, plan, data_bytes)
-    changes: dict[str, bool] = {}
-    savings = _savings(plan, network)
-    while need.peak > _SAFE_SHARE * free and (saving := next(savings, None)):
-        changes.update([saving])
-        plan = replace(plan, config=with_settings(plan.config, changes))
-        need = forecast_memory(network, plan, data_bytes)
-
+    need, notices = forecast_memory(network, plan, data_bytes), []
     owner = "the GPU" if plan.hardware.gpus else "this machine or job"
-    notices = []
-    if changes:
-        typed = " ".join(f"{key}={str(value).lower()}" for key, value in changes.items())
+    if need.peak > _SAFE_SHARE * free and (savings := _turn_on_savings(plan, network)):
+        typed = " ".join(f"{key}={spell(value)}" for key, value in savings.items())
         notices.append(
-            f"The run would need about {format_bytes(before.peak)}, and {owner} has "
+            f"The run would need about {format_bytes(need.peak)}, and {owner} has "
             f"{format_bytes(free)} free, so it uses {typed}. That is slower, and changes no "
             "result; model.gradient_checkpointing=false prevents it."
         )
+        plan = replace(plan, config=with_settings(plan.config, savings))
+        need = forecast_memory(network, plan, data_bytes)
     if need.least > total and not plan.config.dry_run:
         raise CifarLabError(
             f"The weights and activations alone need {format_bytes(need.least)}, and {owner} has "
@@ -120,15 +116,16 @@ def fit_into_memory(prepared: PreparedRun, network: nn.Module) -> PreparedRun:
     return replace(prepared, plan=plan, notices=(*prepared.notices, *notices))
 
 
-def _savings(plan: Plan, network: nn.Module) -> Iterator[tuple[str, bool]]:
-    """In the order in which to try them. Asking for the first changes the network."""
-    config = plan.config
+def _turn_on_savings(plan: Plan, network: nn.Module) -> dict[str, bool]:
+    """Checkpoint the network if that is up to us, and return the settings that say so."""
+    config, savings = plan.config, {}
     if not config.trainer.fit_memory or config.model.gradient_checkpointing:
-        return
+        return {}
     if enable_checkpointing(network, noise_images(config, 2)):
-        yield "model.gradient_checkpointing", True
-    if config.trainer.keep_memory and not plan.hardware.gpus:
-        yield "trainer.keep_memory", False
+        savings["model.gradient_checkpointing"] = True
+    if config.trainer.keep_memory and not plan.hardware.gpus:  # it would keep what is saved
+        savings["trainer.keep_memory"] = False
+    return savings
 
 
 def _room(plan: Plan) -> tuple[int, int]:
@@ -149,7 +146,7 @@ def _idle_process(plan: Plan, data_bytes: int, state: dict[str, int]) -> float:
     """Python and the libraries, judged by this process, which also holds the data and a network."""
     own = psutil.Process().memory_info().rss - data_bytes - state["gradients"]
     own += _LIGHTNING_BYTES * ("lightning" not in sys.modules)
-    return own if plan.hardware.processes == 1 else min(own, _LARGEST_IDLE_PROCESS)
+    return own if plan.hardware.processes == 1 else _RANKS_SHARE * min(own, _LARGEST_IDLE_PROCESS)
 
 
 @contextmanager

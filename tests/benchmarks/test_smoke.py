@@ -11,6 +11,7 @@ SMALL = "data=shapes data.train_size=400 data.test_size=20"
 NARROW = "model.depth=10 model.width=1 data.batch_size=8"
 BRIEF = f"{SMALL} trainer.max_epochs=1 data.batch_size=100"
 MOMENTS = {
+    "audit": (f"{BRIEF} data.subset=300", "Of the first"),
     "augmentation": ("--passes 1", "policy=rand"),
     "forecast": (f"default --set {BRIEF}", "| default |"),
     "gpu_check": (
@@ -18,8 +19,11 @@ MOMENTS = {
         "Tests: 1 passed, 0 failed",
     ),
     "kernels": ("--rounds 1 --models fast90 --batch 8", "fast90"),
+    "loading": ("--images 600", "One .npz"),
     "memory": (f"--steps 1 --test-batches 1 --rows 2 {SMALL} {NARROW}", "checkpointing"),
     "norm_batch": (f"--rounds 1 --steps 1 {SMALL}", "In groups of 64"),
+    "overhead": ("--jobs 1 --runs 2 --test-images 20", "Added by the sweep"),
+    "photos": (f"--seeds 0 --set {BRIEF} data.test_size=1100", "From scratch"),
     "recipe": (f"sprint90 fast90@HEAD --set {BRIEF}", "| fast90@HEAD | 0 |"),
     "release": (f"--commit HEAD --rounds 1 --recipes fast90 -- {BRIEF}", "fast90"),
     "results": ("--help", "sprint90"),  # test_results.py runs an entry of its own

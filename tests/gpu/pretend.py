@@ -99,7 +99,7 @@ def is_a_reader(file):
 
 
 def pretend():
-    # Autograd asks the accelerator for its streams. This one has none, and takes that role from CUDA.
+    # Autograd asks the accelerator for its streams. This one has none, and replaces CUDA there.
     torch.utils.backend_registration._setup_privateuseone_for_python_backend("absent")
     torch.autograd.set_multithreading_enabled(False)
     torch._C._ensureCUDADeviceGuardSet()

@@ -2,16 +2,15 @@
 
 import csv
 import shutil
-import sys
 import warnings
 
 import numpy as np
 import onnxruntime
 import pytest
 import torch
+from PIL import Image
 
 from cifar_lab import compose
-from cifar_lab import evaluate as evaluate_command
 from cifar_lab.config.compose import ConfigLoader
 from cifar_lab.data.dataset import Contents
 from cifar_lab.errors import CifarLabError
@@ -20,7 +19,7 @@ from cifar_lab.inference.labelling import label_files
 from cifar_lab.inference.onnx import export_onnx
 from cifar_lab.training.network import new_network
 from tests.data import layouts
-from tests.helpers import MLP, train
+from tests.helpers import MLP, in_process, train
 
 
 def contents():
@@ -63,7 +62,7 @@ def test_a_copy_with_hugging_faces_name_for_the_crab(tmp_path):
     )
 
 
-def test_corruptions_get_a_table_by_severity(trained, tmp_path, monkeypatch, capsys):
+def test_corruptions_get_a_table_by_severity(trained, tmp_path, capsys):
     test, model, expected = contents().test, trained.load_model(), {}
     (folder := tmp_path / "CIFAR-10-C").mkdir()
     np.save(folder / "labels.npy", np.tile(test.labels, 5).astype(np.uint8))
@@ -74,8 +73,7 @@ def test_corruptions_get_a_table_by_severity(trained, tmp_path, monkeypatch, cap
         expected[name] = [(guess == test.labels).mean() for guess in guesses]
     expected["mean"] = np.mean(list(expected.values()), 0)
     arguments = [trained.path, "--data", tmp_path, "--csv", table := tmp_path / "table.csv"]
-    monkeypatch.setattr(sys, "argv", ["evaluate", *map(str, arguments)])
-    evaluate_command.main()
+    in_process("cifar_lab.evaluate", *arguments)
     heading, *rows = csv.reader(table.read_text().splitlines())
     assert heading == ["corruption", *(f"severity_{n}" for n in range(1, 6)), "mean"]
     assert [row[0] for row in rows] == list(expected)
@@ -87,7 +85,7 @@ def test_corruptions_get_a_table_by_severity(trained, tmp_path, monkeypatch, cap
 def test_predict_and_export_work_at_the_runs_size(trained, tmp_path):
     model, folder = trained.load_model(), trained.path.parent / "data" / "test"
     shares = torch.from_numpy(in_file_order(trained.predictions)).softmax(1).amax(1)
-    labelled = [guesses[0][1] for _, guesses in label_files(model, [folder], pytest.fail)]
+    labelled = [label.guesses[0][1] for label in label_files([model], [folder], pytest.fail)]
     assert labelled == pytest.approx(shares.tolist(), abs=2e-3)
     export_onnx(model, tmp_path / "model.onnx")
     session = onnxruntime.InferenceSession(tmp_path / "model.onnx")
@@ -110,3 +108,38 @@ def test_pixels_in_another_range_or_order_do_not_pass_in_silence(trained):
         model(images / 255)
     with pytest.raises(CifarLabError, match=r"permute\(0, 2, 3, 1\)"):
         model(images.permute(0, 3, 1, 2))
+
+
+def test_several_runs_are_an_ensemble_of_their_probabilities(trained, tmp_path, capsys):
+    data = trained.path.parent / "data"
+    other = train(tmp_path / "other", *MLP, "data=folder", f"data.root={data}", "seed=1")
+    logits = torch.from_numpy(np.stack([in_file_order(r.predictions) for r in (trained, other)]))
+    shares = logits.softmax(2).mean(0)
+    labels = trained.predictions.labels[trained.predictions.source_index.argsort()]
+    in_process("cifar_lab.evaluate", trained.path, other.path, "--csv", table := tmp_path / "t.csv")
+    figures = {row[0]: row[2] for row in csv.reader(table.read_text().splitlines()) if not row[1]}
+    assert float(figures["loss"]) == pytest.approx(
+        -shares[range(30), labels].log().mean(), abs=1e-5
+    )
+    in_process("cifar_lab.predict", trained.path, other.path, data / "test", "--csv", table)
+    confidences = [
+        float(row["confidence"]) for row in csv.DictReader(table.read_text().splitlines())
+    ]
+    assert confidences == pytest.approx(shares.amax(1).tolist(), abs=2e-3)
+    shapes = train(tmp_path / "shapes", *MLP, "trainer.max_steps=1")
+    with pytest.raises(SystemExit):
+        in_process("cifar_lab.evaluate", trained.path, shapes.path)
+    assert "has other classes than" in capsys.readouterr().err
+
+
+def test_the_features_are_what_the_head_takes(trained, tmp_path):
+    model, folder = trained.load_model(), trained.path.parent / "data" / "test"
+    in_process(
+        "cifar_lab.predict", trained.path, folder, "--features", tmp_path / "f.npz", "--tta", "six"
+    )
+    with np.load(tmp_path / "f.npz") as saved:
+        features, paths = torch.from_numpy(saved["features"]), saved["paths"]
+    images = torch.from_numpy(np.stack([Image.open(path).resize((48, 48)) for path in paths]))
+    assert features.shape == (30, 16)
+    torch.testing.assert_close(model.features(images), features)
+    torch.testing.assert_close(model.network.head(features), model(images))

@@ -55,6 +55,7 @@ def machine(monkeypatch):
     def with_memory(size):
         monkeypatch.setattr(memory, "_room", lambda plan: (size, size))
         monkeypatch.setattr(memory, "_idle_process", lambda *_: 0)
+        monkeypatch.setattr(memory, "_SMALL_HOLES", 0)
 
     return with_memory
 
@@ -68,9 +69,9 @@ def forecast(*overrides):
 def test_a_run_that_would_not_fit_gets_checkpointing_and_the_same_result(tmp_path, machine, capsys):
     roomy = train(tmp_path / "roomy", *DEEP)
     assert "would need" not in capsys.readouterr().out
-    machine(int(forecast().peak * 0.9))
+    machine(60_000_000)
     tight = train(tmp_path / "tight", *DEEP)
-    assert "so it uses model.gradient_checkpointing=true. " in capsys.readouterr().out
+    assert "so it uses model.gradient_checkpointing=true " in capsys.readouterr().out
     assert tight.config["model"]["gradient_checkpointing"]
     assert tight.summary["activation_bytes"] < roomy.summary["activation_bytes"] / 2
     assert largest_gap(weights_of(roomy.path), weights_of(tight.path)) == 0

@@ -12,10 +12,12 @@ from cifar_lab.runs.run import Run
 _COLUMNS = 8
 
 
-def mistakes(run: Run, count: int = 16, data_root: str | None = None) -> Figure:
+def mistakes(
+    run: Run, count: int = 16, data_root: str | None = None, trust_code: bool = False
+) -> Figure:
     """The wrong test predictions that the model was surest of."""
     surest = surest_mistakes(run.predictions, count)
-    images = run.load_dataset(data_root).test.images
+    images = run.load_dataset(data_root, trust_code).test.images
     rows = -(-len(surest) // _COLUMNS)
     figure = new_figure(11, 0.5 + 1.7 * rows)
     for place, wrong in enumerate(surest, 1):
@@ -40,7 +42,7 @@ def augmentation(
     if not trust_code:
         remedy = "call plots.augmentation with trust_code=True"
         require_own_code(config.data.augment.model_dump(), run.path, remedy)
-    dataset = run.load_dataset(data_root)
+    dataset = run.load_dataset(data_root, trust_code)
     train, per_image = dataset.train, build_transforms(config.data.augment)
     statistics = measure_normalization(config.data, train.images)
     order = np.arange(min(len(train), _COLUMNS))

@@ -1,0 +1,86 @@
+"""Finding wrong labels."""
+
+import csv
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from cifar_lab.data.dataset import Contents, Split
+from cifar_lab.runs.suspects import suspects
+from tests.data import layouts
+from tests.helpers import MLP, in_process, train
+
+CLASSES = ("<b>", "=green", "red")
+WRONG = {"train": (4, 31, 77), "test": (2,)}
+
+
+def test_a_suspect_is_as_sure_of_another_class_as_that_classs_own_images_are():
+    probabilities = np.array(
+        [[0.9, 0.1], [0.9, 0.1], [0.45, 0.55], [0.25, 0.75], [0.1, 0.9], [0.2, 0.8], [0.4, 0.6]]
+    )
+    rows, suggested, scores = suspects(probabilities, np.array([0, 0, 0, 0, 0, 1, 1]))
+    assert (rows.tolist(), suggested.tolist()) == ([4, 3], [1, 1])  # class 1's threshold is 0.7
+    assert scores == pytest.approx([0.8, 0.5])
+
+
+@pytest.fixture(scope="module")
+def folds(tmp_path_factory):
+    """Each class has a colour, and a few images are in the next class's folder."""
+    folder, random = tmp_path_factory.mktemp("folds"), np.random.RandomState(0)
+
+    def split(name, count):
+        labels = np.arange(count) % 3
+        images = random.randint(0, 20, (count, 32, 32, 3)) + 200 * np.eye(3)[labels, None, None]
+        labels[[*WRONG[name]]] += 1
+        return Split(images.astype(np.uint8), labels % 3)
+
+    root = layouts.folders(
+        folder / "data", Contents(split("train", 90), split("test", 30), CLASSES)
+    )
+    recipe = (*MLP, "data=folder", f"data.root={root}", "data.folds=3", "data.batch_size=20")
+    recipe += ("optimizer=sgd", "optimizer.lr=0.01", "data.augment.crop_padding=0")
+    for fold in range(3):
+        train(folder / "runs" / str(fold), *recipe, f"data.fold={fold}")
+    return folder / "runs", recipe
+
+
+def audited(folder, *arguments):
+    in_process("cifar_lab.audit", *arguments, "--csv", folder / "audit.csv")
+    return list(csv.DictReader((folder / "audit.csv").read_text().splitlines()))
+
+
+@pytest.mark.parametrize(("split", "flags"), [("train", ()), ("test", ("--split", "test"))])
+def test_the_misfiled_images_are_found_and_shown(folds, tmp_path, split, flags):
+    rows = audited(tmp_path, folds[0], *flags, "--html", tmp_path / "audit.html")
+    assert sorted(int(row["path"].rpartition("/")[2][:-4]) for row in rows) == [*WRONG[split]]
+    files = sorted((folds[0].parent / "data" / split).glob("*/*"))
+    for row in rows:
+        colour = np.asarray(Image.open(row["path"]))[0, 0].argmax()
+        assert row["suggested_label"].lstrip("'") == CLASSES[colour]
+        assert row["given_label"].lstrip("'") == CLASSES[(colour + 1) % 3]
+        assert str(files[int(row["index"])]) == row["path"]
+    page = (tmp_path / "audit.html").read_text()
+    assert (page.count("<img"), "<b>" in page, "model-labelled" in page) == (len(rows), False, True)
+
+
+def test_the_other_images_make_a_subset(folds, tmp_path):
+    audited(tmp_path, folds[0], "--keep", tmp_path / "keep.txt")
+    recipe = (*folds[1], "data.folds=null", "data.val_size=0", "trainer.max_steps=1")
+    done = train(tmp_path / "run", *recipe, f"data.subset={tmp_path}/keep.txt")
+    assert done.summary["data"]["train_images"] == 87
+
+
+def test_what_cannot_be_audited_together_is_refused(folds, tmp_path, capsys):
+    noisy = train(tmp_path / "noisy", *folds[1], "data.label_noise=0.5", "trainer.max_steps=1")
+    plain = train(tmp_path / "plain", *MLP, "trainer.max_steps=1")
+    refusals = {
+        "has other labels": (folds[0], noisy.path),
+        "has other data": (folds[0], plain.path, "--split", "test"),
+        "data.fold=0,1,2": (plain.path, "--split", "train"),
+        "--keep is for training images": (plain.path, "--keep", tmp_path / "keep.txt"),
+    }
+    for message, arguments in refusals.items():
+        with pytest.raises(SystemExit):
+            audited(tmp_path, *arguments)
+        assert message in capsys.readouterr().err
