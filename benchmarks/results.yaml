@@ -208,3 +208,9 @@ audit:
 photos:
   command: python -m benchmarks.photos
   output: ''
+finetune:
+  command: python -m cifar_lab.train +experiment=finetune data.subset=5000 data.val_size=0 | grep ^Test
+  output: ''
+vit:
+  command: python -m cifar_lab.train +experiment=vit | grep -E "^(Epoch [0-9/]+ |Test acc)" | cut -d"|" -f1-3
+  output: ''

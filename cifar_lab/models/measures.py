@@ -24,7 +24,7 @@ class Held:
 
 def held_per_image(network: nn.Module, three_images: Tensor) -> Held:
     """What a third image adds, which leaves out the weights and autocast's copies of them."""
-    return _growth(network, ((three_images[:2].clone(),), {}), ((three_images.clone(),), {}))
+    return _growth(network, ((three_images[:2].clone(),), {}), ((three_images[:3].clone(),), {}))
 
 
 def held_by_blocks(network: nn.Module, three_images: Tensor) -> list[Held]:

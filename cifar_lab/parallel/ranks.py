@@ -7,18 +7,17 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
-from functools import partial
 from typing import Any, TypeVar
 
 import torch
 from lightning.pytorch import Trainer
-from lightning.pytorch.plugins.environments import SLURMEnvironment
 from torch import distributed
 
 from cifar_lab.config.hardware import Hardware
 from cifar_lab.config.schema import DdpConfig
 from cifar_lab.errors import CifarLabError
 from cifar_lab.parallel.cluster import RankInfo
+from cifar_lab.parallel.meeting import meeting_place
 
 Item = TypeVar("Item")
 
@@ -71,8 +70,8 @@ def join_ranks(rank_info: RankInfo, hardware: Hardware, config: DdpConfig) -> It
     with _environment(_loopback(hardware) | config.env):
         if hardware.gpus:
             torch.cuda.set_device(hardware.gpus[rank_info.local_rank])
-        meeting = _meeting_place(rank_info, size)
         try:
+            meeting = meeting_place(rank_info, size, timeout)
             distributed.init_process_group(
                 backend, rank=rank_info.rank, world_size=size, timeout=timeout, **meeting
             )
@@ -89,16 +88,10 @@ def join_ranks(rank_info: RankInfo, hardware: Hardware, config: DdpConfig) -> It
             yield RankGroup(rank_info.rank, size, group)
         except Exception as error:
             failed = True
-            if isinstance(error, RuntimeError) and "find_unused_parameters=True" in str(error):
-                raise CifarLabError(
-                    "Some parameters take no part in the loss, as those of a second head may not. "
-                    "Set trainer.ddp.find_unused_parameters=true, or name them in model.freeze."
-                ) from error
-            if isinstance(error, RuntimeError) and re.search(r"gloo.*Timed out", str(error)):
-                raise CifarLabError(
-                    f"Rank {rank_info.rank} waited {config.timeout_seconds:g} s for another, which "
-                    "is stopped or stuck. If it is merely slow, raise trainer.ddp.timeout_seconds."
-                ) from error
+            if isinstance(error, RuntimeError) and (
+                text := _explanation(str(error), rank_info.rank, config)
+            ):
+                raise CifarLabError(text) from error
             raise
         finally:
             # Closing would make the other ranks fail before this one's error is on record.
@@ -106,23 +99,22 @@ def join_ranks(rank_info: RankInfo, hardware: Hardware, config: DdpConfig) -> It
                 distributed.destroy_process_group()
 
 
-class _SlurmAddress(SLURMEnvironment):
-    def __init__(self) -> None:
-        """Lightning's refuses `srun -n2`. We have checked the tasks against the config."""
-
-
-def _meeting_place(rank_info: RankInfo, size: int) -> dict[str, Any]:
-    if size == 1:  # Windows has no HashStore
-        in_memory = getattr(
-            distributed, "HashStore", partial(distributed.TCPStore, "127.0.0.1", 0, 1, True)
+def _explanation(error: str, rank: int, config: DdpConfig) -> str | None:
+    if "find_unused_parameters=True" in error:
+        return (
+            "Some parameters take no part in the loss, as those of a second head may not. "
+            "Set trainer.ddp.find_unused_parameters=true, or name them in model.freeze."
         )
-        return {"store": in_memory()}
-    if rank_info.meeting_file is not None:
-        return {"store": distributed.FileStore(rank_info.meeting_file, size)}
-    if rank_info.started_by == "srun":
-        slurm = _SlurmAddress()
-        return {"init_method": f"tcp://{slurm.main_address}:{slurm.main_port}"}
-    return {"init_method": "env://"}
+    if re.search(r"gloo.*Timed out", error):
+        return (
+            f"Rank {rank} waited {config.timeout_seconds:g} s for another, which is stopped or "
+            "stuck. If it is merely slow, raise trainer.ddp.timeout_seconds."
+        )
+    if re.search(r"gloo.*Connection (closed|reset) by peer", error):
+        return (
+            f"Rank {rank} lost another, which has died. See that one's output, and resume the run."
+        )
+    return None
 
 
 def _loopback(hardware: Hardware) -> dict[str, str]:

@@ -13,5 +13,5 @@ optimizer:
 scheduler:
   pct_start: 0.15
 trainer:
-  max_epochs: 5
+  max_epochs: 3
   gradient_clip_val: 1.0

@@ -119,7 +119,7 @@ def test_several_runs_are_an_ensemble_of_their_probabilities(trained, tmp_path, 
     in_process("cifar_lab.evaluate", trained.path, other.path, "--csv", table := tmp_path / "t.csv")
     figures = {row[0]: row[2] for row in csv.reader(table.read_text().splitlines()) if not row[1]}
     assert float(figures["loss"]) == pytest.approx(
-        -shares[range(30), labels].log().mean(), abs=1e-5
+        -shares[range(30), labels].log().mean().item(), abs=1e-5
     )
     in_process("cifar_lab.predict", trained.path, other.path, data / "test", "--csv", table)
     confidences = [

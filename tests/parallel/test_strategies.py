@@ -231,9 +231,18 @@ def test_torchrun_restarts_after_a_killed_rank_and_ends_as_if_unbroken(tmp_path,
     settings = [*probe("KillOnce", step=7, rank=1), "resume=auto", f"hydra.run.dir={tmp_path}"]
     arguments = ["--local-addr=127.0.0.1", "-m", "cifar_lab.train", *TINY, *REFERENCE, *settings]
     options = {"capture_output": True, "text": True, "timeout": 300, "cwd": ROOT}
-    done = subprocess.run([*torchrun, *arguments, "trainer.devices=2"], **options)
+    done = subprocess.run(
+        [
+            *torchrun,
+            *arguments,
+            "trainer.devices=2",
+            "trainer.ddp.timeout_seconds=40",
+            "trainer.checkpoint_every_seconds=0",
+        ],
+        **options,
+    )
     assert done.returncode == 0, done.stderr
-    assert "Resuming after step 5" in done.stdout
+    assert "Resuming after step 6" in done.stdout
     assert_same_result(tmp_path, reference)
 
 

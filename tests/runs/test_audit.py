@@ -12,7 +12,7 @@ from tests.data import layouts
 from tests.helpers import MLP, in_process, train
 
 CLASSES = ("<b>", "=green", "red")
-WRONG = {"train": (4, 31, 77), "test": (2,)}
+WRONG = {"train": (4, 30, 77), "test": (2, 3, 4)}
 
 
 def test_a_suspect_is_as_sure_of_another_class_as_that_classs_own_images_are():
