@@ -21,9 +21,9 @@ Set anything as `key=value`; no setting needs a `+`. A choice such as `model=wrn
 `conf/`, which may change the defaults below. `--cfg job` prints the result, and `dry_run=true` the
 plan. A *recipe* setting is fixed for a run's life, except that the budget may grow; the others may
 change on [resume](resume.md). A YAML file may have 1 MB, 32 levels and 20,000 values, counting
-those that its aliases repeat.
+those that its aliases repeat, and a config may have 2 MB once its `${...}` are filled in.
 
-`loss._target_`, `optimizer._target_` and `scheduler._target_` put [your own](ideas.md) in place of
+A `_target_` under `loss`, `optimizer`, `scheduler` or `data` puts [your own](ideas.md) in place of
 the built-in ones. The keys beside a `_target_` are its arguments. Of the settings below, your own
 optimizer keeps `lr`, `scale_lr`, `reference_batch_size`, `weight_decay` and the groups.
 

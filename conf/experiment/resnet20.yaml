@@ -1,6 +1,6 @@
 # @package _global_
 # ResNet-20 as in akamaster/pytorch_resnet_cifar10, which publishes 91.73% (He et al.: 91.25%).
-# Not reproduced here.
+# Not reproduced here. That script keeps its best test epoch, and we score the last.
 defaults:
   - override /model: resnet20
   - override /optimizer: sgd
