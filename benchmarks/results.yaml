@@ -170,10 +170,14 @@ hogwild:
     true                           32-true    15.3     13.0     3,468     0.98      1.95 GB      38.7 MB
   machine: 2 cores of Intel Xeon (AVX512)
 soak:
-  command: python -m benchmarks.soak --kills 50
+  command: |
+    python -m benchmarks.soak --kills 200 --devices 1
+    python -m benchmarks.soak --kills 200 --devices 2
   output: |
-    Survived 50 kills: every tensor and metrics.csv are identical.
+    Survived 200 kills: every tensor and metrics.csv are identical.
+    Survived 200 kills: every tensor and metrics.csv are identical.
   machine: 2 cores of Intel Xeon (AVX512)
+  note: The first line is for one rank, and the second for two.
 focal:
   command: |
     folder=$(mktemp -d)
@@ -209,8 +213,15 @@ photos:
   command: python -m benchmarks.photos
   output: ''
 finetune:
-  command: python -m cifar_lab.train +experiment=finetune data.subset=5000 data.val_size=0 | grep ^Test
-  output: ''
+  command: python -m cifar_lab.train +experiment=finetune data.subset=5000 data.val_size=0 | grep "^Test acc"
+  output: |
+    Test accuracy 89.31% on 10,000 images; data: CIFAR-10, and outside data through the published weights of resnet18.a1_in1k
+  machine: 1 core of Intel Xeon (AVX512)
 vit:
   command: python -m cifar_lab.train +experiment=vit | grep -E "^(Epoch [0-9/]+ |Test acc)" | cut -d"|" -f1-3
-  output: ''
+  output: |
+    Epoch 1/3 | train 35.7%, loss 1.735 | val 42.7%, loss 1.549
+    Epoch 2/3 | train 51.2%, loss 1.353 | val 53.2%, loss 1.276
+    Epoch 3/3 | train 58.9%, loss 1.145 | val 59.8%, loss 1.122
+    Test accuracy 59.65% on 10,000 images; data: CIFAR-10
+  machine: 1 core of Intel Xeon (AVX512)

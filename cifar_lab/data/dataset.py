@@ -1,7 +1,8 @@
 """A data set in memory, in an order that does not depend on the layout it was read from."""
 
+import zlib
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -31,6 +32,8 @@ class Split:
     labels: NDArray[np.int64]
     positions: NDArray[np.int64] | None = None
     """None for images that stand as they do in the files."""
+    checksums: NDArray[np.int64] | None = None
+    """Of the images at their own size, for a split that does not depend on `data.image_size`."""
     paths: NDArray[np.bytes_] | None = None
     """Where each image is a file."""
 
@@ -44,13 +47,13 @@ class Split:
 
     def __getitem__(self, rows: slice) -> "Split":
         paths = None if self.paths is None else self.paths[rows]
-        return Split(self.images[rows], self.labels[rows], self.index[rows], paths)
+        return Split(self.images[rows], self.labels[rows], self.index[rows], paths=paths)
 
     def reordered(self, order: NDArray[np.int64]) -> "Split":
         """It takes over the images' memory, so this split is of no use afterwards."""
         reorder_in_place(self.images, order)
         paths = None if self.paths is None else self.paths[order]
-        return Split(self.images, self.labels[order], self.index[order], paths)
+        return Split(self.images, self.labels[order], self.index[order], paths=paths)
 
 
 @dataclass(frozen=True)
@@ -61,6 +64,8 @@ class Contents:
     test: Split | None
     classes: tuple[str, ...]
     notices: tuple[str, ...] = ()
+    source_count: int = 0
+    """The images of the first split, counting unreadable ones; 0 if it has them all."""
 
 
 @dataclass(frozen=True)
@@ -136,9 +141,9 @@ def make_dataset(contents: Contents, origin: str | None, test_fraction: float = 
     splits = [split for split in (contents.train, contents.test) if split is not None]
     if not all(splits):
         raise CifarLabError(f"{origin} has a split with no images. Get a complete copy.")
-    source_count = int(splits[0].index.max()) + 1
+    source_count = contents.source_count or len(splits[0])
     if len(splits) == 1:
-        splits = _divided(splits[0], len(classes), test_fraction)
+        splits = _divided(splits[0], test_fraction)
         notices += (
             f"The data has no test set, so {len(splits[1]):,} of its {source_count:,} images are "
             "held out as one: the same for every seed, with each class in proportion.",
@@ -152,14 +157,18 @@ def make_dataset(contents: Contents, origin: str | None, test_fraction: float = 
 
 def in_content_order(split: Split, classes: int) -> tuple[Split, str]:
     """With the fingerprint. It takes over the split's memory."""
-    own = Split(np.require(split.images, None, ("C", "W")), split.labels, split.index, split.paths)
+    own = replace(split, images=np.require(split.images, None, ("C", "W")))
     order, digest = content_order(own.images, own.labels, classes)
     return own.reordered(order), digest
 
 
-def _divided(whole: Split, classes: int, test_fraction: float) -> list[Split]:
-    whole, _ = in_content_order(whole, classes)
+def _divided(whole: Split, test_fraction: float) -> list[Split]:
+    """By checksum, which is as good as at random, and the same in every layout."""
+    checksums = whole.checksums
+    if checksums is None:
+        checksums = np.array([zlib.crc32(image.tobytes()) for image in whole.images])
+    order = checksums.argsort(kind="stable")
     count = min(max(1, round(test_fraction * len(whole))), len(whole) - 1)
-    is_test = stratified(whole.labels, count)
-    whole = whole.reordered(is_test.argsort(kind="stable"))
+    is_test = stratified(whole.labels[order], count)
+    whole = whole.reordered(order[is_test.argsort(kind="stable")])
     return [whole[:-count], whole[-count:]]

@@ -1,10 +1,13 @@
 """From the data settings to a Dataset."""
 
 import os
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 from cifar_lab.config.schema import SIDE, DataConfig, OwnDataConfig
 from cifar_lab.config.trust import require_own_code
+from cifar_lab.console import notice
 from cifar_lab.data.dataset import Contents, Dataset, family_of, make_dataset
 from cifar_lab.data.readers.archives import archive_source
 from cifar_lab.data.readers.download import download
@@ -97,16 +100,30 @@ def _find_or_download(config: DataConfig) -> Source:
         # Nor do stray pictures and arrays, in a folder that was named as the place for a download.
         named = (root, root.parent) if config.root else ()
         sources = [source for source in sources if not source.is_loose or source.path in named]
-    if sources:
-        return choose_source(sources, config.name)
-
     fetch, names_a_file = config.download, root.name.lower().endswith(_FILE_ENDINGS)
-    if config.name not in _TITLES or names_a_file or not (fetch.enabled and fetch.mirrors):
+    may_download = config.name in _TITLES and fetch.enabled and fetch.mirrors and not names_a_file
+    if sources:
+        source = choose_source(sources, config.name)
+        if not (source.is_loose and may_download):
+            return source
+        if contents := _if_it_is_cifar(source, config.name):
+            return replace(source, read=lambda: contents)
+        notice(f"What {root} holds is not {_TITLES[config.name]}. To train on it, add data=folder.")
+    if not may_download:
         raise _no_data(root, "data.root")
     if fetch.md5 is None:
         raise CifarLabError("A download needs its checksum. Set data.download.md5.")
     download(archive := root / fetch.file, fetch)
     return archive_source(archive, options)
+
+
+def _if_it_is_cifar(source: Source, name: str) -> Contents | None:
+    with suppress(CifarLabError):
+        contents = source.read()
+        numbers = tuple(map(str, range(int(name.removeprefix("cifar")))))
+        if family_of(contents.classes) or contents.classes == numbers:
+            return contents
+    return None
 
 
 def _no_data(root: Path, setting: str) -> CifarLabError:

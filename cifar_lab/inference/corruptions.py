@@ -30,16 +30,15 @@ Scores = dict[str, list[float]]
 
 def find_corruptions(root: Path) -> tuple[list[Path], Path] | None:
     """The files of the corruptions, and that of the labels. `root` may name one corruption."""
-    below = [path for path in entries(root) if path.is_dir()] if root.is_dir() else []
-    for folder in (root if root.is_dir() else root.parent, *below):
-        files = (
-            {plain_name(path.name): path for path in array_files(folder)} if folder.is_dir() else {}
-        )
-        labels = files.pop("labels.npy", None)
-        is_known = any(f"{name}.npy" in files for name in (*_STANDARD, *_EXTRA))
-        if labels and is_known and (root.is_dir() or root in files.values()):
-            return list(files.values()) if root.is_dir() else [root], labels
-    return None
+    while root.is_dir() and len(inside := entries(root)) == 1 and inside[0].is_dir():
+        root = inside[0]
+    if not (folder := root if root.is_dir() else root.parent).is_dir():
+        return None
+    files = {plain_name(path.name): path for path in array_files(folder)}
+    labels = files.pop("labels.npy", None)
+    is_known = any(f"{name}.npy" in files for name in (*_STANDARD, *_EXTRA))
+    chosen = [path for path in files.values() if root in (folder, path)]
+    return (chosen, labels) if labels and is_known and chosen else None
 
 
 def score_corruptions(

@@ -9,6 +9,7 @@ from cifar_lab.config.plan import within_limit
 from cifar_lab.config.trust import outside_code
 from cifar_lab.data.dataset import Split, official_name
 from cifar_lab.data.load import load_again, read_for_testing
+from cifar_lab.data.readers.tables import label_name, numbering
 from cifar_lab.errors import CifarLabError
 from cifar_lab.files import user_path
 from cifar_lab.inference.scoring import Scorer
@@ -65,15 +66,16 @@ def predictions_for(scorer: Scorer, split: Split, class_numbers: np.ndarray) -> 
 
 def class_numbers(classes: Sequence[str], model: TrainedModel, origin: object) -> np.ndarray:
     """The model's for each class. Another copy may number them differently, or have no names."""
-    numbers = {official_name(name): number for number, name in enumerate(model.classes)}
+    numbers = numbering([*map(official_name, model.classes)])
     if not any(map(str.isdecimal, model.classes)) and all(map(str.isdecimal, classes)):
         numbers = {str(number): number for number in range(len(model.classes))}
-    if unknown := [name for name in classes if official_name(name) not in numbers]:
+    found = [numbers.get(official_name(name), numbers.get(label_name(name))) for name in classes]
+    if unknown := [name for name, number in zip(classes, found, strict=True) if number is None]:
         raise CifarLabError(
             f"{origin} has classes that the model lacks, such as {unknown[0]}. "
             f"Use data with the model's classes: {', '.join(model.classes[:10])}."
         )
-    return np.array([numbers[official_name(name)] for name in classes])
+    return np.array(found)
 
 
 def own_metrics(model: TrainedModel, trust_code: bool) -> Metrics:

@@ -1,4 +1,4 @@
-"""What a network costs for one image, found by a pass over two or three."""
+"""What a network costs for one image, found by a pass over a few."""
 
 from contextlib import suppress
 from dataclasses import dataclass
@@ -22,15 +22,15 @@ class Held:
     """Of one tensor."""
 
 
-def held_per_image(network: nn.Module, three_images: Tensor) -> Held:
-    """What a third image adds, which leaves out the weights and autocast's copies of them."""
-    return _growth(network, ((three_images[:2].clone(),), {}), ((three_images[:3].clone(),), {}))
+def held_per_image(network: nn.Module, four_images: Tensor) -> Held:
+    """Half of what two more images add, which leaves out the weights and any copies of them."""
+    return _growth(network, ((four_images[:2].clone(),), {}), ((four_images[:4].clone(),), {}))
 
 
-def held_by_blocks(network: nn.Module, three_images: Tensor) -> list[Held]:
+def held_by_blocks(network: nn.Module, four_images: Tensor) -> list[Held]:
     """What gradient checkpointing holds again, one block at a time, in the backward pass."""
-    two, three = (find_blocks(network, three_images[:count]) for count in (2, 3))
-    return [_growth(block, two[block], three[block]) for block in two]
+    two, four = (find_blocks(network, four_images[:count]) for count in (2, 4))
+    return [_growth(block, two[block], four[block]) for block in two]
 
 
 def flops_per_image(network: nn.Module, images: Tensor) -> int | None:
@@ -44,20 +44,22 @@ def flops_per_image(network: nn.Module, images: Tensor) -> int | None:
     return None
 
 
-def _growth(module: nn.Module, with_two: Call, with_three: Call) -> Held:
-    two, three = _storages(module, with_two), _storages(module, with_three)
-    grown = [more - fewer for fewer, more in zip(two, three, strict=False)]
-    return Held(sum(three) - sum(two), max(grown, default=0))
+def _growth(module: nn.Module, with_two: Call, with_four: Call) -> Held:
+    two, four = _storages(module, with_two), _storages(module, with_four)
+    grown = [more - fewer for fewer, more in zip(two, four, strict=False)]
+    return Held((sum(four) - sum(two)) // 2, max(grown, default=0) // 2)
 
 
 def _storages(module: nn.Module, call: Call) -> list[int]:
     held: dict[int, Any] = {}
 
-    def record(tensor: Tensor) -> None:
-        storage = tensor.untyped_storage()
-        held[id(storage)] = storage
+    def record(tensor: Tensor) -> Tensor:
+        if tensor.layout == torch.strided:
+            storage = tensor.untyped_storage()
+            held[id(storage)] = storage
+        return tensor.detach()
 
-    hooks = torch.autograd.graph.saved_tensors_hooks(record, lambda _: torch.empty(0))
+    hooks = torch.autograd.graph.saved_tensors_hooks(record, lambda tensor: tensor)
     with (
         SavedState(module).in_place(),
         torch.random.fork_rng(devices=[]),

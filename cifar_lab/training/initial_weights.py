@@ -46,7 +46,11 @@ def starting_network(config: Config, classes: tuple[str, ...]) -> Start:
     file = read_weights(config.init_from)
     start = replace(start, notices=tuple(_load(network, file, config, classes)), is_trained=True)
     if saved := file.record.get("normalization"):
-        return replace(start, normalization=Normalization(**saved))
+        taken = [
+            "Images are normalised as they were for that run, unless you set data.mean and std."
+        ]
+        notices = (*start.notices, *taken * config.data.normalize)
+        return replace(start, normalization=Normalization(**saved), notices=notices)
     if start.normalization is None and config.data.normalize and not config.data.std:
         doubt = (
             "The file does not say how it normalised images. If you know, set data.mean and std."
@@ -84,7 +88,8 @@ def _load(
     network.load_state_dict(own | taken)
     yield f"init_from loaded {len(taken)} of {plural(len(own), 'tensor')} from {source}."
     if head:
-        yield f"The classes differ from those of the weights, so the head is new: {_some(head)}."
+        why = "The classes differ" if given.keys() & head else "The file has no head by this name"
+        yield f"{why}, so the head is new: {_some(head)}."
     if lacking:
         yield f"These start afresh: {causes}."
     if unused:

@@ -55,8 +55,8 @@ def state_bytes(network: nn.Module, plan: Plan) -> dict[str, int]:
 
 
 def forecast_memory(network: nn.Module, plan: Plan, data_bytes: int) -> Need:
-    """From passes over two and three images. The network is not changed."""
-    config, hardware, images = plan.config, plan.hardware, noise_images(plan.config, 3)
+    """From passes over two and four images. The network is not changed."""
+    config, hardware, images = plan.config, plan.hardware, noise_images(plan.config, 4)
     if hardware.winograd:  # the kernels keep less than torch's layers
         network = copy_of(network).to(memory_format=torch.channels_last)
         use_winograd(network)

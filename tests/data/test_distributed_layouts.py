@@ -273,3 +273,66 @@ def test_loading_takes_less_than_twice_the_pixels(tmp_path, monkeypatch, write):
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 1.5 * pixels
+
+
+def files(root, *names):
+    for number, name in enumerate(names):
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        if name.endswith(".png"):
+            Image.new("RGB", (32, 32), (number, 0, 0)).save(root / name)
+        else:
+            (root / name).write_text(TABLES.get(name, ""))
+    return root
+
+
+TABLES = {
+    "guesses.csv": "path,label\na/1.png,b\nb/3.png,b",
+    "train.csv": "id,label\n1.0,a\n2,b\n3,b",
+    "test.csv": "id\n4",
+    "testLabels.csv": "id,label\n3,1",
+}
+
+
+@pytest.mark.parametrize(
+    ("names", "classes", "sizes"),
+    [
+        ("Training/a/1.png Training/b/2.png validation/a/3.png", "a b", (2, 1)),
+        ("seg_train/a/1.png seg_train/b/2.png seg_test/a/3.png", "a b", (2, 1)),
+        ("bus/1.png car/2.png train/3.png", "bus car train", (2, 1)),
+        ("valid/1.png valid/2.png invalid/3.png", "invalid valid", (2, 1)),
+        ("a/1.png a/2.png b/3.png b/4.png guesses.csv", "a b", (3, 1)),
+        ("train/1.png train/2.png train/3.png test/4.png train.csv test.csv", "a b", (2, 1)),
+        ("train/a/1.png train/b/2.png test/a/3.png val/a/4.png val/5.png", "a b", (2, 1)),
+        ("train/00/1.png train/01/2.png test/3.png testLabels.csv", "00 01", (2, 1)),
+        ("data/train/a/1.png data/train/b/2.png data/test/a/3.png test.parquet", "a b", (2, 1)),
+    ],
+)
+def test_folders_as_people_name_them(tmp_path, names, classes, sizes):
+    found = load(files(tmp_path, *names.split()), "folder")
+    assert (found.classes, len(found.train), len(found.test)) == (tuple(classes.split()), *sizes)
+
+
+def test_images_beside_a_test_folder_are_not_dropped(tmp_path):
+    files(tmp_path, "cat/1.png", "dog/2.png", "test/cat/3.png", "test/dog/4.png")
+    with pytest.raises(CifarLabError, match=r"cat/1.png that are in no split"):
+        load(tmp_path, "folder")
+
+
+def test_the_held_out_images_are_the_same_at_any_size(tmp_path):
+    images = np.random.RandomState(0).randint(0, 256, (30, 80, 80, 3), np.uint8)
+    np.savez(tmp_path / "data", pixel_values=images, labels=np.arange(30) % 2)
+    small, large = (load_with(tmp_path, f"data.image_size={side}") for side in (32, 64))
+    assert sorted(small.test.index) == sorted(large.test.index)
+
+
+def test_floats_that_overshoot_and_classes_whose_names_are_numbers(tmp_path):
+    arrays = layouts.arrays(sample()) | {"classes": np.arange(1, 11).astype(str)}
+    arrays["x_test"] = np.where(arrays["x_test"] == 255, 1.1, arrays["x_test"] / 255)
+    np.savez(tmp_path / "data", **arrays)
+    assert load(tmp_path).fingerprint == CLEAN.fingerprint
+
+
+def test_an_unreadable_last_image_keeps_its_index(tmp_path):
+    files(tmp_path, "a/1.png", "a/2.png", "b/3.png", "b/4.jpg")
+    for _ in ("decoded", "cached"):
+        assert load_with(tmp_path, "data.skip_unreadable=true").source_count == 4

@@ -117,3 +117,10 @@ def test_offline_it_says_where_to_put_a_copy(host, tmp_path):
         host.fetch("fine", port=deaf.getsockname()[1])
     assert str(tmp_path / "data") in str(caught.value)
     assert "Put cifar-10-python.tar.gz in that folder" in str(caught.value)
+
+
+def test_other_pictures_in_the_folder_do_not_stand_in_for_the_download(host, tmp_path, capsys):
+    photos = WRITERS["folders"](tmp_path / "staging", sample(("holiday", "screens")))
+    (photos / "train").rename(tmp_path / "data")
+    assert len(host.fetch("fine")) == 1
+    assert "To train on it, add data=folder" in capsys.readouterr().out

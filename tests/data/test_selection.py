@@ -76,6 +76,7 @@ def test_labels_from_a_file_for_all_images_or_for_some(tmp_path):
         ("subset", "1,2,3", "Row 1 .* several values"),
         ("subset", "", "is empty"),
         ("labels", "index,label\n1,2\n2,10", r"Row 3 of .*file.csv has the label 10"),
+        ("labels", "id,label\n2,1\n1,3", "Give it one called index"),
         ("labels", "1\n2", "has 2 labels, and the data has 1,000"),
     ],
 )

@@ -54,7 +54,7 @@ def test_a_lazy_network_resumes_and_reloads(tmp_path):
 
 
 def test_a_changed_network_keeps_its_classes_also_in_a_copy():
-    changed, images = unusual.WithMethod(), torch.randn(3, 3, 32, 32)
+    changed, images = unusual.WithMethod(), torch.randn(4, 3, 32, 32)
     before = [type(module) for module in changed.modules()]
     held = held_per_image(changed, images).total
     assert enable_checkpointing(changed, images) == 3
@@ -168,3 +168,8 @@ def test_flops_count_attention_and_leave_the_network_as_it_was():
     by_hand = 2 * (tokens * 48 * width + 4 * block + width * 10)
     assert flops_per_image(vit, noise_images(config, 1)) == by_hand
     assert all(module.training for module in vit.modules())
+
+
+def test_measuring_a_network_asks_no_more_of_it_than_training_does(tmp_path):
+    done = train(tmp_path, *network("Paired"), *BRIEF, "data.test_size=4")
+    assert done.summary["activation_bytes"] > 0

@@ -134,3 +134,14 @@ class SmallFeatures(Classifier):
         )
         features = output[1] if features is None else features
         return super().compute_loss(logits, batch) + features.square().mean()
+
+
+class Paired(Listed):
+    """It needs an even batch, multiplies by a sparse matrix, and takes a gradient of its own."""
+
+    def features(self, images):
+        with torch.enable_grad():
+            features = super().features(images)
+            (slope,) = torch.autograd.grad(features.sum(), self.stem.bias, retain_graph=True)
+        mixed = torch.sparse.mm(torch.eye(16).to_sparse(), (features + slope / 100).T).T
+        return mixed.reshape(-1, 2, 16).flip(1).flatten(0, 1)

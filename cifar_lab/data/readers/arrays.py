@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,7 @@ from cifar_lab.data.readers.names import entries, plain_name
 from cifar_lab.data.readers.npy import StoredArray, arrays_in
 from cifar_lab.data.readers.pixels import as_bytes, channels_last, scale_of
 from cifar_lab.data.readers.source import Options, Source
-from cifar_lab.data.readers.tables import in_class_order, label_name
+from cifar_lab.data.readers.tables import in_class_order, label_name, numbering
 from cifar_lab.errors import CifarLabError
 
 Pair = tuple[StoredArray, StoredArray]
@@ -46,8 +47,8 @@ def read_pairs(
     """`names` are those of the classes, if known."""
     labels = {split: read_labels(pair[1]) for split, pair in pairs.items()}
     classes = names or in_class_order(next(iter(labels.values())))
-    known = {name: label for label, name in enumerate(classes)}
-    known = {str(label): label for label in range(len(names))} | known
+    are_positions = names and all(pair[1].dtype.kind not in "US" for pair in pairs.values())
+    known = numbering([*map(str, range(len(names)))] if are_positions else classes)
     stack = ImageStack(sum(images.shape[0] for images, _ in pairs.values()), options, origin)
     for split, (images, stored_labels) in pairs.items():
         if images.shape[0] != len(labels[split]):
@@ -61,15 +62,13 @@ def read_pairs(
                     f"Row {row} of {stored_labels} has the label {name}, which is not one of the "
                     "classes. Correct it, or remove that image."
                 )
-        stack.start_split()
+        stack.start_split(split, len(labels[split]))
         start = 0
         for pixels in _pixels(images):
             own = [known[name] for name in labels[split][start : start + len(pixels)]]
             stack.add_array(pixels, own, start)
             start += len(pixels)
-    splits, notices = stack.finish()
-    named = dict(zip(pairs, splits, strict=True))
-    return Contents(named.get("train"), named.get("test"), classes, notices)
+    return stack.finish(classes)
 
 
 def read_labels(stored: StoredArray) -> list[str]:
@@ -113,7 +112,7 @@ def _read(origin: Path, files: list[Path], options: Options) -> Contents:
         )
     listed = roles.get(("", "names of the classes"))
     contents = read_pairs(origin, pairs, tuple(read_labels(listed)) if listed else (), options)
-    return Contents(contents.train, contents.test, contents.classes, (*notices, *contents.notices))
+    return replace(contents, notices=(*notices, *contents.notices))
 
 
 def _role(array: StoredArray, files: int) -> tuple[str, str]:
@@ -121,7 +120,9 @@ def _role(array: StoredArray, files: int) -> tuple[str, str]:
     name = plain_name(array.name)
     if re.fullmatch(r"(class|label)_?names|classes", name):
         return "", "names of the classes"
-    named = re.findall("train|test|val", f"{name} {plain_name(array.path.stem) * (files > 1)}")
+    named = re.findall(
+        "train|test|val(?!ue)", f"{name} {plain_name(array.path.stem) * (files > 1)}"
+    )
     is_images = len(array.shape) > 2 or (len(array.shape) == 2 and array.shape[1] in (784, 3072))
     return next(iter(named), "train"), "images" if is_images else "labels"
 

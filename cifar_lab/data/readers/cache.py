@@ -17,7 +17,7 @@ from cifar_lab.data.readers.names import reading
 from cifar_lab.errors import CifarLabError
 from cifar_lab.files import cache_folder, writing_atomically
 
-_DECODER_VERSION = 2  # raise it when the same files would decode to other contents
+_DECODER_VERSION = 3  # raise it when the same files would decode to other contents
 _SPLITS, _PARTS = ("train", "test"), [part.name for part in fields(Split)]
 
 
@@ -37,10 +37,12 @@ def cached(
         header = json.loads(saved["header"].item())
         if header["signature"] == signature:
             train, test = (_saved_split(saved, split) for split in _SPLITS)
-            return Contents(train, test, tuple(header["classes"]), tuple(header["notices"]))
+            classes, notices = tuple(header["classes"]), tuple(header["notices"])
+            return Contents(train, test, classes, notices, header["source_count"])
 
     contents = decode()
     header = {"signature": signature, "classes": contents.classes, "notices": contents.notices}
+    header["source_count"] = contents.source_count
     arrays: dict[str, Any] = {
         f"{split}_{part}": values
         for split in _SPLITS

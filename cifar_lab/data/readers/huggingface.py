@@ -61,9 +61,7 @@ def _read(folder: Path, shards: Shards, options: Options) -> Contents:
     for split, paths in shards.items():
         sources = (row for path in paths for row in _rows(path, rows[path], len(classes)))
         stack.decode_split(sources, sum(rows[path] for path in paths), split)
-    splits, notices = stack.finish()
-    named = dict(zip(shards, splits, strict=True))
-    return Contents(named.get("train"), named.get("test"), classes, notices)
+    return stack.finish(classes)
 
 
 def _check_complete(folder: Path, split: str, paths: list[Path]) -> None:

@@ -1,9 +1,10 @@
 """Images of any size and mode, as squares of RGB."""
 
 import warnings
+import zlib
 from collections.abc import Iterable
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,7 +12,7 @@ from PIL import Image, ImageOps, UnidentifiedImageError
 
 from cifar_lab.config.schema import SIDE
 from cifar_lab.console import plural, progress_bar
-from cifar_lab.data.dataset import Split, check_bytes
+from cifar_lab.data.dataset import Contents, Split, check_bytes
 from cifar_lab.data.readers.source import Options
 from cifar_lab.errors import CifarLabError
 
@@ -76,31 +77,35 @@ class ImageStack:
         self._count, self._options, self._origin = count, options, origin
         self._pixels = np.empty((0, 0, 0, 3), np.uint8)
         self._filled = self._resized = 0
-        self._splits: list[tuple[int, list[int], list[int]]] = []
-        """The first row, the labels, and the positions in the files."""
+        self._rows: list[tuple[int, int, int]] = []
+        """Of the current split: each image's label, position and checksum."""
+        self._splits: dict[str, tuple[int, list[tuple[int, int, int]]]] = {}
+        self._counts: dict[str, int] = {}
         self._faults: list[str] = []
 
-    def start_split(self) -> None:
-        self._splits.append((self._filled, [], []))
+    def start_split(self, name: str, count: int) -> None:
+        self._rows = []
+        self._splits[name], self._counts[name] = (self._filled, self._rows), count
 
     def add(self, image: Image.Image, label: int, position: int) -> None:
         self._make_room(image.size)
         self._resized += image.size != self._pixels.shape[1:3]
         self._pixels[self._filled] = as_square(image, self._pixels.shape[1])
-        self._note([label], position)
+        self._note(image, label, position)
 
     def add_array(self, pixels: NDArray[np.uint8], labels: list[int], position: int) -> None:
         """(count, height, width, 1 or 3), from this position on."""
         self._make_room((pixels.shape[2], pixels.shape[1]))
-        if pixels.shape[1:3] == self._pixels.shape[1:3]:
-            self._pixels[self._filled : self._filled + len(pixels)] = pixels
-            self._note(labels, position)
-            return
+        fits = pixels.shape[1:3] == self._pixels.shape[1:3]
         for offset, image in enumerate(np.broadcast_to(pixels, (*pixels.shape[:3], 3))):
-            self.add(Image.fromarray(image), labels[offset], position + offset)
+            if fits:
+                self._pixels[self._filled] = image
+                self._note(self._pixels[self._filled], labels[offset], position + offset)
+            else:
+                self.add(Image.fromarray(image), labels[offset], position + offset)
 
     def decode_split(self, sources: Iterable[Encoded], count: int, name: str) -> None:
-        self.start_split()
+        self.start_split(name, count)
         with progress_bar() as bar:
             tracked = bar.track(sources, count, description=f"Decoding {name}")
             for position, (source, place, label) in enumerate(tracked):
@@ -111,8 +116,7 @@ class ImageStack:
                 else:
                     self.add(image, label, position)
 
-    def finish(self) -> tuple[list[Split], tuple[str, ...]]:
-        """The splits, and notices."""
+    def finish(self, classes: tuple[str, ...]) -> Contents:
         side, faults = self._pixels.shape[1], self._faults
         notices = [f"{self._resized:,} of the {self._filled:,} images were resized to {side} px."]
         notices *= bool(self._resized)
@@ -124,18 +128,20 @@ class ImageStack:
                 f"data.skip_unreadable=true.{named}"
             )
         notices += [f"Skipped {plural(len(faults), 'unreadable image')}.{named}"] * bool(faults)
-        splits = [
-            Split(
-                self._pixels[first : first + len(labels)], *np.array([labels, positions], np.int64)
+        splits = {
+            name: Split(
+                self._pixels[first : first + len(rows)],
+                *np.array(rows, np.int64).reshape(-1, 3).T.copy(),
             )
-            for first, labels, positions in self._splits
-        ]
-        return splits, tuple(notices)
+            for name, (first, rows) in self._splits.items()
+        }
+        count = self._counts.get(next(iter(splits)), 0)
+        return Contents(splits.get("train"), splits.get("test"), classes, tuple(notices), count)
 
-    def _note(self, labels: list[int], position: int) -> None:
-        self._splits[-1][1].extend(labels)
-        self._splits[-1][2].extend(range(position, position + len(labels)))
-        self._filled += len(labels)
+    def _note(self, pixels: Any, label: int, position: int) -> None:
+        """`pixels` are as they came, so their checksum is the same at any size."""
+        self._rows.append((label, position, zlib.crc32(np.ascontiguousarray(pixels).data)))
+        self._filled += 1
 
     def _make_room(self, size: tuple[int, int]) -> None:
         full, so_far = self._options.side, self._pixels

@@ -31,6 +31,11 @@ def is_table_name(path: Path) -> bool:
     return is_table and "submission" not in name  # Kaggle's sample, whose labels mean nothing
 
 
+def has_labels(path: Path) -> bool:
+    """A competition's table of test images has one column."""
+    return any(len(row.cells) > 1 for row in read_table(path).rows)
+
+
 def labelled_by(path: Path, images: Iterable[Path], split: str) -> dict[str, list[Labelled]]:
     """By split: this one, unless the table has a `split` column."""
     table, by_name = read_table(path), _by_any_name(images)
@@ -41,7 +46,7 @@ def labelled_by(path: Path, images: Iterable[Path], split: str) -> dict[str, lis
     for row in rows:
         named = table.cell(row, file_column, "file")
         parts = plain_name(named).replace("\\", "/").removeprefix("./").split("/")
-        matches = by_name.get("/".join(parts[-3:]))
+        matches = by_name.get("/".join(parts[-3:])) or by_name.get(label_name(named))
         if not matches:
             raise table.fault(row, f"names {named}, which is missing. Add it, or remove the row")
         if len(matches) > 1:

@@ -11,7 +11,13 @@ from cifar_lab.data.dataset import Dataset
 from cifar_lab.data.readers.arrays import read_labels
 from cifar_lab.data.readers.names import reading
 from cifar_lab.data.readers.npy import StoredArray, arrays_in
-from cifar_lab.data.readers.tables import LABEL_COLUMNS, label_name, read_table, whole_number
+from cifar_lab.data.readers.tables import (
+    LABEL_COLUMNS,
+    label_name,
+    numbering,
+    read_table,
+    whole_number,
+)
 from cifar_lab.errors import CifarLabError
 
 _INDEX_COLUMNS = ("index", "indices", "idx")
@@ -34,7 +40,7 @@ def read_new_labels(path: Path, dataset: Dataset) -> NDArray[np.int64]:
             f"{path} has {len(entries):,} labels, and the data has {count:,} training images. "
             "Give one for each, or add a column called index."
         )
-    known = {name: label for label, name in enumerate(classes)}
+    known = numbering(classes)
     if not all(map(str.isdecimal, classes)):
         known = {str(label): label for label in range(len(classes))} | known
     labels = np.zeros(count, np.int64)
@@ -72,6 +78,12 @@ def _columns(path: Path, names: tuple[str, ...]) -> tuple[list[Entry], list[Entr
     rows = table.rows if wanted is None else table.rows[1:]
     if wanted is None and (wide := next((row for row in rows if len(row.cells) > 1), None)):
         raise table.fault(wide, f"has several values. Give one a row, or head a column {names[0]}")
+
+    if indices is None and len(table.rows[0].cells) > 1:
+        raise CifarLabError(
+            f"{path} has several columns. Give it one called index, with each image's position in "
+            "the data's files from 0, or keep the labels alone."
+        )
 
     def entries(column: int, what: str) -> Iterator[Entry]:
         return ((table.cell(row, column, what), f"Row {row.line} of {path}") for row in rows)

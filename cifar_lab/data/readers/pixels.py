@@ -7,6 +7,8 @@ from numpy.typing import NDArray
 
 from cifar_lab.errors import CifarLabError
 
+_OVERSHOOT = 0.25  # bicubic resizing leaves floats a little outside 0 to 1
+
 
 def channels_last(images: NDArray[Any], place: object) -> NDArray[Any]:
     """From (count, height, width), or with 1 or 3 channels before or after those."""
@@ -24,15 +26,17 @@ def channels_last(images: NDArray[Any], place: object) -> NDArray[Any]:
 
 def scale_of(dtype: np.dtype[Any], lowest: float, highest: float, place: object) -> int:
     """The factor that brings pixels with these extremes to the range from 0 to 255."""
+    if dtype.kind in "fb" and -_OVERSHOOT <= lowest <= highest <= 1 + _OVERSHOOT:
+        return 255
     if not 0 <= lowest <= highest <= 255:
         raise CifarLabError(
             f"{place} has pixels from {lowest:g} to {highest:g}. Give them from 0 to 255, or as "
             "floats from 0 to 1, and not normalised."
         )
-    return 255 if dtype.kind in "fb" and highest <= 1 else 1
+    return 1
 
 
 def as_bytes(images: NDArray[Any], scale: int) -> NDArray[np.uint8]:
     if images.dtype == np.uint8:
         return images
-    return (images.astype(np.float32) * scale).round().astype(np.uint8)
+    return (images.astype(np.float32) * scale).round().clip(0, 255).astype(np.uint8)

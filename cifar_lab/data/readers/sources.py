@@ -48,10 +48,12 @@ def choose_source(sources: list[Source], name: str) -> Source:
 
 
 def _search(folder: Path, options: Options, levels: int) -> list[Source]:
+    found: list[Source] = []
     for find in _WHOLE_FOLDERS:
-        if found := find(folder, options):
+        found += find(folder, options)
+        if found and not found[-1].is_loose:
             return found
-    found = [source for find in _AMONG_OTHERS for source in find(folder, options)]
+    found += [source for find in _AMONG_OTHERS for source in find(folder, options)]
     for child in entries(folder) if levels > 1 else ():
         if plain_name(child.name) not in ("train", *HELD_OUT_NAMES):
             with suppress(CifarLabError, PermissionError):  # a closed neighbour is no obstacle

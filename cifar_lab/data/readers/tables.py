@@ -78,3 +78,9 @@ def in_class_order(names: Collection[str]) -> tuple[str, ...]:
     """Names as class folders would have them, and numbers by value."""
     are_numbers = all(name.removeprefix("-").isdecimal() for name in names)
     return tuple(sorted(set(names), key=int if are_numbers else str))
+
+
+def numbering(classes: Sequence[str]) -> dict[str, int]:
+    """Each class's number by its name, and by `label_name` of that: 7 finds a folder 007."""
+    plain = {label_name(name): number for number, name in enumerate(classes)}
+    return plain | {name: number for number, name in enumerate(classes)}

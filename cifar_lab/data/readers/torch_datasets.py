@@ -34,13 +34,20 @@ def read_torch_datasets(config: OwnDataConfig, root: Path, options: Options) -> 
             stack = ImageStack(sum(map(len, datasets.values())), options, config.target)
             names = tuple(plain_name(str(x)) for x in getattr(datasets["train"], "classes", ()))
             for split, dataset in datasets.items():
+                stack.start_split(split, len(dataset))
                 _read(dataset, stack, len(names) or MAX_CLASSES, f"{config.name}'s {split} images")
-    splits, notices = stack.finish()
-    if not names:
-        used = np.unique(np.concatenate([split.labels for split in splits]))
-        names = tuple(map(str, used))
-        splits = [replace(split, labels=used.searchsorted(split.labels)) for split in splits]
-    return Contents(splits[0], next(iter(splits[1:]), None), names, notices)
+    contents = stack.finish(names)
+    return contents if names else _with_numbers_for_names(contents)
+
+
+def _with_numbers_for_names(contents: Contents) -> Contents:
+    splits = {name: split for name in ("train", "test") if (split := getattr(contents, name))}
+    used = np.unique([label for split in splits.values() for label in split.labels])
+    numbered: dict[str, Any] = {
+        name: replace(split, labels=used.searchsorted(split.labels))
+        for name, split in splits.items()
+    }
+    return replace(contents, classes=tuple(map(str, used)), **numbered)
 
 
 def _choices(config: OwnDataConfig) -> dict[str, dict[str, Any]]:
@@ -55,7 +62,6 @@ def _choices(config: OwnDataConfig) -> dict[str, dict[str, Any]]:
 
 
 def _read(dataset: Any, stack: ImageStack, classes: int, title: str) -> None:
-    stack.start_split()
     with progress_bar() as bar:
         for position in bar.track(range(len(dataset)), description=f"Reading {title}"):
             image, label = dataset[position]

@@ -11,6 +11,7 @@ from cifar_lab.config.plan import Plan
 from cifar_lab.data.module import ImageDataModule
 from cifar_lab.models.measures import held_per_image
 from cifar_lab.parallel.ranks import RankGroup
+from cifar_lab.training.network import noise_images
 from cifar_lab.training.progress import Progress
 
 
@@ -32,7 +33,7 @@ class Costs(Callback):
 
     def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
         data: ImageDataModule = trainer.datamodule  # type: ignore[attr-defined]
-        images = data.laid_out(data.sample(3).images.to(pl_module.device))
+        images = data.laid_out(noise_images(self._plan.config, 4).to(pl_module.device))
         with trainer.precision_plugin.forward_context():
             images = trainer.precision_plugin.convert_input(images)
             held = held_per_image(pl_module.network, images).total
