@@ -196,7 +196,15 @@ focal:
   machine: 2 cores of AMD EPYC (AVX2)
 forecast:
   command: python -m benchmarks.forecast
-  output: ''
+  output: |
+    | Run | Expected s | Took s | Ratio | Expected peak | Peak | Ratio | Turned on |
+    |---|---|---|---|---|---|---|---|
+    | default | 70 | 67 | 1.05 | 1.44 GB | 1.40 GB | 1.03 |  |
+    | fast90 | 78 | 77 | 1.01 | 1.45 GB | 1.40 GB | 1.03 |  |
+    | signature | 64 | 151 | 0.42 | 4.77 GB | 4.38 GB | 1.09 | `model.gradient_checkpointing=true trainer.keep_memory=false` |
+
+    The runs could have 12.00 GB of memory.
+  machine: 2 cores of Intel Xeon (AVX512)
 norm_batch:
   command: python -m benchmarks.norm_batch
   output: ''

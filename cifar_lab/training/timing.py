@@ -97,10 +97,10 @@ class _Probe:
         earlier = seconds = self._seconds(partial(run, count))
         while count < whole and (seconds < _LONG_PASS or count == fewer):
             fewer, earlier = count, seconds
-            count = min(whole, count * (4 if seconds < _LONG_PASS else 2))
+            count = min(whole, 4 * count)
             seconds = self._seconds(partial(run, count))
         slope = (seconds - earlier) / max(count - fewer, 1)
-        slope = min(max(slope, 0.3 * seconds / count), seconds / count)  # against noise
+        slope = min(max(slope, 0.6 * seconds / count), seconds / count)  # against noise
         return (seconds + slope * (whole - count)) / whole
 
     def _seconds(self, work: Callable[[], object]) -> float:
