@@ -199,15 +199,17 @@ forecast:
   output: |
     | Run | Expected s | Took s | Ratio | Expected peak | Peak | Ratio | Turned on |
     |---|---|---|---|---|---|---|---|
-    | default | 70 | 67 | 1.05 | 1.44 GB | 1.40 GB | 1.03 |  |
-    | fast90 | 78 | 77 | 1.01 | 1.45 GB | 1.40 GB | 1.03 |  |
-    | signature | 64 | 151 | 0.42 | 4.77 GB | 4.38 GB | 1.09 | `model.gradient_checkpointing=true trainer.keep_memory=false` |
+    | default | 65 | 65 | 1.01 | 1.46 GB | 1.42 GB | 1.03 |  |
+    | fast90 | 80 | 77 | 1.03 | 1.49 GB | 1.40 GB | 1.06 |  |
+    | signature | 106 | 151 | 0.70 | 4.76 GB | 4.31 GB | 1.10 | `model.gradient_checkpointing=true trainer.keep_memory=false` |
 
     The runs could have 12.00 GB of memory.
   machine: 2 cores of Intel Xeon (AVX512)
 norm_batch:
   command: python -m benchmarks.norm_batch
-  output: ''
+  output: |
+    In groups of 64, resnet20 trains 910 images/s against 979: 0.93 as many (0.90 to 1.12).
+  machine: 2 cores of Intel Xeon (AVX512)
 overhead:
   command: python -m benchmarks.overhead
   output: ''

@@ -3,7 +3,7 @@
 import ctypes
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -28,7 +28,7 @@ _MOST_CHANNELS = 4096  # their sums lie on the stack
 
 class Sizes(ctypes.Structure):
     _fields_ = (
-        ("pixels", ctypes.c_long),  # in the whole batch
+        ("pixels", ctypes.c_long),  # in a group of images
         *((name, ctypes.c_long) for name in ("width", "channels", "pool", "activation")),
         ("part", ctypes.c_long),  # pixels in a task
         ("threads", ctypes.c_long),
@@ -53,17 +53,20 @@ def batch_norm(
     pool: bool,
     activation: str,
     skip: Tensor | None = None,
+    groups: int = 1,
 ) -> tuple[Tensor, Tensor]:
-    """The output, and the batch's moments: a row of means, and one of biased variances.
+    """The output, and the moments: for each group of images, a row of means and one of variances.
 
-    `skip` is a residual connection, which is added before a ReLU.
+    The variances are biased. `skip` is a residual connection, which is added before a ReLU.
     """
-    sizes, kernels, affine = _checked(images, weight, bias, pool, activation)
+    sizes, kernels, affine = _checked(images, weight, bias, pool, activation, groups)
     images = images.contiguous(memory_format=LAST)
-    output, moments = _empty_results(images, weight, bias, eps, pool, activation)
-    call(kernels.batch_norm_moments, sizes, _sums(sizes), images, moments)
-    inputs = (images, moments, *affine, _checked_skip(skip, output, activation))
-    call(kernels.batch_norm_forward, sizes, ctypes.c_double(eps), *inputs, output)
+    output, moments = _empty_results(images, weight, bias, eps, pool, activation, skip, groups)
+    skip = _checked_skip(skip, output, activation)
+    for own, own_moments, *rest in _by_group(groups, images, moments, skip, output):
+        call(kernels.batch_norm_moments, sizes, _sums(sizes), own, own_moments)
+        inputs = (own, own_moments, *affine, *rest)
+        call(kernels.batch_norm_forward, sizes, ctypes.c_double(eps), *inputs)
     return output, moments
 
 
@@ -100,14 +103,21 @@ def batch_norm_backward(
     grad_output: Tensor,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The gradients of the images, the weight and the bias."""
-    sizes, kernels, affine = _checked(images, weight, bias, pool, activation)
-    fits = moments.shape == (2, sizes.channels) and grad_output.shape == _output_shape(images, pool)
+    groups = max(len(moments) // 2, 1)
+    sizes, kernels, affine = _checked(images, weight, bias, pool, activation, groups)
+    fits = moments.shape == (2 * groups, sizes.channels)
+    fits = fits and grad_output.shape == _output_shape(images, pool)
     require(fits, "batch_norm_backward", moments, grad_output)
     images, grad_output = (t.contiguous(memory_format=LAST) for t in (images, grad_output))
-    inputs = (images, moments.contiguous(), *affine, grad_output)
-    results = _empty_gradients(images)
-    call(kernels.batch_norm_backward, sizes, ctypes.c_double(eps), _sums(sizes), *inputs, *results)
-    return results
+    grad_images = empty_images(images, *images.shape)
+    grad_weight, grad_bias = (images.new_empty(groups * sizes.channels) for _ in range(2))
+    tensors = (images, moments.contiguous(), grad_output, grad_images, grad_weight, grad_bias)
+    for own, own_moments, *rest in _by_group(groups, *tensors):
+        inputs = (_sums(sizes), own, own_moments, *affine, *rest)
+        call(kernels.batch_norm_backward, sizes, ctypes.c_double(eps), *inputs)
+    if groups > 1:
+        grad_weight, grad_bias = (t.view(groups, -1).sum(0) for t in (grad_weight, grad_bias))
+    return grad_images, grad_weight, grad_bias
 
 
 def by_torch(
@@ -117,22 +127,37 @@ def by_torch(
     eps: float,
     pool: bool,
     activation: str,
+    groups: int = 1,
 ) -> Tensor:
-    output = functional.batch_norm(images, None, None, weight, bias, training=True, eps=eps)
+    norm = functools.partial(functional.batch_norm, training=True, eps=eps)
+    output = torch.cat([norm(own, None, None, weight, bias) for own in images.chunk(groups)])
     return ACTIVATIONS[activation](functional.max_pool2d(output, 2) if pool else output)
 
 
 def _checked(
-    images: Tensor, weight: Tensor | None, bias: Tensor | None, pool: bool, activation: str
+    images: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    pool: bool,
+    activation: str,
+    groups: int = 1,
 ) -> tuple[Sizes, Any, list[Tensor | None]]:
     count, channels, height, width = images.shape
     kernels = kernels_for(images, pool)
     fits = all(t is None or t.shape == (channels,) for t in (weight, bias))
-    require(kernels and fits, "batch_norm", images, weight, bias)
-    pixels, choice = count * height * width, list(ACTIVATIONS).index(activation)
+    require(
+        kernels and fits and groups > 0 and not count % groups, "batch_norm", images, weight, bias
+    )
+    pixels, choice = count // groups * height * width, list(ACTIVATIONS).index(activation)
     part = min(max(pixels // 64, 64), 1024)  # many for the threads, and short for float32's sums
     sizes = Sizes(pixels, width, channels, pool, choice, part, torch.get_num_threads())
     return sizes, kernels, [None if t is None else t.contiguous() for t in (weight, bias)]
+
+
+def _by_group(groups: int, *tensors: Tensor | None) -> Iterable[Sequence[Tensor | None]]:
+    if groups == 1:
+        return [tensors]
+    return zip(*([None] * groups if t is None else t.chunk(groups) for t in tensors), strict=True)
 
 
 def _checked_skip(skip: Tensor | None, output: Tensor, activation: str) -> Tensor | None:
@@ -152,9 +177,17 @@ def _output_shape(images: Tensor, pool: bool) -> tuple[int, ...]:
 
 
 def _empty_results(
-    images: Tensor, weight: object, bias: object, eps: float, pool: bool, *_: object
+    images: Tensor,
+    weight: object,
+    bias: object,
+    eps: float,
+    pool: bool,
+    activation: str,
+    skip: object = None,
+    groups: int = 1,
 ) -> tuple[Tensor, Tensor]:
-    return empty_images(images, *_output_shape(images, pool)), images.new_empty(2, images.shape[1])
+    output = empty_images(images, *_output_shape(images, pool))
+    return output, images.new_empty(2 * groups, images.shape[1])
 
 
 def _empty_gradients(images: Tensor, *_: object) -> tuple[Tensor, Tensor, Tensor]:
@@ -163,7 +196,7 @@ def _empty_gradients(images: Tensor, *_: object) -> tuple[Tensor, Tensor, Tensor
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    ctx.eps, ctx.pool, ctx.activation, skip = inputs[3:]
+    ctx.eps, ctx.pool, ctx.activation, skip, ctx.groups = inputs[3:]
     ctx.save_for_backward(*inputs[:3], output[1], None if skip is None else output[0])
     ctx.mark_non_differentiable(output[1])
     ctx.set_materialize_grads(False)
@@ -180,15 +213,17 @@ def _backward(ctx: Any, grad_output: Tensor | None, _: None) -> tuple[Tensor | N
         activation = "none"
     found: Sequence[Tensor | None]
     if needs_torch(grad_output):
-        function = functools.partial(by_torch, eps=ctx.eps, pool=ctx.pool, activation=activation)
+        function = functools.partial(
+            by_torch, eps=ctx.eps, pool=ctx.pool, activation=activation, groups=ctx.groups
+        )
         found = torch_gradients(function, inputs, wanted, grad_output)
     else:
         found = batch_norm_backward(*inputs, ctx.eps, ctx.pool, activation, moments, grad_output)
-    grads = (*found, None, None, None, grad_skip)
+    grads = (*found, None, None, None, grad_skip, None)
     return tuple(grad if want else None for grad, want in zip(grads, wanted, strict=False))
 
 
 torch.library.register_fake("cifar_lab::batch_norm", _empty_results)
-torch.library.register_fake("cifar_lab::normalize", lambda *inputs: _empty_results(*inputs)[0])
+torch.library.register_fake("cifar_lab::normalize", lambda *inputs: _empty_results(*inputs[:6])[0])
 torch.library.register_fake("cifar_lab::batch_norm_backward", _empty_gradients)
 torch.library.register_autograd("cifar_lab::batch_norm", _backward, setup_context=_save)

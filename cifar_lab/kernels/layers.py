@@ -56,9 +56,11 @@ def run_norm(
             return None
         moments = torch.stack([mean, variance])
         return normalize(images, weight, bias, norm.eps, pool, activation, moments, skip)
-    output, moments = batch_norm(images, weight, bias, norm.eps, pool, activation, skip)
+    groups = getattr(norm, "groups", 1)
+    output, moments = batch_norm(images, weight, bias, norm.eps, pool, activation, skip, groups)
     if norm.training and norm.track_running_stats:
-        _track(norm, moments, images.numel() // images.shape[1])
+        moments = moments.view(groups, 2, -1).mean(0) if groups > 1 else moments
+        _track(norm, moments, images.numel() // images.shape[1] // groups)
     return output
 
 

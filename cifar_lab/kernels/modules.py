@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from cifar_lab.kernels.layers import run_conv, run_norm, run_silu
 from cifar_lab.models import resnet
+from cifar_lab.models.norm_groups import in_groups
 from cifar_lab.models.surgery import class_of, specialize
 
 _HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
@@ -36,10 +37,14 @@ class Conv2d(nn.Conv2d):
 
 class BatchNorm2d(nn.BatchNorm2d):
     __prepare_scriptable__ = _as_torchs_own
+    groups = 1
+    """Of images, each with statistics of its own. NormGroups sets it, for one pass."""
 
     def forward(self, input: Tensor) -> Tensor:
         # A subclass may compute its weight, with side effects, each time that it is read.
         result = run_norm(self, input) if type(self) is BatchNorm2d else None
+        if result is None and self.groups > 1:
+            return in_groups(self, super().forward, input, self.groups)
         return super().forward(input) if result is None else result
 
 

@@ -15,6 +15,8 @@ from torch.nn.modules.batchnorm import _NormBase
 from cifar_lab.errors import CifarLabError
 from cifar_lab.models.outputs import concatenate
 
+Forward = Callable[[Tensor], Any]
+
 
 class NormGroups:
     def __init__(self, size: int) -> None:
@@ -26,10 +28,25 @@ class NormGroups:
         self._changes.clear()
 
     def run(self, network: nn.Module, images: Tensor) -> Any:
-        return concatenate([self._run_group(network, group) for group in images.split(self.size)])
+        norms, groups = _norms(network), images.split(self.size)
+        # The CPU kernels' layers can divide a batch themselves, which saves the others' calls.
+        # That takes a network whose every layer has the images in their order, as ours have.
+        is_ours = type(network).__module__.startswith(__package__)
+        if (
+            not (is_ours and all(hasattr(norm, "groups") for norm in norms))
+            or len(images) % self.size
+        ):
+            return concatenate([self._run_group(norms, network, group) for group in groups])
+        try:
+            for norm in norms:
+                vars(norm)["groups"] = len(groups)
+            return self._run_group(norms, network, images)
+        finally:
+            for norm in norms:
+                del vars(norm)["groups"]
 
     def finish_step(self, network: nn.Module, mean_of_ranks: Callable[[Tensor], Tensor]) -> None:
-        buffers = _buffers(network)
+        buffers = _buffers(_norms(network))
         if not buffers:
             return
         if not self._changes:
@@ -44,13 +61,21 @@ class NormGroups:
             buffer.add_(change.view(buffer.shape).to(buffer.dtype))
         self._changes.clear()
 
-    def _run_group(self, network: nn.Module, images: Tensor) -> Any:
-        before = [buffer.clone() for buffer in _buffers(network)]
-        output = network(images)
-        if after := _buffers(network):
+    def _run_group(self, norms: list[nn.Module], forward: Forward, images: Tensor) -> Any:
+        before = [buffer.clone() for buffer in _buffers(norms)]
+        output = forward(images)
+        if after := _buffers(norms):
             self._changes.append(list(torch._foreach_sub(after, before)))
             torch._foreach_copy_(after, before)
         return output
+
+
+def in_groups(norm: nn.Module, forward: Forward, images: Tensor, count: int) -> Tensor:
+    """One call of one layer, in this many groups."""
+    groups = NormGroups(len(images) // count)
+    output = torch.cat([groups._run_group([norm], forward, own) for own in images.chunk(count)])
+    groups.finish_step(norm, lambda mean: mean)
+    return output
 
 
 class InGroups(nn.Module):
@@ -64,10 +89,15 @@ class InGroups(nn.Module):
         return self.groups.run(self.network, images)
 
 
-def _buffers(network: nn.Module) -> list[Tensor]:
+def _norms(network: nn.Module) -> list[nn.Module]:
+    return [module for module in network.modules() if isinstance(module, _NormBase)]
+
+
+def _buffers(norms: list[nn.Module]) -> list[Tensor]:
     # Through .data: putting them back must not count as a change to a tensor saved for backward.
-    norms = (module for module in network.modules() if isinstance(module, _NormBase))
-    return [buffer.data for norm in norms for buffer in norm.buffers(recurse=False)]
+    return [
+        buffer.data for norm in norms for buffer in norm._buffers.values() if buffer is not None
+    ]
 
 
 def _flat(tensors: list[Tensor]) -> Tensor:

@@ -100,6 +100,7 @@ CALLS = [
     (batch_norm, (*leaves(IMAGES, 8, 8), 1e-5, True, "relu")),
     (batch_norm, (*leaves(IMAGES), None, None, 1e-5, False, "silu")),
     (batch_norm, (*leaves(IMAGES, 8, 8), 1e-5, False, "relu", *leaves(IMAGES))),
+    (batch_norm, (*leaves(IMAGES, 8, 8), 1e-5, False, "relu", *leaves(IMAGES), IMAGES[0])),
     (normalize, (*plain(IMAGES, 8, 8), 1e-5, False, "relu", MOMENTS, *plain(IMAGES))),
     (normalize, (*plain(IMAGES, 8, 8), 1e-5, True, "relu", MOMENTS)),
     (batch_norm_backward, (*plain(IMAGES, 8, 8), 1e-5, True, "relu", MOMENTS, *plain(POOLED))),

@@ -6,7 +6,10 @@ from torch import nn
 
 from cifar_lab import Classifier
 from cifar_lab.errors import CifarLabError, Interrupted
+from cifar_lab.kernels.modules import use_winograd
+from cifar_lab.models.checkpointing import enable_checkpointing
 from cifar_lab.models.norm_groups import NormGroups
+from cifar_lab.models.resnet import CifarResNet
 from tests.helpers import largest_gap, plan_for, probe, resume, train, weights_of
 
 RESNET = (
@@ -88,3 +91,24 @@ def test_outside_a_trainer_the_running_statistics_still_move():
     model = Classifier(nn.BatchNorm1d(1, momentum=0.5), norm_batch=2)
     model(torch.full((4, 1), 2.0))
     assert model.network.running_mean == 1
+
+
+@pytest.mark.parametrize("checkpointing", [False, True])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=["kernels", "their fallback"])
+def test_one_pass_through_the_kernels_is_a_pass_for_each_group(dtype, checkpointing):
+    torch.manual_seed(0)
+    exact, images = CifarResNet(depth=8).double(), torch.randn(6, 3, 8, 8)
+    quick = copy.deepcopy(exact).to(dtype, memory_format=torch.channels_last)
+    use_winograd(quick)
+    if checkpointing:
+        enable_checkpointing(quick, images.to(dtype))
+    passes, results = [], []
+    for network, own in ((exact, images.double()), (quick, images.to(dtype))):
+        network.head.register_forward_hook(lambda *_: passes.append(True))
+        groups = NormGroups(2)
+        groups.run(network, own).sin().sum().backward()
+        groups.finish_step(network, lambda mean: mean)
+        tensors = (*(p.grad for p in network.parameters()), *network.buffers())
+        results.append([tensor.double() for tensor in tensors])
+    assert len(passes) == 3 + 1
+    torch.testing.assert_close(*results, atol=2e-3, rtol=1e-3)
