@@ -159,15 +159,24 @@ hogwild:
       trainer.share_optimizer_state=false,true hydra.sweep.dir=$folder > /dev/null
     python -m cifar_lab.report $folder
   output: |
-    test_accuracy in % on CIFAR-10: means over seeds, with 95% intervals from Student's t.
+    test_accuracy in % of hogwild on CIFAR-10: means over seeds, with 95% intervals
+    from Student's t.
 
-    trainer.share_optimizer_state  n  mean   deviation  interval        difference  its interval    verdict
-    false                          3  59.24  0.48       58.06 to 60.42  -           -               baseline
-    true                           3  53.81  1.06       51.18 to 56.44  -5.43       -6.98 to -3.87  lower (3 pairs)
+    trainer.share_optimizer_state  n  mean   deviation  interval        ensemble
+    false                          3  59.26  0.43       58.19 to 60.33  60.90
+    true                           3  54.28  0.89       52.07 to 56.49  55.60
 
-    trainer.share_optimizer_state  precision  total s  epoch s  images/s  speed-up  peak memory  activations
-    false                          32-true    14.8     12.7     3,552     1.00      1.93 GB      38.7 MB
-    true                           32-true    15.3     13.0     3,468     0.98      1.95 GB      38.7 MB
+    trainer.share_optimizer_state  difference  its interval    verdict   pairs
+    false                          -           -               baseline  -
+    true                           -4.98       -7.59 to -2.38  lower     3
+
+    trainer.share_optimizer_state  precision  parameters  FLOPs   total s  epoch s
+    false                          32-true    1.28 M      23.0 M  13.1     11.1
+    true                           32-true    1.28 M      23.0 M  13.9     12.0
+
+    trainer.share_optimizer_state  images/s  speed-up  peak memory  activations
+    false                          4,057     1.00      1.91 GB      38.7 MB
+    true                           3,774     0.93      1.89 GB      38.7 MB
   machine: 2 cores of Intel Xeon (AVX512)
 soak:
   command: |
@@ -185,8 +194,8 @@ focal:
     cd $folder
     python -m cifar_lab.train -m +experiment=fast90 loss._target_=null,focal.focal_loss seed=0,1,2 \
       hydra.sweep.dir=outputs/focal > /dev/null
-    python -m cifar_lab.report outputs/focal | head -5
-  note: The sweep took 15 minutes.
+    python -m cifar_lab.report outputs/focal | head -10
+  note: The sweep took 15 minutes. A report now prints these columns in two tables.
   output: |
     test_accuracy in % on CIFAR-10: means over seeds, with 95% intervals from Student's t.
 
@@ -212,16 +221,38 @@ norm_batch:
   machine: 2 cores of Intel Xeon (AVX512)
 overhead:
   command: python -m benchmarks.overhead
-  output: ''
+  output: |
+    | Measure | Seconds |
+    |---|---|
+    | To the first line of a sweep of 20 jobs | 0.7 |
+    | Added by the sweep to each job | 0.9 |
+    | `report --html` on 500 runs in 100 groups | 16.1 |
+    | `report --html` on 500 runs in 500 groups | 22.3 |
+  machine: 2 cores of Intel Xeon (AVX512)
 loading:
   command: python -m benchmarks.loading
-  output: ''
+  output: |
+    | 600,000 images as | Seconds | Pixels | Peak beside torch's own | Ratio |
+    |---|---|---|---|---|
+    | Python batches | 18 | 1.84 GB | 2.16 GB | 1.17 |
+    | The same in an archive | 24 | 1.84 GB | 2.16 GB | 1.17 |
+    | One .npz, channels first, with no split | 19 | 1.84 GB | 2.00 GB | 1.08 |
+  machine: 2 cores of Intel Xeon (AVX512)
 audit:
   command: python -m benchmarks.audit
-  output: ''
+  output: |
+    Of the first 100 suspects, 87 were changed.
+    Of all 787 suspects among 6,000 images, 178 were.
+  machine: 2 cores of Intel Xeon (AVX512)
 photos:
   command: python -m benchmarks.photos
-  output: ''
+  output: |
+    | Start | Held-out photos | The other images | Range over seeds |
+    |---|---|---|---|
+    | `init_from=RUN_DIR` | 81.1% | 76.7% | 76.0% to 77.1% |
+    | From scratch, the default network | 53.3% | 55.2% | 53.8% to 57.0% |
+    | From scratch, `+experiment=fast90` | 62.8% | 60.1% | 59.5% to 60.5% |
+  machine: 2 cores of Intel Xeon (AVX512)
 finetune:
   command: python -m cifar_lab.train +experiment=finetune data.subset=5000 data.val_size=0 | grep "^Test acc"
   output: |
@@ -235,3 +266,25 @@ vit:
     Epoch 3/3 | train 58.9%, loss 1.145 | val 59.8%, loss 1.122
     Test accuracy 59.65% on 10,000 images; data: CIFAR-10
   machine: 1 core of Intel Xeon (AVX512)
+suspects:
+  command: |
+    folder=$(mktemp -d)
+    python -m cifar_lab.train +experiment=fast90 trainer.threads=1 hydra.run.dir=$folder > /dev/null
+    python -m cifar_lab.audit $folder
+  output: |
+    116 suspects among 10,000 of the 10,000 test images, by 1 run.
+    The suggestions are model-labelled. Many suspects are merely hard, so look before you act.
+
+    index  given_label  suggested_label  score
+    2858   truck        automobile       0.9868
+    2438   deer         frog             0.985
+    9489   cat          frog             0.9843
+    5342   cat          frog             0.9839
+    2065   airplane     ship             0.9809
+    6246   deer         dog              0.979
+    6184   airplane     automobile       0.9789
+    9539   cat          frog             0.9788
+    4275   bird         dog              0.9787
+    6799   cat          dog              0.9787
+  machine: 1 core of Intel Xeon (AVX512)
+  note: The indices are those of the copy that was used, whose order is not that of the official files.

@@ -57,7 +57,7 @@ def audit(runs: Sequence[Run], dataset: Dataset, held_out: bool) -> Audit:
 def suspects(
     probabilities: NDArray[np.float64], labels: Rows
 ) -> tuple[Rows, Rows, NDArray[np.float64]]:
-    """Their rows, the suggested classes, and by how much those are likelier than the label.
+    """Their rows, the suggested classes, and the scores: 1 less the probability of the label.
 
     An image is a suspect if its likeliest class is not its label, and another class is as likely
     for it as for that class's own images on average.
@@ -66,10 +66,10 @@ def suspects(
     counts = np.bincount(labels, minlength=classes)
     thresholds = np.where(counts, np.bincount(labels, own, classes) / np.maximum(counts, 1), np.inf)
     confident = np.where(probabilities >= thresholds - 1e-9, probabilities, 0)
-    margins = probabilities.max(1) - own
-    rows = np.flatnonzero(confident.any(1) & (confident.argmax(1) != labels) & (margins > 0))
-    rows = rows[np.argsort(-margins[rows], kind="stable")]
-    return rows, probabilities[rows].argmax(1), margins[rows]
+    is_other = (confident.argmax(1) != labels) & (probabilities.max(1) > own)
+    rows = np.flatnonzero(confident.any(1) & is_other)
+    rows = rows[np.argsort(own[rows], kind="stable")]
+    return rows, probabilities[rows].argmax(1), 1 - own[rows]
 
 
 def _held_out(run: Run, dataset: Dataset) -> tuple[Rows, Rows, NDArray[np.float32]]:

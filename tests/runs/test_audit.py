@@ -21,7 +21,7 @@ def test_a_suspect_is_as_sure_of_another_class_as_that_classs_own_images_are():
     )
     rows, suggested, scores = suspects(probabilities, np.array([0, 0, 0, 0, 0, 1, 1]))
     assert (rows.tolist(), suggested.tolist()) == ([4, 3], [1, 1])  # class 1's threshold is 0.7
-    assert scores == pytest.approx([0.8, 0.5])
+    assert scores == pytest.approx([0.9, 0.75])
 
 
 @pytest.fixture(scope="module")
