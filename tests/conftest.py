@@ -3,6 +3,7 @@ import os
 os.environ["OMP_NUM_THREADS"] = "1"  # equal rounding everywhere, and a core for each test process
 os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
 os.environ["WANDB_ERROR_REPORTING"] = "false"
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each command would compile the package again
 
 from pathlib import Path
 

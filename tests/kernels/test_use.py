@@ -49,7 +49,7 @@ def test_auto_prefers_the_kernels_to_bf16_but_for_amx(
     monkeypatch, amx, compiler, overrides, precision
 ):
     monkeypatch.setenv("CC", compiler)
-    monkeypatch.setattr("cifar_lab.config.hardware.cpu_has_bf16", lambda: True)
+    monkeypatch.setattr("cifar_lab.config.accelerators.Accelerator.has_bf16", lambda *_: True)
     monkeypatch.setattr("cifar_lab.config.hardware.cpu_has_amx", lambda: amx)
     hardware = plan_for("trainer.precision=auto", *overrides).hardware
     assert (hardware.precision, hardware.winograd) == (precision, precision == "32-true")

@@ -28,7 +28,8 @@ def test_label_smoothing_is_torchs(tmp_path):
     still = ("optimizer.lr=1e-12", "data.augment.crop_padding=0", "data.augment.flip=none")
     done = train(tmp_path, *MLP, *everything, *still, "loss.label_smoothing=0.3")
     model = done.load_model()
-    images, labels = map(torch.from_numpy, vars(load_dataset(model.config.data).train).values())
+    split = load_dataset(model.config.data).train
+    images, labels = torch.from_numpy(split.images), torch.from_numpy(split.labels)
     expected = functional.cross_entropy(model(images), labels, label_smoothing=0.3)
     assert done.metrics["train/loss"][0] == pytest.approx(expected.item(), abs=1e-5)
 

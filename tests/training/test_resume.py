@@ -240,7 +240,7 @@ def test_saved_files_run_no_code_unasked(stopped, tmp_path):
     with pytest.raises(CifarLabError, match=r"tests.probes.Signal. If you trust the run"):
         resume(stopped)
     torch.save({"state_dict": MakesAFolder()}, tmp_path / "foreign.ckpt")
-    with pytest.raises(CifarLabError, match="more than tensors and plain types"):
+    with pytest.raises(CifarLabError, match=r"holds a pickled \w+\.mkdir"):
         train(tmp_path / "new", *MLP, f"init_from={tmp_path / 'foreign.ckpt'}")
     assert not (tmp_path / "made").exists()
     with pytest.raises(CifarLabError, match="could not be loaded safely"):
