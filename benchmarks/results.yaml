@@ -134,14 +134,14 @@ memory:
   output: |
     | Setting | Activations | Fewer by | Peak memory | Images/s | Steps | Test accuracy |
     |---|---|---|---|---|---|---|
-    | plain fp32 | 513.4 MB | 1.0x | 2,143 MB | 154.9 | 10 | 6.8% |
-    | checkpointing | 123.3 MB | 4.2x | 1,885 MB | 162.3 | 10 | 6.8% |
-    | 4 micro-batches | 128.4 MB | 4.0x | 1,516 MB | 191.2 | 10 | 16.2% |
-    | checkpointing, 4 micro-batches | 30.8 MB | 16.7x | 1,498 MB | 134.7 | 10 | 16.2% |
-    | plain fp32, `keep_memory=false` | 513.4 MB | 1.0x | 1,698 MB | 129.3 | 10 | 6.8% |
-    | checkpointing, `keep_memory=false` | 123.3 MB | 4.2x | 1,319 MB | 106.3 | 10 | 6.8% |
-    | bf16 | 333.0 MB | 1.5x | 1,557 MB | 97.1 | 10 | 10.4% |
-    | all three | 15.6 MB | 32.9x | 1,280 MB | 58.6 | 10 | 16.4% |
+    | plain fp32 | 513.3 MB | 1.0x | 2,053 MB | 232.2 | 10 | 6.8% |
+    | checkpointing | 123.3 MB | 4.2x | 2,042 MB | 207.7 | 10 | 6.8% |
+    | 4 micro-batches | 128.3 MB | 4.0x | 1,452 MB | 230.1 | 10 | 16.2% |
+    | checkpointing, 4 micro-batches | 30.8 MB | 16.7x | 1,566 MB | 165.5 | 10 | 16.2% |
+    | plain fp32, `keep_memory=false` | 513.3 MB | 1.0x | 1,689 MB | 174.4 | 10 | 6.8% |
+    | checkpointing, `keep_memory=false` | 123.3 MB | 4.2x | 1,315 MB | 133.5 | 10 | 6.8% |
+    | bf16 | 330.1 MB | 1.6x | 1,620 MB | 107.9 | 10 | 10.4% |
+    | all three | 15.6 MB | 32.9x | 1,249 MB | 70.3 | 10 | 16.4% |
   machine: 2 cores of Intel Xeon (AVX512)
 scaling:
   command: python -m benchmarks.scaling
