@@ -9,8 +9,7 @@ import argparse
 import tempfile
 
 from cifar_lab import console, sweep
-from cifar_lab.runs import Run, load_runs
-from cifar_lab.runs.suspects import audit
+from cifar_lab.runs import audit_labels, load_run, load_runs
 
 RECIPE = (
     "+experiment=fast90", "data.subset=6000", "data.label_noise=0.05", "data.folds=3",
@@ -24,9 +23,9 @@ def main() -> None:
     overrides = parser.parse_args().overrides
     with tempfile.TemporaryDirectory() as folder, console.muted():
         sweep(*RECIPE, *overrides, "sweep.jobs=2", f"hydra.sweep.dir={folder}")
-        runs = [Run(path) for path in load_runs(folder)["path"]]
-        found = audit(runs, runs[0].load_dataset(), held_out=True)
-    is_changed = found.given != found.split.labels[found.rows]
+        found = audit_labels(folder)
+        classes = load_run(load_runs(folder)["path"][0]).summary["data"]["classes"]
+    is_changed = found.table["given_label"].map(classes.index) != found.data.labels[found.rows]
     print(
         f"Of the first {len(is_changed[:100])} suspects, {is_changed[:100].sum()} were changed.\n"
         f"Of all {len(is_changed):,} suspects among {len(found.checked):,} images, "

@@ -20,6 +20,10 @@ def summary_of(*overrides: str, source: Path | None = None) -> dict[str, Any]:
         return json.loads(Path(folder, "summary.json").read_text())
 
 
+def speed_of(*overrides: str, source: Path | None = None) -> float:
+    return summary_of(*overrides, source=source)["images_per_second"]
+
+
 @contextmanager
 def unpacked(commit: str) -> Iterator[Path]:
     with tempfile.TemporaryDirectory() as folder:

@@ -21,8 +21,9 @@ import torch
 from benchmarks.fresh import CHECKOUT
 from cifar_lab import compose, console
 from cifar_lab.config.hardware import resolve_hardware
-from cifar_lab.config.schema import TrainerConfig
+from cifar_lab.config.schema.trainer import TrainerConfig
 from cifar_lab.errors import CifarLabError
+from cifar_lab.text import format_bytes, format_seconds
 from cifar_lab.training import run
 
 _SECONDS_FOR_TESTS = 330  # which leaves time for the rest within 8 minutes
@@ -68,7 +69,7 @@ def timed(experiment: str, steps: int, overrides: list[str]) -> tuple[str, float
         with tempfile.TemporaryDirectory() as folder, console.muted():
             done = run(config, folder)
             summary = done.summary if done else {}
-    speed, peak = summary["images_per_second"], console.format_bytes(summary["peak_memory_bytes"])
+    speed, peak = summary["images_per_second"], format_bytes(summary["peak_memory_bytes"])
     return f"| {experiment} | {summary['precision']} | {speed:,.0f} | {peak} |", speed
 
 
@@ -101,7 +102,7 @@ def main() -> None:
         heading = (
             f"# {hardware.device_name}: {'passed' if is_good else 'FAILED'}\n\n"
             f"Python {platform.python_version()}, torch {torch.__version__}, in "
-            f"{console.format_seconds(time.monotonic() - started)}.\n"
+            f"{format_seconds(time.monotonic() - started)}.\n"
         )
         options.report.parent.mkdir(parents=True, exist_ok=True)
         options.report.write_text(report := "\n".join([heading, *lines, ""]))

@@ -13,6 +13,7 @@ import time
 import torch
 from torch import Tensor, nn
 
+from benchmarks.rounds import ratio, take_turns
 from cifar_lab.config.accelerators import CPU
 from cifar_lab.config.compose import compose
 from cifar_lab.config.networks import build_network
@@ -39,7 +40,7 @@ def images_per_second(network: nn.Module, images: Tensor, bf16: bool) -> float:
     return len(images) / (time.perf_counter() - started)
 
 
-def measure(override: str, batch: int, rounds: int, bf16: bool) -> list[tuple[float, ...]]:
+def measure(override: str, batch: int, rounds: int, bf16: bool) -> list[list[float]]:
     """The rounds of the kernels, of torch in fp32 and perhaps of torch in bf16, in alternation."""
     model = compose(override).model
     plain = build_network(model.target, model.arguments, 10)
@@ -48,8 +49,8 @@ def measure(override: str, batch: int, rounds: int, bf16: bool) -> list[tuple[fl
     images = torch.randn(batch, 3, 32, 32).contiguous(memory_format=torch.channels_last)
     ways = [(fast, False), (plain, False), (plain, True)][: 2 + bf16]
     with keeping_freed_memory():
-        rows = [[images_per_second(n, images, half) for n, half in ways] for _ in range(rounds + 1)]
-    return list(zip(*rows[1:], strict=True))  # the first round warms up
+        speeds = take_turns(ways, lambda way: images_per_second(way[0], images, way[1]), rounds + 1)
+    return [values[1:] for values in speeds.values()]  # the first round warms up
 
 
 def main() -> None:
@@ -73,11 +74,10 @@ def main() -> None:
         ours, *others = measure(override, batch, options.rounds, bf16)
         cells = [f"`{name}`", str(batch), f"{statistics.median(ours):,.1f}"]
         for other in others:
-            ratios = [own / theirs for own, theirs in zip(ours, other, strict=True)]
-            ratio, spread = statistics.median(ratios), f"{min(ratios):.2f} to {max(ratios):.2f}"
-            cells += [f"{statistics.median(other):,.1f}", f"{ratio:.2f} ({spread})"]
+            cells += [f"{statistics.median(other):,.1f}", ratio(ours, other)]
         if bf16:
-            cells.append(f"`trainer.precision={32 if ratio > 1 else 'bf16'}`")
+            is_faster = statistics.median(ours) > statistics.median(others[-1])
+            cells.append(f"`trainer.precision={32 if is_faster else 'bf16'}`")
         print(f"| {' | '.join(cells)} |", flush=True)
 
 

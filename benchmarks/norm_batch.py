@@ -6,7 +6,8 @@ python -m benchmarks.norm_batch [--rounds N] [--steps N] [overrides ...]
 import argparse
 import statistics
 
-from benchmarks.fresh import summary_of
+from benchmarks.fresh import speed_of
+from benchmarks.rounds import ratio, take_turns
 
 BASE = (
     "model=resnet20", "optimizer=sgd", "trainer.precision=32", "data.val_size=0",
@@ -23,14 +24,12 @@ def main() -> None:
 
     def speed(group: str) -> float:
         settings = (f"model.norm_batch={group}", f"trainer.max_steps={options.steps}")
-        return summary_of(*BASE, *settings, *options.overrides)["images_per_second"]
+        return speed_of(*BASE, *settings, *options.overrides)
 
-    rounds = [(speed("null"), speed("64")) for _ in range(options.rounds)]
-    ratios = [grouped / plain for plain, grouped in rounds]
-    plain, grouped = map(statistics.median, zip(*rounds, strict=True))
+    plain, grouped = take_turns(("null", "64"), speed, options.rounds).values()
     print(
-        f"In groups of 64, resnet20 trains {grouped:,.0f} images/s against {plain:,.0f}: "
-        f"{statistics.median(ratios):.2f} as many ({min(ratios):.2f} to {max(ratios):.2f})."
+        f"In groups of 64, resnet20 trains {statistics.median(grouped):,.0f} images/s against "
+        f"{statistics.median(plain):,.0f}, a ratio of {ratio(grouped, plain)}."
     )
 
 

@@ -17,6 +17,7 @@ from PIL import Image
 from cifar_lab import compose, console, fit
 from cifar_lab.data.load import load_dataset
 from cifar_lab.inference.evaluation import evaluate
+from cifar_lab.runs import load_run
 
 CLASSES, EACH = (3, 5, 7), 100
 TUNING = ("data=folder", "data.batch_size=24", "trainer.max_epochs=10")
@@ -34,8 +35,8 @@ def write_photos(folder: Path, overrides: list[str]) -> None:
 def scores(folder: Path, *overrides: str) -> tuple[float, float]:
     """On the held-out photos, and on the other images."""
     with tempfile.TemporaryDirectory() as place:
-        done = fit(*TUNING, f"data.root={folder}/photos", *overrides, f"hydra.run.dir={place}")
-        assert done is not None
+        fit(*TUNING, f"data.root={folder}/photos", *overrides, f"hydra.run.dir={place}")
+        done = load_run(place)
         others = evaluate(done.load_model(), str(folder / "others"), "none")
         return done.summary["test_accuracy"], float(others.correct.mean())
 

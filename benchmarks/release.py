@@ -8,10 +8,11 @@ is reversed every round, and a ratio is the median of the rounds' ratios.
 
 import argparse
 import statistics
+from collections.abc import Sequence
 from pathlib import Path
 
-from benchmarks.fresh import CHECKOUT, summary_of, unpacked
-from benchmarks.speed import ratio
+from benchmarks.fresh import CHECKOUT, speed_of, unpacked
+from benchmarks.rounds import ratio, take_turns
 
 # Each is cut to some seconds of training, with its schedule and its resolutions squeezed to fit.
 RECIPES = {
@@ -21,6 +22,12 @@ RECIPES = {
     "wrn": ("model=wrn", "data.batch_size=16", "trainer.max_steps=6"),
 }
 UNSCORED = ("trainer.limit_val_batches=0", "trainer.limit_test_batches=0")
+
+
+def measure(sources: Sequence[Path], overrides: Sequence[str], rounds: int) -> list[list[float]]:
+    for source in sources:  # builds the kernels, for every resolution
+        speed_of(*overrides, "trainer.max_steps=6", source=source)
+    return [*take_turns(sources, lambda at: speed_of(*overrides, source=at), rounds).values()]
 
 
 def main() -> None:
@@ -34,15 +41,7 @@ def main() -> None:
     with unpacked(options.commit) as earlier:
         for recipe in options.recipes:
             overrides = (*RECIPES[recipe], *UNSCORED, *options.overrides)
-            speeds: dict[Path, list[float]] = {earlier: [], CHECKOUT: []}
-            for source in speeds:  # builds the kernels, for every resolution
-                summary_of(*overrides, "trainer.max_steps=6", source=source)
-            for number in range(options.rounds):
-                for source in list(speeds)[:: -1 if number % 2 else 1]:
-                    speeds[source].append(
-                        summary_of(*overrides, source=source)["images_per_second"]
-                    )
-            then, now = speeds.values()
+            then, now = measure((earlier, CHECKOUT), overrides, options.rounds)
             medians = " | ".join(f"{statistics.median(values):,.1f}" for values in (then, now))
             print(f"| `{recipe}` | {medians} | {ratio(now, then)} |", flush=True)
 

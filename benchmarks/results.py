@@ -15,8 +15,8 @@ from pathlib import Path
 import yaml
 
 from cifar_lab.config.hardware import resolve_hardware
-from cifar_lab.config.schema import TrainerConfig
-from cifar_lab.console import plural
+from cifar_lab.config.schema.trainer import TrainerConfig
+from cifar_lab.text import plural
 
 FILE = Path(__file__).with_name("results.yaml")
 Results = dict[str, dict[str, str]]

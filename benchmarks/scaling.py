@@ -6,8 +6,8 @@ python -m benchmarks.scaling [--rounds N] [--steps N] [overrides ...]
 import argparse
 import statistics
 
-from benchmarks.fresh import summary_of
-from benchmarks.speed import ratio
+from benchmarks.fresh import speed_of
+from benchmarks.rounds import ratio, take_turns
 
 BASE = (
     "model=layer10_cnn", "data.val_size=0", "trainer.limit_test_batches=0",
@@ -27,12 +27,10 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=16)
     parser.add_argument("overrides", nargs="*")
     options = parser.parse_args()
-    rates: dict[str, list[float]] = {name: [] for name in CONTENDERS}
-    for number in range(options.rounds):
-        for name in list(CONTENDERS)[:: -1 if number % 2 else 1]:
-            steps = f"trainer.max_steps={options.steps}"
-            summary = summary_of(*BASE, *CONTENDERS[name], steps, *options.overrides)
-            rates[name].append(summary["images_per_second"])
+    last = (f"trainer.max_steps={options.steps}", *options.overrides)
+    rates = take_turns(
+        CONTENDERS, lambda name: speed_of(*BASE, *CONTENDERS[name], *last), options.rounds
+    )
     print("| Processes | Images/s | To one process |\n|---|---|---|")
     for name, values in rates.items():
         relative = ratio(values, rates["one process, 2 threads"])

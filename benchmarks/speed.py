@@ -10,7 +10,7 @@ import argparse
 import statistics
 import tempfile
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
 from functools import cache
@@ -24,6 +24,7 @@ from torch.nn import functional
 from torch.utils.data import DataLoader, Dataset, RandomSampler
 from torchvision import transforms
 
+from benchmarks.rounds import ratio, take_turns
 from cifar_lab import console
 from cifar_lab.config import Config
 from cifar_lab.config.compose import compose
@@ -170,25 +171,17 @@ def ours(workload: Workload) -> float:
         return load_run(folder).summary["images_per_second"]
 
 
-def take_turns(workload: Workload, rounds: int) -> dict[str, list[float]]:
-    contenders: list[Callable[[Workload], float]] = [stock, ours, bare]
-    speeds: dict[str, list[float]] = {contender.__name__: [] for contender in contenders}
+def measure(workload: Workload, rounds: int) -> dict[str, list[float]]:
+    contenders = {"stock": stock, "ours": ours, "bare": bare}
     with ExitStack() as stack:
-        homes = {
-            contender: stack.enter_context(ProcessPoolExecutor(1, get_context("spawn")))
-            for contender in contenders
-        }
-        for number in range(rounds + 1):
-            for contender in contenders[:: -1 if number % 2 else 1]:
-                speed = homes[contender].submit(contender, workload).result()
-                if number:  # the first round warms up
-                    speeds[contender.__name__].append(speed)
-    return speeds
-
-
-def ratio(numerators: list[float], denominators: list[float]) -> str:
-    ratios = [a / b for a, b in zip(numerators, denominators, strict=True)]
-    return f"{statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
+        spawn = get_context("spawn")
+        homes = {name: stack.enter_context(ProcessPoolExecutor(1, spawn)) for name in contenders}
+        speeds = take_turns(
+            contenders,
+            lambda name: homes[name].submit(contenders[name], workload).result(),
+            rounds + 1,
+        )
+    return {name: values[1:] for name, values in speeds.items()}  # the first round warms up
 
 
 def main() -> None:
@@ -203,7 +196,7 @@ def main() -> None:
     print("|---|---|---|---|---|---|---|---|")
     for model in options.models:
         workload = WORKLOADS[model]._replace(overrides=tuple(options.overrides))
-        speeds, batch = take_turns(workload, options.rounds or workload.rounds), workload.batch
+        speeds, batch = measure(workload, options.rounds or workload.rounds), workload.batch
         medians = " | ".join(f"{statistics.median(values):,.1f}" for values in speeds.values())
         ratios = " | ".join(ratio(speeds["ours"], speeds[rival]) for rival in ("stock", "bare"))
         print(f"| `{model}` | {batch} | {len(speeds['ours'])} | {medians} | {ratios} |", flush=True)

@@ -7,6 +7,12 @@ import sys
 from collections.abc import Iterable
 from importlib import metadata
 
+MEMORY_ADVICE = (
+    "These use less: trainer.accumulate_grad_batches (try doubling it), "
+    "model.gradient_checkpointing=true, trainer.precision=bf16, a smaller evaluation.batch_size, "
+    "and on a CPU trainer.keep_memory=false."
+)
+
 
 class CifarLabError(Exception):
     """A failure whose message names the cause and the remedy, and needs no traceback."""

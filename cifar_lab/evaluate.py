@@ -1,13 +1,13 @@
 """Score a trained model: accuracy, loss, calibration, and accuracy by class."""
 
 import argparse
-from pathlib import Path
 from typing import get_args
 
 from cifar_lab import console
 from cifar_lab.config.schema import Views
-from cifar_lab.files import user_path, writing_csv
+from cifar_lab.files import user_path, write_csv
 from cifar_lab.inference.options import load_models, model_parser
+from cifar_lab.runs import average_predictions
 
 
 def main() -> None:
@@ -17,22 +17,19 @@ def main() -> None:
     add("--data", metavar="PATH", help="any labelled images, or CIFAR-10-C; default: the run's")
     add("--tta", choices=get_args(Views), help="test-time augmentation; default: the run's")
     add("--whole", action="store_true", help="ignore the run's trainer.limit_test_batches")
-    add("--csv", type=Path, metavar="FILE", help="also write the figures here")
+    add("--csv", type=user_path, metavar="FILE", help="also write the figures here")
     options = parser.parse_intermixed_args()
     with console.short_errors():
         text, rows = _figures(options)
         console.answer(text)
         if options.csv:
-            with writing_csv(options.csv) as write_row:
-                for row in rows:
-                    write_row(row)
+            write_csv(options.csv, rows)
 
 
 def _figures(options: argparse.Namespace) -> tuple[str, list[list[object]]]:
-    from cifar_lab.inference import corruptions, evaluation
-    from cifar_lab.runs import average_predictions
-
     models = load_models([options.run, *options.more], options)
+    from cifar_lab.inference import corruptions, evaluation
+
     if options.data and (found := corruptions.find_corruptions(user_path(options.data))):
         scores = corruptions.score_corruptions(models, *found, options.tta or "none")
         return corruptions.corruption_text(scores), corruptions.corruption_rows(scores)
@@ -41,7 +38,8 @@ def _figures(options: argparse.Namespace) -> tuple[str, list[list[object]]]:
     members = [evaluation.evaluate(model, *arguments) for model in models]
     result = average_predictions(members) if options.more else members[0]
     text = evaluation.evaluation_text(result, metrics)
-    text = f"The mean probabilities of {len(models)} runs score:\n" * bool(options.more) + text
+    if options.more:
+        text = f"The mean probabilities of {len(models)} runs score:\n{text}"
     return text, evaluation.evaluation_rows(result, metrics)
 
 

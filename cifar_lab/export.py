@@ -1,17 +1,15 @@
 """Write a trained model as ONNX, with its preprocessing inside and a free batch size."""
 
-from pathlib import Path
-
 from cifar_lab import console
 from cifar_lab.errors import CifarLabError
 from cifar_lab.files import user_path
-from cifar_lab.inference.options import model_parser
+from cifar_lab.inference.options import load_models, model_parser
 
 
 def main() -> None:
     parser = model_parser("export", __doc__)
     parser.add_argument(
-        "--output", type=Path, metavar="FILE", help="default: model.onnx in or beside RUN"
+        "--output", type=user_path, metavar="FILE", help="default: model.onnx in or beside RUN"
     )
     options = parser.parse_args()
     source = user_path(options.run)
@@ -19,10 +17,9 @@ def main() -> None:
     with console.short_errors():
         if options.output is None and path.exists():
             raise CifarLabError(f"{path} exists. Name it with --output to replace it.")
+        (model,) = load_models([source], options)
         from cifar_lab.inference.onnx import export_onnx
-        from cifar_lab.runs.model import load_model
 
-        model = load_model(source, options.weights, options.trust_code)
         gap, side = export_onnx(model, path), model.image_size
         console.say(
             f"Wrote {path}; in onnxruntime its logits are within {gap:.1e} of the model's.\n"

@@ -1,5 +1,6 @@
-"""Writes that either happen whole or fail loudly."""
+"""Files: writes that happen whole or not at all, and failures as messages."""
 
+import codecs
 import csv
 import os
 import shutil
@@ -23,6 +24,16 @@ def cache_folder() -> Path:
 
 
 @contextmanager
+def reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise CifarLabError(
+            f"Cannot read {path}: {error.strerror or error}. Check the path and its permissions."
+        ) from error
+
+
+@contextmanager
 def writing(path: Path) -> Iterator[None]:
     """Turn a full disk or a forbidden folder into a message."""
     try:
@@ -42,6 +53,11 @@ def write_atomically(path: Path, content: bytes | memoryview, backup: Path | Non
 @contextmanager
 def writing_atomically(path: Path, backup: Path | None = None) -> Iterator[BinaryIO]:
     """Replace `path` in one step, optionally keeping what it held as `backup`."""
+    with writing(path):
+        if path.is_fifo() or path.parent == Path("/dev"):  # such as /dev/stdout, which must stay
+            with path.open("wb") as file:
+                yield file
+            return
     staged = _staging_name(path)
     try:
         with writing(path):
@@ -62,19 +78,15 @@ def writing_atomically(path: Path, backup: Path | None = None) -> Iterator[Binar
 @contextmanager
 def writing_csv(path: Path) -> Iterator[Callable[[Iterable[object]], None]]:
     """Give a function that writes a row. The file appears, whole, at the end of the block."""
-    staged = _staging_name(path)
-    try:
-        with (
-            writing(path),
-            staged.open("w", encoding="utf-8", errors="replace", newline="") as file,
-        ):
-            writer = csv.writer(file)
-            yield lambda row: writer.writerow(map(as_cell, row))
-        with writing(path):
-            staged.replace(path)
-    finally:
-        with suppress(OSError):
-            staged.unlink()
+    with writing_atomically(path) as file:
+        writer = csv.writer(codecs.getwriter("utf-8")(file, "backslashreplace"))
+        yield lambda row: writer.writerow(map(as_cell, row))
+
+
+def write_csv(path: Path, rows: Iterable[Iterable[object]]) -> None:
+    with writing_csv(path) as write_row:
+        for row in rows:
+            write_row(row)
 
 
 def as_cell(cell: Any) -> Any:

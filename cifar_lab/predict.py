@@ -12,32 +12,38 @@ import numpy as np
 from cifar_lab import console
 from cifar_lab.config.schema import Views
 from cifar_lab.errors import CifarLabError
-from cifar_lab.files import writing_atomically, writing_csv
+from cifar_lab.files import user_path, writing_atomically, writing_csv
 from cifar_lab.inference.options import load_models, model_parser
 from cifar_lab.runs.directory import CHECKPOINTS
+from cifar_lab.text import plural
 
 
 def main() -> None:
     parser = model_parser("predict", __doc__)
     add = parser.add_argument
     paths = "further runs for an ensemble, and then images, or folders to search"
-    add("paths", nargs="+", type=Path, metavar="PATH", help=paths)
-    add("--csv", type=Path, metavar="FILE", help="write the table here, in place of printing it")
+    add("paths", nargs="+", type=user_path, metavar="PATH", help=paths)
+    add(
+        "--csv",
+        type=user_path,
+        metavar="FILE",
+        help="write the table here, in place of printing it",
+    )
     add("--top", type=int, default=1, metavar="K", help="give the K likeliest classes")
     add("--tta", choices=get_args(Views), default="none", help="test-time augmentation")
-    add("--features", type=Path, metavar="FILE", help="write those before the head, as .npz")
+    add("--features", type=user_path, metavar="FILE", help="write those before the head, as .npz")
     options = parser.parse_args()
     with console.short_errors():
         _predict(options)
 
 
 def _predict(options: argparse.Namespace) -> None:
-    from cifar_lab.inference.labelling import label_files
-
     more = list(itertools.takewhile(_is_run, options.paths[:-1]))
     if more and options.features:
         raise CifarLabError("The features of different runs do not match. Give --features one run.")
     models = load_models([options.run, *more], options)
+    from cifar_lab.inference.labelling import label_files
+
     if not 1 <= options.top <= (classes := len(models[0].classes)):
         raise CifarLabError(f"--top must be from 1 to {classes}, the model's classes.")
     failures = 0
@@ -60,7 +66,7 @@ def _predict(options: argparse.Namespace) -> None:
             paths, rows = zip(*features, strict=True)
             np.savez(file, paths=paths, features=rows)
     if failures:
-        raise CifarLabError(f"{console.plural(failures, 'path')} could not be labelled.")
+        raise CifarLabError(f"{plural(failures, 'path')} could not be labelled.")
 
 
 def _is_run(path: Path) -> bool:

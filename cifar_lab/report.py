@@ -5,17 +5,14 @@ import argparse
 from cifar_lab import console
 from cifar_lab.files import user_path
 from cifar_lab.runs import compare, load_runs
-from cifar_lab.runs.report import (
-    as_text,
-    write_csv,
-    write_figures,
-    write_html,
-    write_latex,
-    write_markdown,
-)
+from cifar_lab.runs.reports.figures import write_figures
+from cifar_lab.runs.reports.page import write_html
+from cifar_lab.runs.reports.paper import write_latex, write_markdown
+from cifar_lab.runs.reports.spreadsheet import write_spreadsheet
+from cifar_lab.runs.reports.terminal import as_text
 
 _OUTPUTS = {
-    "csv": (write_csv, "FILE", "write every column, unrounded"),
+    "csv": (write_spreadsheet, "FILE", "write every column, unrounded"),
     "latex": (write_latex, "FILE", "write a table for a paper"),
     "markdown": (write_markdown, "FILE", "write the same table in Markdown"),
     "html": (write_html, "FILE", "write one page with the tables, plots and error analysis"),
@@ -27,11 +24,7 @@ def main() -> None:
     parser = argparse.ArgumentParser("python -m cifar_lab.report", description=__doc__)
     add = parser.add_argument
     add("paths", nargs="+", metavar="PATH", help="a run, or a folder with runs at any depth")
-    add(
-        "--metric",
-        default="test_accuracy",
-        help="a summary's figure or a column; default: %(default)s",
-    )
+    add("--metric", default="test_accuracy", help="a figure or a column; default: %(default)s")
     add("--baseline", metavar="'KEY=VALUE ...'", help="such as name=fast90; default: the first")
     for flag, (_, metavar, meaning) in _OUTPUTS.items():
         add(f"--{flag}", type=user_path, metavar=metavar, help=meaning)

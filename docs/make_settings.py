@@ -15,7 +15,7 @@ from cifar_lab.config.settings import (
 
 INTRODUCTION = """# Settings
 
-<!-- Made by `make docs` from cifar_lab/config/schema.py and conf/. -->
+<!-- Made by `make docs` from cifar_lab/config/schema/ and conf/. -->
 
 Set anything as `key=value`; no setting needs a `+`. A choice such as `model=wrn` loads a file of
 `conf/`, which may change the defaults below. `--cfg job` prints the result, and `dry_run=true` the

@@ -5,10 +5,12 @@ os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
 os.environ["WANDB_ERROR_REPORTING"] = "false"
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each command would compile the package again
 
+import gc
 from pathlib import Path
 
 import pytest
 
+gc.set_threshold(50_000)  # at the default, collecting takes about a tenth of the tests' time
 ACCELERATOR = os.environ.get("CIFAR_LAB_TEST_ACCELERATOR", "cuda")
 
 

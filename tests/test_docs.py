@@ -30,7 +30,7 @@ def test_the_documented_commands_compose(tmp_path):
     (tmp_path / "experiment").mkdir()
     (tmp_path / "experiment" / "phases.yaml").write_text(
         "seed: 0"
-    )  # test_pages.py runs the real one
+    )  # test_pages.py has the real one
     loader, saved_run = ConfigLoader(tmp_path), str(ROOT / "tests" / "fixtures" / "run_v1")
     for command in COMMANDS:
         words = shlex.split(command.replace("RUN_DIR", saved_run))
@@ -44,6 +44,11 @@ def test_the_documented_commands_compose(tmp_path):
 
 @pytest.mark.parametrize("path", PAGES, ids=lambda path: path.name)
 def test_links_lead_somewhere(path):
-    targets = re.findall(r"\]\((?!https?:)([^)#]+)", path.read_text())
-    assert [target for target in targets if not (path.parent / target).exists()] == []
+    for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)", path.read_text()):
+        file = path.parent / (target or path.name)
+        assert file.exists()
+        headings = re.findall(r"^#+ (.*)", file.read_text().lower(), re.MULTILINE) if anchor else []
+        assert not anchor or anchor in [
+            re.sub(r"[^\w -]", "", h).replace(" ", "-") for h in headings
+        ]
     assert path == PAGES[0] or f"docs/{path.name}" in PAGES[0].read_text()

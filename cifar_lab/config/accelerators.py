@@ -11,7 +11,7 @@ import psutil
 import torch
 
 from cifar_lab.config.cuda_driver import gpu_count, gpu_problem
-from cifar_lab.config.schema import TrainerConfig
+from cifar_lab.config.schema.trainer import TrainerConfig
 
 
 class Accelerator:

@@ -14,8 +14,8 @@ from hydra.errors import InstantiationException
 from hydra.utils import instantiate
 from omegaconf import OmegaConf
 
-from cifar_lab.config.fields import Component
 from cifar_lab.config.schema import CLASSIFIER, Config
+from cifar_lab.config.schema.fields import Component
 from cifar_lab.config.settings import spell
 from cifar_lab.config.targets import Target, explaining
 from cifar_lab.config.trust import is_ours
@@ -23,6 +23,7 @@ from cifar_lab.errors import CifarLabError
 
 _RESERVED = ("_target_", "_partial_", "_recursive_", "_convert_", "_args_")
 _FILLED_BY_US = ("num_classes", "network", "params", "optimizer", "total_steps")
+_NOT_TYPES = {"class", "torch", "typing", "Optional", "None"}
 Node = Mapping[str, Any]
 _NOTHING: Node = {}
 
@@ -167,20 +168,14 @@ def _call(
         return partial(target.callee, *args, **kwargs)
     target.check_complete(kwargs, len(args))
     typed = ", ".join(f"{target.setting}.{name}={_shown(node[name])}" for name in given)
-    what = f"Cannot build {target.setting}._target_={target.path}" + f" with {typed}" * bool(typed)
-    with explaining(what, "Check its arguments.", given):
+    what = f"Cannot build {target.setting}._target_={target.path}"
+    with explaining(f"{what} with {typed}" if typed else what, "Check its arguments.", given):
         return target.callee(*args, **kwargs)
 
 
 def _as_annotated(value: Any, annotation: object) -> Any:
     """YAML has no tensors, so a list of numbers stands for one, as for a loss's class weights."""
-    words = set(re.findall(r"\w+", str(annotation))) - {
-        "class",
-        "torch",
-        "typing",
-        "Optional",
-        "None",
-    }
+    words = set(re.findall(r"\w+", str(annotation))) - _NOT_TYPES
     is_numbers = isinstance(value, list) and all(isinstance(item, int | float) for item in value)
     if is_numbers and words == {"Tensor"}:
         import torch

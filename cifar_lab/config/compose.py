@@ -104,10 +104,8 @@ class ConfigLoader:
         for folder in (self.config_dir, self.config_path):
             if folder is not None and not folder.is_dir():
                 raise CifarLabError(f"There is no config folder {folder}. Check the path.")
-        kinds, singletons = (
-            (GlobalHydra, HydraConfig, JobRuntime, VersionBase),
-            Singleton._instances,
-        )
+        kinds = (GlobalHydra, HydraConfig, JobRuntime, VersionBase)
+        singletons = Singleton._instances
         callers: dict[type, Any] = {
             kind: singletons.pop(kind) for kind in kinds if kind in singletons
         }
@@ -240,9 +238,8 @@ def _idle_hydra_settings(layers: Sequence[Layer], overrides: Sequence[str]) -> I
     in_files = [key for layer in layers for key in flatten(layer.section("hydra"), "hydra.")]
     typed = [key for key in map(key_of, overrides) if key.startswith(("hydra.", "hydra/"))]
     idle = [key for key in (*in_files, *typed) if not is_under(key, *_HONOURED_HYDRA_KEYS)]
-    for key in dict.fromkeys(
-        "hydra.callbacks" if is_under(k, "hydra.callbacks") else k for k in idle
-    ):
+    idle = ["hydra.callbacks" if is_under(key, "hydra.callbacks") else key for key in idle]
+    for key in dict.fromkeys(idle):
         yield f"{key} has no effect: cifar_lab keeps its own directories, logs and sweeper."
 
 

@@ -11,10 +11,10 @@ import psutil
 import torch
 
 from cifar_lab.config.accelerators import CPU, CUDA, MPS, Accelerator, cpu_has_amx
-from cifar_lab.config.schema import TrainerConfig
-from cifar_lab.console import plural
+from cifar_lab.config.schema.trainer import TrainerConfig
 from cifar_lab.errors import CifarLabError
 from cifar_lab.kernels.library import has_compiler, suits_this_cpu
+from cifar_lab.text import plural
 
 _FULL_SPELLING = {"32": "32-true", "64": "64-true", "16": "16-mixed", "bf16": "bf16-mixed"}
 _DTYPES = {"32": torch.float32, "64": torch.float64, "bf16": torch.bfloat16, "16": torch.float16}

@@ -6,13 +6,16 @@ arguments, and `+experiment=fast90 model=resnet20` speednet's widths.
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from functools import cache
 from typing import Any
 
 import yaml
 
 from cifar_lab.config.choices import CONF_DIR
 from cifar_lab.config.layers import COMMAND_LINE, SCHEMA, Layer
-from cifar_lab.config.schema import Config, DataConfig, LearningRates
+from cifar_lab.config.schema import Config
+from cifar_lab.config.schema.data import DataConfig
+from cifar_lab.config.schema.optim import LearningRates
 from cifar_lab.config.targets import Target
 from cifar_lab.errors import CifarLabError
 
@@ -106,18 +109,22 @@ def _without_rival_target(
             for name in layer.section(key).keys() - shared.keys():
                 others = [x.section(key) for x in layers if x is not layer]
                 values = [other[name] for other in others if name in other]
-                section.update({name: values[-1]}) if values else section.pop(name, None)
+                if values:
+                    section[name] = values[-1]
+                else:
+                    section.pop(name, None)
             layer = Layer(layer.name, {key: shared})
         kept.append(layer)
     return kept
 
 
-def _stock_keys(key: str) -> set[str]:
+@cache
+def _stock_keys(key: str) -> frozenset[str]:
     """The settings that any built-in choice of a group has."""
     keys = set(type(getattr(Config(), key)).model_fields)
     for file in (CONF_DIR / key).glob("*.yaml"):
         keys |= yaml.safe_load(file.read_bytes()).keys()
-    return keys - {"_target_"}
+    return frozenset(keys - {"_target_"})
 
 
 def _takes_over(key: str, path: object, name: str, layer: Layer) -> bool:

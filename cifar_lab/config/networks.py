@@ -12,11 +12,12 @@ from torch.nn.parameter import is_lazy
 
 from cifar_lab.config.build import build
 from cifar_lab.config.host_memory import host_memory
-from cifar_lab.config.schema import SIDE
+from cifar_lab.config.schema.data import SIDE
 from cifar_lab.config.targets import Target, explaining
 from cifar_lab.config.trust import TIMM, is_ours
-from cifar_lab.console import format_bytes
 from cifar_lab.errors import CifarLabError
+from cifar_lab.models.surgery import evaluating
+from cifar_lab.text import format_bytes
 
 MAX_PARAMETERS, MAX_TENSORS = 1_000_000_000, 20_000
 _QUICK_TO_BUILD = 50_000_000
@@ -85,12 +86,9 @@ class _SizeLimit:
 
 
 def _settle_lazy_layers(network: nn.Module, target: str, side: int) -> None:
-    modes = {module: module.training for module in network.modules()}
     what = f"{target} cannot take images of {side} px"
-    with torch.no_grad(), explaining(what, "Set data.image_size to the size that it needs."):
-        network.eval()(torch.zeros(2, 3, side, side))
-    for module, mode in modes.items():
-        module.training = mode
+    with evaluating(network), explaining(what, "Set data.image_size to the size that it needs."):
+        network(torch.zeros(2, 3, side, side))
 
 
 def _check_type(name: str, value: Any, annotation: Any) -> None:

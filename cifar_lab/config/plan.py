@@ -4,7 +4,9 @@ import math
 from dataclasses import dataclass
 
 from cifar_lab.config.hardware import Hardware
-from cifar_lab.config.schema import Config, DataConfig, OptimizerConfig
+from cifar_lab.config.schema import Config
+from cifar_lab.config.schema.data import DataConfig
+from cifar_lab.config.schema.optim import OptimizerConfig
 from cifar_lab.errors import CifarLabError
 
 

@@ -7,8 +7,8 @@ from typing import Annotated, Any, Literal, get_args, get_origin
 from pydantic import BaseModel, ValidationError
 from pydantic.fields import FieldInfo
 
-from cifar_lab.config.fields import UNION_TAGS, Component
 from cifar_lab.config.schema import Config
+from cifar_lab.config.schema.fields import UNION_TAGS, Component
 from cifar_lab.errors import CifarLabError, did_you_mean
 
 # These say what to do with a run, not what the run is, so they are not saved with it.

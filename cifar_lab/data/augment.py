@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from cifar_lab.config.schema import DataConfig
+from cifar_lab.config.schema.data import DataConfig
 from cifar_lab.data import transforms
 from cifar_lab.data.batch import Batch
 from cifar_lab.data.dataset import Dataset

@@ -9,10 +9,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cifar_lab.config.host_memory import host_memory
-from cifar_lab.console import format_bytes
 from cifar_lab.data.ordering import content_order, reorder_in_place
 from cifar_lab.data.strata import stratified
 from cifar_lab.errors import CifarLabError
+from cifar_lab.text import format_bytes
 
 MAX_BYTES = 32_000_000_000
 MAX_CLASSES = 10_000

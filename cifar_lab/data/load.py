@@ -5,18 +5,18 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from cifar_lab.config.schema import SIDE, DataConfig, OwnDataConfig
+from cifar_lab.config.schema.data import SIDE, DataConfig, OwnDataConfig
 from cifar_lab.config.trust import require_own_code
 from cifar_lab.console import notice
 from cifar_lab.data.dataset import Contents, Dataset, family_of, make_dataset
 from cifar_lab.data.readers.archives import archive_source
 from cifar_lab.data.readers.download import download
-from cifar_lab.data.readers.names import entries, reading
+from cifar_lab.data.readers.names import entries
 from cifar_lab.data.readers.source import Options, Source
 from cifar_lab.data.readers.sources import choose_source, find_sources
 from cifar_lab.data.shapes import generate_shapes
 from cifar_lab.errors import CifarLabError
-from cifar_lab.files import cache_folder, user_path
+from cifar_lab.files import cache_folder, reading, user_path
 
 _TITLES = {"cifar10": "CIFAR-10", "cifar100": "CIFAR-100"}
 _FILE_ENDINGS = (".gz", ".tgz", ".tar", ".zip", ".parquet", ".arrow", ".npz", ".npy", ".csv")

@@ -7,7 +7,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from cifar_lab.config.schema import DataConfig
+from cifar_lab.config.schema.data import DataConfig
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from cifar_lab.config.schema import DataConfig
+from cifar_lab.config.schema.data import DataConfig
 from cifar_lab.data.dataset import Dataset
 from cifar_lab.data.readers.lists import read_indices, read_new_labels
 from cifar_lab.data.strata import fold_numbers, rank_in_class, stratified
@@ -82,7 +82,8 @@ def select(config: DataConfig, dataset: Dataset) -> Selection:
         notes.append(f"{(noisy != labels)[train].sum():,} training labels are changed at random")
     seen = noisy.copy()
     seen[val] = labels[val]
-    notes += [f"split seed {config.split_seed}"] * bool(config.split_seed)
+    if config.split_seed:
+        notes.append(f"split seed {config.split_seed}")
     return Selection(np.sort(train), np.sort(val), seen, noisy, tuple(notes))
 
 
@@ -100,10 +101,10 @@ def _subset(subset: float | str, dataset: Dataset, labels: Rows, rows: Rows) -> 
     rows = rows[np.isin(dataset.train.index[rows], listed)]
     if not len(rows):
         raise CifarLabError(f"{subset} lists no training image. Check the file.")
-    others = f" ({len(listed) - len(rows):,} more are test images or unreadable)"
-    return rows, f"the {len(rows):,} images that {subset} lists" + others * (
-        len(rows) < len(listed)
-    )
+    note = f"the {len(rows):,} images that {subset} lists"
+    if others := len(listed) - len(rows):
+        note += f" ({others:,} more are test images or unreadable)"
+    return rows, note
 
 
 def _long_tail(rows: Rows, labels: Rows, classes: int, ratio: float) -> Rows:

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from cifar_lab.config.schema import SIDE
+from cifar_lab.config.schema.data import SIDE
 from cifar_lab.data.dataset import Contents, Split
 
 # Each takes the distance across, the signed distance down, and the radius.

@@ -16,6 +16,7 @@ from cifar_lab.inference.scoring import Scorer
 from cifar_lab.runs import average_predictions
 from cifar_lab.runs.model import TrainedModel
 from cifar_lab.runs.predictions import Predictions
+from cifar_lab.text import format_table
 
 SEVERITIES = 5
 _STANDARD = (
@@ -50,8 +51,7 @@ def score_corruptions(
         console.say(f"{introduction(scorer)}, with --tta {views}, on {labels.parent}")
     for file in files:
         found = average_predictions(_predictions(scorer, file, labels) for scorer in scorers)
-        logits = found.logits if found.logits_tta is None else found.logits_tta
-        correct = logits.argmax(1) == found.labels
+        correct = found.best_logits.argmax(1) == found.labels
         scores[plain_name(file.stem)] = correct.reshape(SEVERITIES, -1).mean(1).tolist()
     return scores
 
@@ -73,7 +73,7 @@ def corruption_rows(scores: Scores) -> list[list[object]]:
 def corruption_text(scores: Scores) -> str:
     heading = ["Accuracy at severity", *map(str, range(1, SEVERITIES + 1)), "mean"]
     rows = ([name, *(f"{v:.2%}" for v in values)] for name, values in _with_means(scores))
-    return console.format_table([heading, *rows])
+    return format_table([heading, *rows])
 
 
 def _with_means(scores: Scores) -> Iterator[tuple[str, list[float]]]:

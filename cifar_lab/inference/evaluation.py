@@ -16,6 +16,7 @@ from cifar_lab.inference.scoring import Scorer
 from cifar_lab.runs.model import TrainedModel
 from cifar_lab.runs.predictions import Predictions
 from cifar_lab.runs.scoring import Metrics, build_metrics, scores_of
+from cifar_lab.text import format_table, plural
 
 
 def evaluate(
@@ -49,7 +50,7 @@ def evaluate(
 
 def introduction(scorer: Scorer) -> str:
     model = scorer.model
-    steps = console.plural(model.steps, "step")
+    steps = plural(model.steps, "step")
     return f"{model.config.model.name} after {steps}, in {scorer.hardware.precision}"
 
 
@@ -99,7 +100,7 @@ def evaluation_text(predictions: Predictions, metrics: Metrics | None = None) ->
         *((name, f"{scores[name]:.4g}") for name in metrics or ()),
         *((f"  {name}", f"{share:.2%}") for name, share in predictions.accuracy_by_class().items()),
     ]
-    return console.format_table(rows)
+    return format_table(rows)
 
 
 def evaluation_rows(predictions: Predictions, metrics: Metrics) -> list[list[object]]:

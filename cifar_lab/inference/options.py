@@ -3,9 +3,11 @@
 import argparse
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, get_args
 
 from cifar_lab.errors import CifarLabError
+from cifar_lab.imports import quick_imports
+from cifar_lab.runs.directory import Weights
 
 if TYPE_CHECKING:
     from cifar_lab.runs.model import TrainedModel
@@ -16,7 +18,7 @@ def model_parser(command: str, description: str | None) -> argparse.ArgumentPars
     parser.add_argument("run", metavar="RUN", help="a run directory or a checkpoint")
     parser.add_argument(
         "--weights",
-        choices=["final", "last", "best", "averaged"],
+        choices=get_args(Weights),
         default="final",
         help="final (the default) is what the run scored: averaged if it averages, else last; "
         "best is by validation",
@@ -29,7 +31,8 @@ def model_parser(command: str, description: str | None) -> argparse.ArgumentPars
 
 def load_models(runs: Sequence[str | Path], options: argparse.Namespace) -> "list[TrainedModel]":
     """One model, or the members of an ensemble."""
-    from cifar_lab.runs.model import load_model
+    with quick_imports():
+        from cifar_lab.runs.model import load_model
 
     models = [load_model(run, options.weights, options.trust_code) for run in runs]
     for run, model in zip(runs, models, strict=True):

@@ -1,12 +1,14 @@
 """A trained model's logits, computed as its run computed them where this machine can."""
 
+from functools import partial
+
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
 from cifar_lab.config.accelerators import CUDA
 from cifar_lab.config.hardware import resolve_hardware
-from cifar_lab.config.schema import TrainerConfig
+from cifar_lab.config.schema.trainer import TrainerConfig
 from cifar_lab.kernels.modules import use_winograd
 from cifar_lab.models.features import features_before_head
 from cifar_lab.runs.model import TrainedModel
@@ -39,18 +41,22 @@ class Scorer:
     @torch.no_grad()
     def __call__(self, images: NDArray[np.uint8]) -> tuple[Logits, Logits | None]:
         """The plain logits of one batch, and those with test-time augmentation if asked for."""
+        return self._logits(images, self.views)
+
+    @torch.no_grad()
+    def features(self, images: NDArray[np.uint8]) -> NDArray[np.float32]:
+        forward = partial(self._logits, images, "none")
+        found = features_before_head(self.model, len(self.model.classes), forward)
+        return found.float().cpu().numpy()
+
+    def _logits(self, images: NDArray[np.uint8], views: str) -> tuple[Logits, Logits | None]:
         hardware, config = self.hardware, self.model.config
         inputs = self.model.preprocess(torch.from_numpy(images).to(hardware.device()))
         with hardware.autocast(), hardware.accelerator.tuned(config.trainer.tf32):
             plain, augmented = batch_logits(
                 self.model.network,
                 inputs.to(hardware.weight_dtype),
-                self.views,
+                views,
                 config.evaluation.tta_margin,
             )
         return plain.cpu().numpy(), None if augmented is None else augmented.cpu().numpy()
-
-    def features(self, images: NDArray[np.uint8]) -> NDArray[np.float32]:
-        plain = Scorer(self.model) if self.views != "none" else self
-        found = features_before_head(self.model, len(self.model.classes), lambda: plain(images))
-        return found.float().cpu().numpy()

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
+import torch
 from torch import Tensor, nn
 
 Module = TypeVar("Module", bound=nn.Module)
@@ -46,6 +47,17 @@ def copy_of(network: Module) -> Module:
         if isinstance(value, Tensor) and not value.is_leaf
     }
     return copy.deepcopy(network, computed)
+
+
+@contextmanager
+def evaluating(network: nn.Module) -> Iterator[None]:
+    """Eval mode without gradients, after which each layer has its own mode again."""
+    modes = [(module, module.training) for module in network.modules()]
+    network.eval()
+    with torch.no_grad():
+        yield
+    for module, mode in modes:
+        module.training = mode
 
 
 class SavedState:

@@ -9,7 +9,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from cifar_lab.config.build import build
-from cifar_lab.config.schema import GroupConfig, OptimizerConfig, OwnOptimizerConfig
+from cifar_lab.config.schema.optim import GroupConfig, OptimizerConfig, OwnOptimizerConfig
 from cifar_lab.errors import CifarLabError
 
 Group = dict[str, Any]

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from cifar_lab.config.schema import SchedulerConfig
+from cifar_lab.config.schema.optim import SchedulerConfig
 
 _CYCLED_MOMENTUM = (0.95, 0.85, 0.95)
 

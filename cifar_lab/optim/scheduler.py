@@ -9,7 +9,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from cifar_lab.config.build import build
-from cifar_lab.config.schema import OwnSchedulerConfig, SchedulerConfig
+from cifar_lab.config.schema.optim import OwnSchedulerConfig, SchedulerConfig
 from cifar_lab.config.targets import Signature
 from cifar_lab.errors import CifarLabError
 from cifar_lab.optim.schedule import Schedule

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from cifar_lab.config.hardware import Hardware
-from cifar_lab.config.schema import TrainerConfig
+from cifar_lab.config.schema.trainer import TrainerConfig
 from cifar_lab.errors import CifarLabError
 
 _SALLOC_SHELL = "4294967290"  # the number of Slurm's interactive step

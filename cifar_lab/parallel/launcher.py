@@ -19,25 +19,20 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from cifar_lab.errors import CifarLabError, Interrupted
+from cifar_lab.errors import MEMORY_ADVICE, CifarLabError, Interrupted
 from cifar_lab.files import writing
 from cifar_lab.parallel.child import Order, serve
 from cifar_lab.parallel.signals import STOP_SIGNALS, StopRequest
 
 POLL_SECONDS = 0.05
-MEMORY_ADVICE = (
-    "These use less: trainer.accumulate_grad_batches (try doubling it), "
-    "model.gradient_checkpointing=true, trainer.precision=bf16, a smaller evaluation.batch_size, "
-    "and on a CPU trainer.keep_memory=false."
-)
 _CONTEXT: Any = multiprocessing.get_context("forkserver" if sys.platform == "linux" else "spawn")
 
 
-def start_importing(module: str) -> None:
-    """Have `module` imported in the background, for children that are started later."""
+def start_importing() -> None:
+    """Have all that trains imported in the background, for children that are started later."""
     if _CONTEXT.get_start_method() == "forkserver":
         _find_room_for_socket()
-        _CONTEXT.set_forkserver_preload(["cifar_lab.parallel.forkserver", module])
+        _CONTEXT.set_forkserver_preload(["cifar_lab.parallel.forkserver", "cifar_lab.training.fit"])
         multiprocessing.forkserver.ensure_running()
 
 
@@ -77,10 +72,8 @@ class Child:
     def pass_on(self, stop: StopRequest) -> None:
         if stop.signal_number and not self._asked_to_stop and self.exit_code is None:
             self._asked_to_stop = True
-            if (
-                sys.platform == "win32"
-            ):  # os.kill would end it unsaved, and Ctrl-C reaches it anyway
-                return
+            if sys.platform == "win32":
+                return  # os.kill would end it unsaved, and Ctrl-C reaches it anyway
             with suppress(ProcessLookupError):
                 os.kill(self._process.pid, stop.signal_number)
 

@@ -14,7 +14,7 @@ from lightning.pytorch import Trainer
 from torch import distributed
 
 from cifar_lab.config.hardware import Hardware
-from cifar_lab.config.schema import DdpConfig
+from cifar_lab.config.schema.trainer import DdpConfig
 from cifar_lab.errors import CifarLabError
 from cifar_lab.parallel.cluster import RankInfo
 from cifar_lab.parallel.meeting import meeting_place

@@ -10,24 +10,29 @@ from cifar_lab.runs.ensemble import average_predictions
 from cifar_lab.runs.run import Run, load_run
 
 if TYPE_CHECKING:
+    from cifar_lab.runs.audit import Audit, audit_labels
     from cifar_lab.runs.comparison import Comparison, compare
-    from cifar_lab.runs.paper import as_latex, as_markdown
+    from cifar_lab.runs.reports.paper import as_latex, as_markdown
     from cifar_lab.runs.table import load_runs
 
 __all__ = [
+    "Audit",
     "Comparison",
     "Run",
     "as_latex",
     "as_markdown",
+    "audit_labels",
     "average_predictions",
     "compare",
     "load_run",
     "load_runs",
 ]
 _NEED_PANDAS = {
+    "Audit": "audit",
     "Comparison": "comparison",
-    "as_latex": "paper",
-    "as_markdown": "paper",
+    "as_latex": "reports.paper",
+    "as_markdown": "reports.paper",
+    "audit_labels": "audit",
     "compare": "comparison",
     "load_runs": "table",
 }

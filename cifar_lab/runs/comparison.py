@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 import pandas
 
-from cifar_lab.console import plural
 from cifar_lab.errors import CifarLabError, did_you_mean
 from cifar_lab.runs import notes
 from cifar_lab.runs.groups import Group, group_runs, sort_key
@@ -17,6 +16,7 @@ from cifar_lab.runs.run import Run
 from cifar_lab.runs.statistics import Estimate, difference, seeds_needed
 from cifar_lab.runs.summary import COSTS, FIGURES, is_figure, is_share, lower_is_better
 from cifar_lab.runs.table import setting_columns
+from cifar_lab.text import plural
 
 _OF_PREDICTIONS = ("test_accuracy", "test_accuracy_tta", "test_loss", "test_calibration_error")
 
@@ -110,8 +110,9 @@ def compare(
     groups, of_grouping = group_runs(_with_metric(finished.reset_index(drop=True), metric))
     comparison = Comparison(metric, groups, _baseline(groups, baseline), left_out + of_grouping)
     comparison.notes.extend(notes.on_names(groups, comparison.baseline))
+    comparison.notes.extend(notes.on_trained_weights(groups))
     comparison.notes.extend(notes.on_statistics(comparison.comparisons, comparison.table))
-    comparison.notes.extend(notes.cautions(groups))
+    comparison.notes.extend(notes.cautions(groups, metric))
     return comparison
 
 

@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from filelock import BaseFileLock, FileLock, SoftFileLock, Timeout
 
@@ -23,6 +23,7 @@ CURVES_FILE = "curves.png"
 LOG_FILE = "train.log"
 CHECKPOINTS = "checkpoints"
 _LOCK_FILE = ".lock"
+Weights = Literal["final", "last", "best", "averaged"]
 
 
 def checkpoint_path(directory: Path, name: str) -> Path:
@@ -82,7 +83,7 @@ def _take_over(lock: BaseFileLock, directory: Path) -> None:
         return
     raise CifarLabError(
         f"Another process is running in {directory}. Stop it, or choose another directory."
-        + f" If it has died, delete {lock.lock_file}." * is_marker
+        + (f" If it has died, delete {lock.lock_file}." if is_marker else "")
     ) from None
 
 

@@ -9,7 +9,6 @@ from typing import Any
 import pandas
 
 from cifar_lab.config.settings import is_under, spell
-from cifar_lab.console import plural
 from cifar_lab.runs.ensemble import average_predictions
 from cifar_lab.runs.names import IMMATERIAL
 from cifar_lab.runs.predictions import Predictions, read_predictions
@@ -17,9 +16,10 @@ from cifar_lab.runs.run import Run
 from cifar_lab.runs.statistics import Estimate, estimate
 from cifar_lab.runs.summary import is_share
 from cifar_lab.runs.table import setting_columns
+from cifar_lab.text import plural
 
 ABSENT = "-"
-_MET = ("precision", "test_images", "data")
+_MET = ("precision", "test_images", "data", "selection")
 """What the runs really met, which the same settings do not make the same."""
 _MOST_COLUMNS = 3
 """Settings that change together are shown side by side if they are no more than this."""
@@ -120,7 +120,9 @@ def _differing_settings(runs: pandas.DataFrame) -> pandas.DataFrame:
     values = runs[[*keys, "precision", "test_images"]].map(_spell_cell)
     if "loss._target_" in values:  # the built-in loss has no target; it sorts first, as a baseline
         values["loss._target_"] = values["loss._target_"].replace(ABSENT, "(cross-entropy)")
-    values = values.assign(data=runs["data"] + " " + runs["fingerprint"])
+    values = values.assign(
+        data=runs["data"] + " " + runs["fingerprint"], selection=runs["selection"]
+    )
     return values.loc[:, values.nunique() > 1].copy()
 
 

@@ -17,12 +17,9 @@ class Mistake:
 
 
 def surest_mistakes(predictions: Predictions, count: int) -> list[Mistake]:
-    labels, predicted, confidence = (
-        predictions.labels,
-        predictions.predicted,
-        predictions.confidence,
-    )
-    wrong, classes = np.flatnonzero(predicted != labels), predictions.classes
+    labels, classes = predictions.labels, predictions.classes
+    predicted, confidence = predictions.predicted, predictions.confidence
+    wrong = np.flatnonzero(predicted != labels)
     return [
         Mistake(index, classes[labels[index]], classes[predicted[index]], confidence[index])
         for index in wrong[np.argsort(-confidence[wrong], kind="stable")][:count]

@@ -2,13 +2,14 @@
 
 import os
 import warnings
-from typing import Any, Literal, get_args
+from typing import Any, get_args
 
 import torch
 from torch import Tensor, nn
 
 from cifar_lab.config.networks import build_network
-from cifar_lab.config.schema import CLASSIFIER, SIDE, Config
+from cifar_lab.config.schema import CLASSIFIER, Config
+from cifar_lab.config.schema.data import SIDE
 from cifar_lab.config.settings import parse_config
 from cifar_lab.config.targets import Target
 from cifar_lab.config.trust import require_own_code
@@ -18,8 +19,8 @@ from cifar_lab.errors import CifarLabError
 from cifar_lab.models.features import features_before_head
 from cifar_lab.models.outputs import logits_of
 from cifar_lab.runs.checkpoints import OWN_KEY, network_weights, read_checkpoint, resolve_checkpoint
+from cifar_lab.runs.directory import Weights
 
-Weights = Literal["final", "last", "best", "averaged"]
 _DARKEST = 3.0  # normalised pixels stay below this, and hardly a photograph does
 
 
@@ -91,7 +92,8 @@ def load_model(
         )
     config = parse_config(record["config"])
     if not trust_code:
-        built = config.model_dump(include={"model", *["module"] * record["needs_module"]})
+        sections = {"model", "module"} if record["needs_module"] else {"model"}
+        built = config.model_dump(include=sections)
         require_own_code(built, path, "add --trust-code (in Python, trust_code=True)")
     chosen = network_weights(checkpoint, {"averaged": True, "last": False}.get(weights))
     if record["needs_module"]:  # the network alone would give other logits than the run's

@@ -4,15 +4,16 @@ from collections.abc import Iterator
 
 import pandas
 
-from cifar_lab.console import plural
 from cifar_lab.runs.groups import ABSENT, Group, behind_names
 from cifar_lab.runs.statistics import POWER
+from cifar_lab.text import plural
 
 ON_SEEDS_NEEDED = (
     '"n needed" is about how many seeds in each group would settle a difference of that size, '
     f"with a chance of {POWER:.0%} if it is real. From few seeds it is a rough guess."
 )
 _MOST_LISTED = 12
+_CHOOSE_VALIDATION = ("data.val_size", "data.subset", "data.folds", "data.fold", "data.split_seed")
 
 
 def left_out(unfinished: pandas.DataFrame) -> list[str]:
@@ -38,6 +39,19 @@ def on_names(groups: list[Group], baseline: Group) -> Iterator[str]:
             )
 
 
+def on_trained_weights(groups: list[Group]) -> Iterator[str]:
+    labels: dict[str, list[str]] = {}
+    for group in groups:
+        published, file = group.rows[["outside_data", "init_from"]].iloc[0]
+        if isinstance(published, str):
+            labels.setdefault(f"outside data, through {published}", []).append(group.label)
+        elif isinstance(file, str):
+            labels.setdefault(f"the trained weights in {file}", []).append(group.label)
+    for source, own in labels.items():
+        who = "Every run" if len(own) == len(groups) else " and ".join(own)
+        yield f"{who} started from {source}, which the costs here do not count."
+
+
 def on_statistics(comparisons: int, table: pandas.DataFrame) -> Iterator[str]:
     if comparisons > 1:
         yield (
@@ -48,7 +62,7 @@ def on_statistics(comparisons: int, table: pandas.DataFrame) -> Iterator[str]:
         yield ON_SEEDS_NEEDED
 
 
-def cautions(groups: list[Group]) -> list[str]:
+def cautions(groups: list[Group], metric: str) -> list[str]:
     runs = pandas.concat([group.rows for group in groups])
     applying = {
         "With one seed, a difference cannot be told from noise. Add seed=0,1,2 to the sweep.": any(
@@ -56,6 +70,13 @@ def cautions(groups: list[Group]) -> list[str]:
         ),
         "These runs were not all scored on the same data; no difference is taken across data.": (
             len({group.scored_on for group in groups}) > 1
+        ),
+        "These runs were not all validated on the same images, which adds to the differences.": (
+            metric.startswith(("val_", "val/", "best_val_"))
+            and any(key in groups[0].differing for key in _CHOOSE_VALIDATION)
+        ),
+        "The file of data.subset or data.labels changed between runs, so they are grouped apart.": (
+            "selection" in groups[0].settings
         ),
         "These runs are from different hardware, so their times do not compare.": (
             runs["hardware"].nunique() > 1

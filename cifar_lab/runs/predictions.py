@@ -29,6 +29,11 @@ class Predictions:
         return self.logits.argmax(1)
 
     @property
+    def best_logits(self) -> NDArray[np.float32]:
+        """With test-time augmentation, if there was any."""
+        return self.logits if self.logits_tta is None else self.logits_tta
+
+    @property
     def correct(self) -> NDArray[np.bool_]:
         return self.predicted == self.labels
 
@@ -104,6 +109,9 @@ def read_predictions(directory: Path, file: str = PREDICTIONS_FILE) -> Predictio
             classes = tuple(saved["classes"].tolist())
             return Predictions(arrays[0], arrays[1], arrays[2], classes, saved.get("logits_tta"))
     except FileNotFoundError:
-        raise CifarLabError(f"{directory} has no {file}; finish the run first.") from None
+        raise CifarLabError(
+            f"{directory} has no {file}. Use a run that has finished, and whose "
+            f"trainer.limit_{'test' if file == PREDICTIONS_FILE else 'val'}_batches is above 0."
+        ) from None
     except (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile) as error:
         raise CifarLabError(f"{path} is damaged: {error}. Restore it from a copy.") from error

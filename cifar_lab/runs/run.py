@@ -12,7 +12,7 @@ from cifar_lab.config.saved import read_settings
 from cifar_lab.config.settings import parse_config
 from cifar_lab.errors import CifarLabError
 from cifar_lab.files import user_path
-from cifar_lab.runs.directory import METRICS_FILE, is_alive, read_summary
+from cifar_lab.runs.directory import METRICS_FILE, Weights, is_alive, read_summary
 from cifar_lab.runs.names import name_of_run
 from cifar_lab.runs.predictions import Predictions, read_predictions
 
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     import pandas
 
     from cifar_lab.data.dataset import Dataset
-    from cifar_lab.runs.model import TrainedModel, Weights
+    from cifar_lab.runs.model import TrainedModel
 
 
 @dataclass(frozen=True)
@@ -87,7 +87,7 @@ class Run:
         fingerprint = self.summary["data"]["fingerprint"]
         return load_again(parse_config(self.config).data, fingerprint, data_root, trust_code)
 
-    def load_model(self, weights: "Weights" = "final", trust_code: bool = False) -> "TrainedModel":
+    def load_model(self, weights: Weights = "final", trust_code: bool = False) -> "TrainedModel":
         """The network with its preprocessing, in eval mode on the CPU. This imports torch."""
         from cifar_lab.runs.model import load_model
 

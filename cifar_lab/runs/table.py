@@ -18,7 +18,7 @@ from cifar_lab.runs.summary import FIGURES, is_figure
 
 FACTS = (
     "path", "status", "error", "started", "data", "fingerprint", "hardware", "strategy", "devices",
-    "precision", "name", "named",
+    "precision", "name", "named", "selection", "outside_data",
 )  # fmt: skip
 """`named` is false where the config has no name, and `name` is our guess."""
 _DEFAULTS = flatten(saved_settings(Config()))
@@ -57,34 +57,35 @@ def _find(root: Path) -> Iterator[Path]:
 def _row(run: Run) -> dict[str, Any]:
     row: dict[str, Any] = {"path": run.path}
     try:
-        # A run from before a setting existed had what is now its default.
-        own = [
-            key
-            for key in ("optimizer", "scheduler", "loss")
-            if "_target_" in run.config.get(key, ())
-        ]
-        settings = {k: v for k, v in _DEFAULTS.items() if not is_under(k, *own)} | flatten(
-            run.config
-        )
-        row |= {key: spell(v) if isinstance(v, list) else v for key, v in settings.items()}
-        row |= {"name": run.name, "named": run.config.get("name") is not None}
-        summary = run.summary
-        row |= {
-            key: float(summary[key])
-            for key in filter(is_figure, summary)
-            if summary[key] is not None
-        }
-        row |= {key: summary.get(key) for key in ("error", "started", "strategy", "devices")}
-        row |= {"precision": summary.get("precision"), "status": run.status}
-        if "data" in summary or run.status == "finished":
-            data = summary["data"]
-            row["data"], row["hardware"] = data["description"], summary["hardware"]["name"]
-            row["fingerprint"] = data["fingerprint"]["train"][:8] + data["fingerprint"]["test"][:8]
-        if summary.get("train_seconds") and summary["steps"]:
-            epochs = summary["steps"] / summary["steps_per_epoch"]
-            row["epoch_seconds"] = summary["train_seconds"] / epochs
+        row |= _settings(run)
+        row |= _results(run)
     except CifarLabError as error:
         row |= {"status": "damaged", "error": str(error)}
     except (KeyError, TypeError, ValueError) as error:
         row |= {"status": "damaged", "error": f"{SUMMARY_FILE} is incomplete: {error!r}"}
+    return row
+
+
+def _settings(run: Run) -> dict[str, Any]:
+    """A run from before a setting existed had what is now its default."""
+    config = run.config
+    own = [key for key in ("optimizer", "scheduler", "loss") if "_target_" in config.get(key, ())]
+    settings = {k: v for k, v in _DEFAULTS.items() if not is_under(k, *own)} | flatten(config)
+    cells = {key: spell(v) if isinstance(v, list) else v for key, v in settings.items()}
+    return cells | {"name": run.name, "named": config.get("name") is not None}
+
+
+def _results(run: Run) -> dict[str, Any]:
+    summary = run.summary
+    figures = {k: float(v) for k, v in summary.items() if is_figure(k) and v is not None}
+    copied = ("error", "started", "strategy", "devices", "precision", "outside_data")
+    row = figures | {key: summary.get(key) for key in copied} | {"status": run.status}
+    if "data" in summary or run.status == "finished":
+        data = summary["data"]
+        row["data"], row["hardware"] = data["description"], summary["hardware"]["name"]
+        row["fingerprint"] = data["fingerprint"]["train"][:8] + data["fingerprint"]["test"][:8]
+        row["selection"] = data.get("selection", "")[:8]
+    if summary.get("train_seconds") and summary["steps"]:
+        epochs = summary["steps"] / summary["steps_per_epoch"]
+        row["epoch_seconds"] = summary["train_seconds"] / epochs
     return row

@@ -13,8 +13,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cifar_lab.data.readers.names import reading
 from cifar_lab.errors import CifarLabError
+from cifar_lab.files import reading
 from cifar_lab.runs.checkpoints import OWN_KEY, network_weights, read_checkpoint, resolve_checkpoint
 
 _DEEPEST_WRAPPER = 3

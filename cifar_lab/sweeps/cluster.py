@@ -17,6 +17,7 @@ from cifar_lab.config.settings import with_setting
 from cifar_lab.errors import CifarLabError, Interrupted
 from cifar_lab.parallel.signals import StopRequest
 from cifar_lab.sweeps.jobs import SweepJob, record_failure, run_job
+from cifar_lab.text import plural
 
 
 def run_on_cluster(
@@ -30,7 +31,7 @@ def run_on_cluster(
         jobs = [
             replace(j, config=with_setting(j.config, "trainer.launcher", "local")) for j in jobs
         ]
-    console.say(f"Launching {console.plural(len(jobs), 'job')}; their output is in {sweep_dir}")
+    console.say(f"Launching {plural(len(jobs), 'job')}; their output is in {sweep_dir}")
     with loader.hydra() as hydra:
         context = HydraContext(hydra.config_loader(), Callbacks(tree))
         task = partial(_task, jobs, tasks == 1)

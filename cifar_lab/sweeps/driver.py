@@ -19,6 +19,7 @@ from cifar_lab.sweeps.jobs import SweepJob, config_hash, keeps_nothing, make_job
 from cifar_lab.sweeps.local import run_locally
 from cifar_lab.sweeps.progress import SweepProgress, check_each
 from cifar_lab.sweeps.space import Space
+from cifar_lab.text import format_table, plural
 
 
 def sweep(loader: ConfigLoader, overrides: Sequence[str]) -> Path:
@@ -57,7 +58,7 @@ def sweep(loader: ConfigLoader, overrides: Sequence[str]) -> Path:
         done.update({job.directory: job for job in jobs})
         due = [job for job in jobs if job.status != "finished"]
         if len(due) < len(jobs):
-            console.say(f"Skipping {console.plural(len(jobs) - len(due), 'finished job')}.")
+            console.say(f"Skipping {plural(len(jobs) - len(due), 'finished job')}.")
         progress.done = earlier_trials + len(jobs) - len(due)
         if not searches:
             progress.total = len(jobs)
@@ -104,4 +105,4 @@ def _table(jobs: list[SweepJob], with_test: bool) -> str:
             for key, form in columns.values()
         ]
         rows.append([*job.swept.values(), job.status, *figures, job.directory.name])
-    return console.format_table(rows)
+    return format_table(rows)

@@ -17,7 +17,7 @@ def run_locally(
     jobs: Sequence[SweepJob], at_once: int, stop: StopRequest, progress: SweepProgress
 ) -> list[SweepJob]:
     """Return the jobs that failed. After a stop request, no further job starts."""
-    start_importing("cifar_lab.training.fit")
+    start_importing()
     waiting, failed = list(enumerate(jobs, progress.done + 1)), []
     slots: dict[int, tuple[SweepJob, Child, float]] = {}
     with child_processes() as (children, scratch):

@@ -8,7 +8,7 @@ from typing import TypeVar
 from rich.progress import BarColumn, MofNCompleteColumn, TimeRemainingColumn
 
 from cifar_lab import console
-from cifar_lab.console import format_seconds, plural
+from cifar_lab.text import format_seconds, plural
 
 _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")

@@ -10,7 +10,6 @@ from hydra.core.override_parser.types import IntervalSweep, RangeSweep
 from optuna import distributions
 from optuna.trial import TrialState
 
-from cifar_lab import console
 from cifar_lab.config.schema import Config
 from cifar_lab.errors import CifarLabError
 from cifar_lab.runs import Run
@@ -18,6 +17,7 @@ from cifar_lab.runs.summary import lower_is_better
 from cifar_lab.sweeps.jobs import SweepJob, config_hash, known_hashes, make_job
 from cifar_lab.sweeps.progress import check_each
 from cifar_lab.sweeps.space import Space
+from cifar_lab.text import plural
 
 STUDY_FILE = "study.db"
 _ANY_CLASSES = 100  # which way a metric points does not depend on them
@@ -70,7 +70,7 @@ def run_search(
         raise CifarLabError(f"No trial gave a {base.search.metric}. See the errors above.")
     best = shlex.join(f"{key}={_spell(value)}" for key, value in study.best_params.items())
     return (
-        f"Best {base.search.metric} of {console.plural(len(study.trials), 'trial')}: "
+        f"Best {base.search.metric} of {plural(len(study.trials), 'trial')}: "
         f"{study.best_value:.4f} (optimistic, being the best). Its overrides:\n{best}"
     )
 

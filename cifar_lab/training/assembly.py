@@ -11,10 +11,12 @@ from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 
 from cifar_lab.config.build import build, build_callable
-from cifar_lab.config.fields import Component
 from cifar_lab.config.hardware import resolve_hardware
 from cifar_lab.config.plan import lr_scale
-from cifar_lab.config.schema import CLASSIFIER, Config, LossConfig, TrainerConfig
+from cifar_lab.config.schema import CLASSIFIER, Config
+from cifar_lab.config.schema.fields import Component
+from cifar_lab.config.schema.optim import LossConfig
+from cifar_lab.config.schema.trainer import TrainerConfig
 from cifar_lab.config.settings import parse_config, saved_settings, with_setting
 from cifar_lab.config.targets import Target, explaining
 from cifar_lab.config.trust import require_own_code

@@ -12,7 +12,8 @@ from lightning.pytorch.callbacks import BaseFinetuning
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from cifar_lab.config.schema import Config, OptimizerConfig, SchedulerConfig, Views
+from cifar_lab.config.schema import Config, Views
+from cifar_lab.config.schema.optim import OptimizerConfig, SchedulerConfig
 from cifar_lab.data.batch import Batch
 from cifar_lab.data.module import ImageDataModule
 from cifar_lab.data.randomness import seed_generators, seed_of

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from cifar_lab.config.accelerators import cpu_has_amx
 from cifar_lab.config.hardware import resolve_hardware
 from cifar_lab.config.plan import Plan
-from cifar_lab.console import format_bytes, format_seconds
 from cifar_lab.imports import quick_imports
+from cifar_lab.text import format_bytes, format_seconds
 from cifar_lab.training.memory import forecast_memory
 from cifar_lab.training.prepare import PreparedRun
 
@@ -28,10 +28,9 @@ def forecast_text(prepared: PreparedRun, steps_done: int) -> str:
         from cifar_lab.training.timing import forecast_seconds
     peak = forecast_memory(network, plan, prepared.dataset.nbytes).peak
     seconds = forecast_seconds(prepared, network, steps_done)
-    text = (
-        f"Expected: about {format_seconds(seconds)}, with a peak memory of {format_bytes(peak)}"
-        + " on each GPU" * bool(plan.hardware.gpus)
-    )
+    text = f"Expected: about {format_seconds(seconds)}, with a peak memory of {format_bytes(peak)}"
+    if plan.hardware.gpus:
+        text += " on each GPU"
     if seconds <= _DAY:
         return text
     return "\n  ".join([f"{text}. These would be quicker:", *_quicker(plan, seconds)])
@@ -47,11 +46,8 @@ def _quicker(plan: Plan, seconds: float) -> Iterator[str]:
     if not hardware.gpus:
         in_fp32 = trainer.model_copy(update={"precision": "32", "winograd": True})
         if not hardware.winograd and not cpu_has_amx() and resolve_hardware(in_fp32).winograd:
-            yield (
-                "trainer.precision=32"
-                + " trainer.winograd=true" * (not trainer.winograd)
-                + ", for the CPU kernels"
-            )
+            also = "" if trainer.winograd else " trainer.winograd=true"
+            yield f"trainer.precision=32{also}, for the CPU kernels"
         yield "a GPU"
     if epochs := math.floor(plan.epochs * _DAY / seconds):
         yield f"trainer.max_epochs={epochs}, which takes less than a day"

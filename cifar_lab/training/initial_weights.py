@@ -6,12 +6,13 @@ from dataclasses import dataclass, replace
 
 from torch import Tensor, nn
 
-from cifar_lab.config.schema import Config, DataConfig
-from cifar_lab.console import plural
+from cifar_lab.config.schema import Config
+from cifar_lab.config.schema.data import DataConfig
 from cifar_lab.data.dataset import same_classes
 from cifar_lab.data.preparation import Normalization
 from cifar_lab.errors import CifarLabError
 from cifar_lab.runs.weights import WeightsFile, read_weights
+from cifar_lab.text import plural
 from cifar_lab.training.network import new_network
 
 _NAMES_SHOWN = 6
@@ -46,10 +47,8 @@ def starting_network(config: Config, classes: tuple[str, ...]) -> Start:
     file = read_weights(config.init_from)
     start = replace(start, notices=tuple(_load(network, file, config, classes)), is_trained=True)
     if saved := file.record.get("normalization"):
-        taken = [
-            "Images are normalised as they were for that run, unless you set data.mean and std."
-        ]
-        notices = (*start.notices, *taken * config.data.normalize)
+        taken = "Images are normalised as they were for that run, unless you set data.mean and std."
+        notices = (*start.notices, taken) if config.data.normalize else start.notices
         return replace(start, normalization=Normalization(**saved), notices=notices)
     if start.normalization is None and config.data.normalize and not config.data.std:
         doubt = (
@@ -76,12 +75,12 @@ def _load(
     # Files from before torch 0.4.1 lack these counters, which only a cumulative average reads.
     lacking = [k for k in own if k in differing - {*head} and not k.endswith("num_batches_tracked")]
     taken = {key: given[key] for key in own if key not in (*differing, *head)}
-    source = f"{file.path}" + f" (its {place})" * bool(place)
+    source = f"{file.path} (its {place})" if place else str(file.path)
     causes = _some([_mismatch(key, own, given) for key in lacking])
     if not taken or (lacking and not config.init_partial):
         raise CifarLabError(
             f"The weights in {source} do not fit this model: {causes}. "
-            + f"It has {_some(unused)}, which the model has not. " * bool(unused)
+            + (f"It has {_some(unused)}, which the model has not. " if unused else "")
             + "Choose the model that they are for"
             + (f", or set init_partial=true to load the {len(taken)} that fit." if taken else ".")
         )
@@ -128,4 +127,4 @@ def _mismatch(key: str, own: dict[str, Tensor], given: dict[str, Tensor]) -> str
 
 def _some(names: list[str]) -> str:
     more = len(names) - _NAMES_SHOWN
-    return ", ".join(names[:_NAMES_SHOWN]) + f" and {more:,} more" * (more > 0)
+    return ", ".join(names[:_NAMES_SHOWN]) + (f" and {more:,} more" if more > 0 else "")

@@ -1,27 +1,18 @@
-"""The memory that a run will need, making it fit, and explaining a lack."""
+"""The memory that a run will need."""
 
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import psutil
 import torch
 from torch import nn
 
-from cifar_lab.config.host_memory import host_memory
 from cifar_lab.config.plan import Plan
-from cifar_lab.config.settings import spell, with_settings
-from cifar_lab.console import format_bytes
-from cifar_lab.errors import CifarLabError
 from cifar_lab.kernels.modules import use_winograd
-from cifar_lab.models.checkpointing import enable_checkpointing
 from cifar_lab.models.measures import held_by_blocks, held_per_image
 from cifar_lab.models.surgery import copy_of
 from cifar_lab.optim.build import state_copies
-from cifar_lab.parallel.launcher import MEMORY_ADVICE
 from cifar_lab.training.network import noise_images
-from cifar_lab.training.prepare import PreparedRun
 
 # These are fitted to the runs of benchmarks/forecast.py and benchmarks/memory.py.
 _LIGHTNING_BYTES = 300_000_000
@@ -31,7 +22,6 @@ _HOLES, _SMALL_HOLES = 0.5, 250_000_000
 """What trainer.keep_memory adds: a share of all that a step allocates, and a fixed amount."""
 _RANKS_SHARE = 0.75
 """Of the libraries' pages, a forked rank touches fewer than the process that imported them."""
-_SAFE_SHARE = 0.85
 _LARGEST_IDLE_PROCESS = 1.2e9
 
 
@@ -70,7 +60,7 @@ def forecast_memory(network: nn.Module, plan: Plan, data_bytes: int) -> Need:
     passing = max(activations + at_once * in_flight, scored * in_flight)
 
     state = state_bytes(network, plan)
-    buckets = state["gradients"] * (hardware.strategy == "ddp")
+    buckets = state["gradients"] if hardware.strategy == "ddp" else 0
     least = sum(state.values()) + activations
     peak = sum(state.values()) + buckets + data_bytes + passing
     if hardware.gpus:
@@ -82,62 +72,6 @@ def forecast_memory(network: nn.Module, plan: Plan, data_bytes: int) -> Need:
     return Need(*(int(each * hardware.local_processes) for each in (least, peak)))
 
 
-def fit_into_memory(prepared: PreparedRun, network: nn.Module) -> PreparedRun:
-    """Turn on what saves memory and changes no result. Refuse a run that cannot fit even so.
-
-    A GPU raises an error when it is full. A host freezes, or kills the process without a word.
-    """
-    plan, data_bytes = prepared.plan, prepared.dataset.nbytes
-    free, total = _room(plan)
-    plain = replace(plan, hardware=replace(plan.hardware, winograd=False))
-    if forecast_memory(network, plain, data_bytes).peak <= _SAFE_SHARE * free:
-        return prepared  # without building the kernels, which belongs on the run's clock
-    need, notices = forecast_memory(network, plan, data_bytes), []
-    owner = "the GPU" if plan.hardware.gpus else "this machine or job"
-    if need.peak > _SAFE_SHARE * free and (savings := _turn_on_savings(plan, network)):
-        typed = " ".join(f"{key}={spell(value)}" for key, value in savings.items())
-        notices.append(
-            f"The run would need about {format_bytes(need.peak)}, and {owner} has "
-            f"{format_bytes(free)} free, so it uses {typed}. That is slower, and changes no "
-            "result; model.gradient_checkpointing=false prevents it."
-        )
-        plan = replace(plan, config=with_settings(plan.config, savings))
-        need = forecast_memory(network, plan, data_bytes)
-    if need.least > total and not plan.config.dry_run:
-        raise CifarLabError(
-            f"The weights and activations alone need {format_bytes(need.least)}, and {owner} has "
-            f"{format_bytes(total)} of memory. {MEMORY_ADVICE}"
-        )
-    if need.peak > _SAFE_SHARE * free:
-        notices.append(
-            f"The run may not fit: it needs about {format_bytes(need.peak)}, and {owner} has "
-            f"{format_bytes(free)} free. {MEMORY_ADVICE}"
-        )
-    return replace(prepared, plan=plan, notices=(*prepared.notices, *notices))
-
-
-def _turn_on_savings(plan: Plan, network: nn.Module) -> dict[str, bool]:
-    """Checkpoint the network if that is up to us, and return the settings that say so."""
-    config, savings = plan.config, {}
-    if not config.trainer.fit_memory or config.model.gradient_checkpointing:
-        return {}
-    if enable_checkpointing(network, noise_images(config, 2)):
-        savings["model.gradient_checkpointing"] = True
-    if config.trainer.keep_memory and not plan.hardware.gpus:  # it would keep what is saved
-        savings["trainer.keep_memory"] = False
-    return savings
-
-
-def _room(plan: Plan) -> tuple[int, int]:
-    """The bytes that are free for the run, and those that it could have at the most."""
-    if gpus := plan.hardware.gpus:
-        capacity = plan.hardware.accelerator.capacity(gpus)
-        return capacity, capacity
-    host, own = host_memory(), psutil.Process().memory_info().rss
-    free = min(host.total, host.available + own * (plan.hardware.processes == 1))
-    return free, host.total + psutil.swap_memory().total
-
-
 def _are_chunks_in_turn(plan: Plan) -> bool:
     return plan.hardware.strategy == "dp" and not plan.hardware.gpus
 
@@ -147,19 +81,3 @@ def _idle_process(plan: Plan, data_bytes: int, state: dict[str, int]) -> float:
     own = psutil.Process().memory_info().rss - data_bytes - state["gradients"]
     own += _LIGHTNING_BYTES * ("lightning" not in sys.modules)
     return own if plan.hardware.processes == 1 else _RANKS_SHARE * min(own, _LARGEST_IDLE_PROCESS)
-
-
-@contextmanager
-def explaining_memory_errors() -> Iterator[None]:
-    try:
-        yield
-    except (MemoryError, RuntimeError) as error:
-        if is_out_of_memory(error):
-            raise CifarLabError(f"Out of memory. {MEMORY_ADVICE}") from error
-        raise
-
-
-def is_out_of_memory(error: BaseException) -> bool:
-    known_type = isinstance(error, MemoryError | torch.OutOfMemoryError)
-    words = ("can't allocate", "bad_alloc", "MPS backend out of memory")
-    return known_type or any(each in str(error) for each in words)

@@ -13,7 +13,8 @@ from cifar_lab.errors import require_extra
 from cifar_lab.imports import quick_imports
 from cifar_lab.models.measures import flops_per_image
 from cifar_lab.training.initial_weights import starting_network
-from cifar_lab.training.memory import fit_into_memory, state_bytes
+from cifar_lab.training.memory import state_bytes
+from cifar_lab.training.memory_limits import fit_into_memory
 from cifar_lab.training.network import check_network, noise_images, takes_channels_last
 from cifar_lab.training.prepare import PreparedRun
 

@@ -5,7 +5,7 @@ import warnings
 import torch
 from torch import nn
 
-from cifar_lab.config.fields import Component
+from cifar_lab.config.schema.fields import Component
 from cifar_lab.config.targets import explaining
 from cifar_lab.data.batch import Batch
 from cifar_lab.data.randomness import keeping_random_states
@@ -47,7 +47,7 @@ def rehearse(prepared: PreparedRun, network: nn.Module) -> tuple[str, ...]:
         with torch.no_grad():
             evaluation.add("val", network.eval(), batch)
         scores_of(evaluation.gather(RankGroup())["val"], model.metrics)
-    return (_OWN_OPTIMIZER,) * has_own_optimizer
+    return (_OWN_OPTIMIZER,) if has_own_optimizer else ()
 
 
 def _try_loss(prepared: PreparedRun, model: Classifier, logits: torch.Tensor, batch: Batch) -> None:

@@ -1,4 +1,4 @@
-"""A run from start to end: plan it, own its directory, start its ranks, record how it ended."""
+"""A run from start to end: plan it, own its directory, launch it, and record how it ended."""
 
 import os
 import shlex
@@ -13,7 +13,7 @@ from cifar_lab import console
 from cifar_lab.config.build import check_targets
 from cifar_lab.config.compose import Destination, default_run_dir
 from cifar_lab.config.cuda_driver import hide_broken_gpus
-from cifar_lab.config.hardware import Hardware, resolve_hardware
+from cifar_lab.config.hardware import resolve_hardware
 from cifar_lab.config.overrides import literal
 from cifar_lab.config.saved import check_readable_when_saved, read_settings, write_settings
 from cifar_lab.config.schema import Config
@@ -21,20 +21,19 @@ from cifar_lab.config.settings import idle_settings, with_settings
 from cifar_lab.config.trust import outside_code
 from cifar_lab.errors import CifarLabError, Interrupted, OutOfTime
 from cifar_lab.files import remove_staged_files, user_path, writing
-from cifar_lab.imports import quick_imports
 from cifar_lab.parallel.cluster import RankInfo, external_rank
-from cifar_lab.parallel.launcher import Child, child_processes, start_importing, wait_for_all
+from cifar_lab.parallel.launcher import start_importing
 from cifar_lab.parallel.signals import StopRequest
 from cifar_lab.runs import Run
 from cifar_lab.runs import directory as files
-from cifar_lab.training.describe import plan_text, result_text, starting_summary
+from cifar_lab.training.describe import plan_text, result_text
 from cifar_lab.training.forecast import forecast_text, is_long
-from cifar_lab.training.memory import explaining_memory_errors
+from cifar_lab.training.launch import train_here, train_in_children
+from cifar_lab.training.memory_limits import explaining_memory_errors
 from cifar_lab.training.preflight import Size, check_extras, preflight
 from cifar_lab.training.prepare import PreparedRun, prepare_run
 from cifar_lab.training.resume import ResumePoint, check_recipe, find_resume_point
-
-TRAINING_MODULE = "cifar_lab.training.fit"
+from cifar_lab.training.starting_summary import starting_summary
 
 
 def run(
@@ -82,7 +81,7 @@ def _run(
         resuming = (leads or config.resume is not None) and _continues(config, destination)
         has_children = rank_info is None and hardware.processes > 1
         if has_children and not config.dry_run:
-            start_importing(TRAINING_MODULE)
+            start_importing()
         check_targets(config, imported_by="The ranks" if has_children else None)
         prepared = prepare_run(config, hardware)
         start = find_resume_point(destination.path, prepared) if resuming else ResumePoint()
@@ -103,7 +102,7 @@ def _run(
             stop = stack.enter_context(StopRequest().listening(at_once=rank_info is None))
         if rank_info is not None and not leads:
             with suppress(OutOfTime):
-                _train_here(prepared, destination.path, start.checkpoint, rank_info, stop)
+                train_here(prepared, destination.path, start.checkpoint, rank_info, stop)
             return None
         stack.enter_context(suppress(OutOfTime))
         path = stack.enter_context(_owning(destination, last_change))
@@ -112,10 +111,10 @@ def _run(
         if has_children:
             config = prepared.config
             del prepared  # each rank reads the images for itself
-            _train_in_children(config, hardware, path, start.checkpoint, stop)
+            train_in_children(config, hardware, path, start.checkpoint, stop)
         else:
-            _train_here(prepared, path, start.checkpoint, rank_info or RankInfo(), stop)
-        console.say(result_text(files.read_summary(path)), style="bold")
+            train_here(prepared, path, start.checkpoint, rank_info or RankInfo(), stop)
+        console.say(result_text(files.read_summary(path), config.init_from), style="bold")
     return Run(path)
 
 
@@ -209,45 +208,5 @@ def _recording_the_end(path: Path) -> Iterator[None]:
 
 def _resuming(path: Path) -> list[str]:
     """The user has just run this config's code, so the command that continues it trusts it."""
-    has_own_code = any(outside_code(read_settings(path)))
-    return [f"resume={literal(path.absolute())}", *["trust_code=true"] * has_own_code]
-
-
-def _train_here(
-    prepared: PreparedRun,
-    path: Path,
-    checkpoint: Path | None,
-    rank_info: RankInfo,
-    stop: StopRequest,
-) -> None:
-    with quick_imports():  # late, because only a process that trains needs Lightning
-        from cifar_lab.training.fit import fit_and_test
-
-    with explaining_memory_errors():
-        fit_and_test(prepared, path, checkpoint, rank_info, stop)
-
-
-def _train_in_children(
-    config: Config, hardware: Hardware, path: Path, checkpoint: Path | None, stop: StopRequest
-) -> None:
-    env = {"OMP_NUM_THREADS": str(hardware.threads)}
-    with child_processes() as (children, scratch):
-        for rank in range(hardware.processes):
-            rank_info = RankInfo(rank, rank, meeting_file=str(scratch / "meeting"))
-            arguments = {
-                "config": config,
-                "path": path,
-                "checkpoint": checkpoint,
-                "rank_info": rank_info,
-            }
-            children.append(Child(f"Rank {rank}", f"{__name__}:be_rank", arguments, scratch, env))
-        wait_for_all(children, stop)
-
-
-def be_rank(
-    stop: StopRequest, config: Config, path: Path, checkpoint: Path | None, rank_info: RankInfo
-) -> None:
-    hide_broken_gpus()
-    with console.muted(rank_info.rank > 0), console.logging_to(path / files.LOG_FILE):
-        prepared = prepare_run(config, resolve_hardware(config.trainer))
-        _train_here(prepared, path, checkpoint, rank_info, stop)
+    trust = ["trust_code=true"] if any(outside_code(read_settings(path))) else []
+    return [f"resume={literal(path.absolute())}", *trust]

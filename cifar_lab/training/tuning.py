@@ -8,7 +8,7 @@ from contextlib import ExitStack, contextmanager
 import torch
 
 from cifar_lab.config.hardware import Hardware
-from cifar_lab.config.schema import TrainerConfig
+from cifar_lab.config.schema.trainer import TrainerConfig
 
 # From glibc's malloc.h, with their defaults.
 _M_TRIM_THRESHOLD, _DEFAULT_TRIM_THRESHOLD = -1, 128 * 1024

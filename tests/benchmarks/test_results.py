@@ -12,11 +12,11 @@ from docs.make_results import files, filled
 HEADER = "| Recipe | Seed | One view | With TTA | Seconds | Off the clock | Peak GB |\n|---|\n"
 RUNS = {
     "new": {
-        "command": "python -m benchmarks.recipe quick slow@abc",
+        "command": "python -m benchmarks.recipe quick slow",
         "machine": "an abacus",
         "output": HEADER
         + "| quick | 0 | 88.00 | 90.00 | 40.0 | 5.0 | 1.20 |\n"
-        + "| slow@abc | 0 | 89.00 | | 100.0 | 5.0 | 1.50 |\n"
+        + "| slow | 0 | 89.00 | | 100.0 | 5.0 | 1.50 |\n"
         + "| quick | 1 | 89.00 | 90.50 | 60.0 | 5.0 | 1.40 |\n",
     }
 }
@@ -44,15 +44,11 @@ def test_an_entry_keeps_what_its_command_prints_unless_that_fails(tmp_path):
 
 def test_tables_and_headings_are_worked_out_from_the_runs(tmp_path):
     page, experiment = tmp_path / "page.md", tmp_path / "quick.yaml"
-    page.write_text(
-        "".join(
-            f"<!-- results: {view} -->\nold\n<!-- end -->\n" for view in ("recipes", "speedups")
-        )
-    )
+    page.write_text("<!-- results: recipes -->\nold\n<!-- end -->\n")
     text = filled(page, RUNS)
     low, high = stats.t.interval(0.95, 1, 90.25, stats.sem([90, 90.5]))
     assert f"| 90.25% ({low:.2f} to {high:.2f}) | 50 s (40 to 60) | 1.4 GB | an abacus |" in text
-    assert "| `quick` | `slow` at commit abc | 100 s | 2.00 |" in text
+    assert "| `slow` | 1 | 89.00% |  | 100 s | 1.5 GB | an abacus |" in text
     assert "old" not in text
     experiment.write_text("# Quick.\n# Measured: long\n# ago.\nseed: 0\n")
     heading = filled(experiment, RUNS)

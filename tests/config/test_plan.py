@@ -7,7 +7,7 @@ from cifar_lab.config.hardware import (
     resolve_hardware,
     usable_cores,
 )
-from cifar_lab.config.schema import TrainerConfig
+from cifar_lab.config.schema.trainer import TrainerConfig
 from cifar_lab.errors import CifarLabError
 from tests.helpers import plan_for
 

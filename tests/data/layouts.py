@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from cifar_lab.config.schema import DataConfig, DownloadConfig
+from cifar_lab.config.schema.data import DataConfig, DownloadConfig
 from cifar_lab.data.dataset import CIFAR10_CLASSES, Contents, Split
 from cifar_lab.data.load import load_dataset
 

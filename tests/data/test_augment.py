@@ -4,7 +4,7 @@ import torch
 from torchvision.transforms import v2
 from torchvision.transforms.v2 import functional as reference
 
-from cifar_lab.config.schema import AugmentConfig, DataConfig
+from cifar_lab.config.schema.data import AugmentConfig, DataConfig
 from cifar_lab.data.augment import AugmentedEpoch, StoredImages
 from cifar_lab.data.per_image import build_transforms
 from cifar_lab.data.preparation import Normalization, Normalize, measure_normalization

@@ -8,7 +8,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from cifar_lab.config.schema import DataConfig, DownloadConfig
+from cifar_lab.config.schema.data import DataConfig, DownloadConfig
 from cifar_lab.data.load import load_dataset
 from cifar_lab.errors import CifarLabError
 from tests.data.layouts import WRITERS, sample

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from cifar_lab.config.schema import DataConfig
+from cifar_lab.config.schema.data import DataConfig
 from cifar_lab.data.dataset import make_dataset
 from cifar_lab.data.load import load_dataset
 from cifar_lab.data.preparation import measure_normalization

@@ -16,8 +16,8 @@ def test_killed_runs_end_like_calm_ones(tmp_path, devices):
     recipe = [*RECIPE, f"trainer.devices={devices}", "trainer.max_steps=45"]
     struck, dice = tmp_path / "struck é", random.Random(devices)
     arguments = [*recipe, f"hydra.run.dir={struck}"]
-    # Signals that stop a run in order take one path, so each case tries one of them.
-    for blow in (["SIGINT", "SIGHUP"] if devices == 2 else ["SIGTERM", "SIGUSR1"]) + [*BLOWS[-2:]]:
+    # Signals that stop a run in order take one path. test_machines.py has the other three.
+    for blow in ("SIGINT" if devices == 2 else "SIGTERM", *BLOWS[-2:]):
         output = strike(arguments, struck, blow, dice)
         assert "Traceback" not in output
         assert load_run(struck).status == "interrupted"

@@ -14,10 +14,10 @@ from filelock import SoftFileLock
 
 from cifar_lab.config.cuda_driver import too_old
 from cifar_lab.errors import CifarLabError, Interrupted
-from cifar_lab.parallel.signals import StopRequest
+from cifar_lab.parallel.signals import STOP_SIGNALS, StopRequest
 from cifar_lab.runs import load_run
 from cifar_lab.runs.directory import locked
-from tests.helpers import MLP, ROOT, TINY, command, probe, resume, train
+from tests.helpers import MLP, ROOT, TINY, checkpoint_of, command, probe, resume, train
 
 OLD_DRIVER = """
 int cuDriverGetVersion(int *version) { *version = 12080; return 0; }
@@ -70,10 +70,22 @@ def test_a_full_disk_under_the_output_fails_a_report_but_no_run(tmp_path):
 
 @pytest.fixture
 def handle():
-    before = {number: signal.getsignal(number) for number in (signal.SIGHUP, signal.SIGUSR2)}
+    before = {number: signal.getsignal(number) for number in STOP_SIGNALS}
     yield signal.signal
     for number, handler in before.items():
         signal.signal(number, handler)
+
+
+@pytest.mark.parametrize("devices", [1, 2])
+@pytest.mark.parametrize("name", ["SIGHUP", "SIGUSR1", "SIGUSR2"])
+def test_a_hang_up_or_a_schedulers_warning_saves_the_run(tmp_path, handle, name, devices):
+    handle(signal.Signals[name], signal.SIG_DFL)
+    with pytest.raises(Interrupted) as stop:
+        train(
+            tmp_path, *MLP, f"trainer.devices={devices}", *probe("Signal", steps="[3]", name=name)
+        )
+    assert stop.value.signal_number == signal.Signals[name]
+    assert (load_run(tmp_path).status, checkpoint_of(tmp_path)["global_step"]) == ("interrupted", 3)
 
 
 def test_under_nohup_a_hang_up_stays_ignored(tmp_path, handle):

@@ -9,7 +9,7 @@ from lightning.pytorch.loops.training_epoch_loop import _TrainingEpochLoop
 
 from cifar_lab.config.accelerators import CPU, MPS
 from cifar_lab.config.hardware import resolve_hardware
-from cifar_lab.config.schema import TrainerConfig
+from cifar_lab.config.schema.trainer import TrainerConfig
 from cifar_lab.errors import CifarLabError
 from cifar_lab.models.views import augmented_logits
 

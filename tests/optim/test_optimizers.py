@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import nn
 
-from cifar_lab.config.schema import GroupConfig, OptimizerConfig
+from cifar_lab.config.schema.optim import GroupConfig, OptimizerConfig
 from cifar_lab.optim.average import update_average
 from cifar_lab.optim.build import build_optimizer
 from cifar_lab.optim.muon import orthogonalize

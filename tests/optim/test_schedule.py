@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.optim import lr_scheduler
 
-from cifar_lab.config.schema import SchedulerConfig
+from cifar_lab.config.schema.optim import SchedulerConfig
 from cifar_lab.optim.schedule import Schedule
 
 TOTALS = [1, 2, 3, 7, 10, 13, 97, 351, 1009]

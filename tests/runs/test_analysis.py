@@ -9,7 +9,7 @@ from torchmetrics.functional import classification
 from cifar_lab.errors import CifarLabError
 from cifar_lab.runs import compare, load_runs, plots
 from cifar_lab.runs.directory import locked
-from cifar_lab.runs.report import as_text
+from cifar_lab.runs.reports.terminal import as_text
 
 
 def test_importing_needs_neither_torch_nor_lightning(original):
@@ -109,3 +109,31 @@ def test_nothing_to_report_is_an_error(tmp_path):
         compare(load_runs(tmp_path))
     with pytest.raises(CifarLabError, match="not a directory"):
         load_runs(tmp_path / "nowhere")
+
+
+def test_runs_whose_file_of_labels_changed_are_not_taken_for_repeats(copy, original, tmp_path):
+    for content in "ab":
+        data = original.summary["data"] | {"selection": content * 64}
+        copy({"data.labels": "/fixed.csv"}, data=data)
+    comparison = compare(load_runs(tmp_path))
+    assert (comparison.settings, list(comparison.table["n"])) == (["selection"], [1, 1])
+    assert "data.labels changed between runs" in " ".join(comparison.notes)
+
+
+def test_a_setting_that_explains_the_selection_is_shown_alone(copy, original, tmp_path):
+    copy()
+    copy({"data.subset": 0.5}, data=original.summary["data"] | {"selection": "a" * 64})
+    on_test, on_val = (compare(load_runs(tmp_path), m) for m in ("test_accuracy", "val_accuracy"))
+    assert (on_test.settings, len(on_test.notes)) == (["data.subset"], 1)  # that of the one seed
+    assert "not all validated on the same images" in " ".join(on_val.notes)
+
+
+def test_a_head_start_from_trained_weights_is_said(copy, tmp_path):
+    copy({"name": "scratch"})
+    copy({"name": "tuned", "init_from": "old.pth"})
+    copy({"name": "timm", "optimizer.lr": 1}, outside_data="the published weights of x")
+    said = [note for note in compare(load_runs(tmp_path)).notes if "started from" in note]
+    assert sorted(note.rpartition(", which")[0] for note in said) == [
+        "name=timm started from outside data, through the published weights of x",
+        "name=tuned started from the trained weights in old.pth",
+    ]

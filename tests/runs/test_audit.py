@@ -7,6 +7,7 @@ import pytest
 from PIL import Image
 
 from cifar_lab.data.dataset import Contents, Split
+from cifar_lab.runs import audit_labels, plots
 from cifar_lab.runs.suspects import suspects
 from tests.data import layouts
 from tests.helpers import MLP, in_process, train
@@ -62,6 +63,26 @@ def test_the_misfiled_images_are_found_and_shown(folds, tmp_path, split, flags):
         assert str(files[int(row["index"])]) == row["path"]
     page = (tmp_path / "audit.html").read_text()
     assert (page.count("<img"), "<b>" in page, "model-labelled" in page) == (len(rows), False, True)
+
+
+def test_python_gets_the_table_the_pixels_and_a_plot(folds):
+    audit = audit_labels(folds[0])
+    assert audit.heading == "3 suspects among 90 training images, by 3 runs."
+    assert " among 30 of the 90 training images" in audit_labels(folds[0] / "0").heading
+    for path, pixels in zip(audit.table["path"], audit.images, strict=True):
+        assert (np.asarray(Image.open(path)) == pixels).all()
+    shown = plots.suspects(audit, count=2).axes
+    assert [axes.get_title().split()[0] for axes in shown] == list(audit.table["given_label"][:2])
+
+
+def test_an_output_may_be_in_a_new_folder_of_the_home(folds, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    in_process("cifar_lab.audit", folds[0], "--csv=~/a/audit.csv")
+    in_process("cifar_lab.report", folds[0], "--csv=~/b/report.csv")
+    in_process("cifar_lab.evaluate", folds[0] / "0", "--csv=~/c/evaluate.csv")
+    images = folds[0].parent / "data" / "test"
+    in_process("cifar_lab.predict", folds[0] / "0", images, "--csv=~/d/predict.csv")
+    assert [file.parent.name for file in sorted(tmp_path.glob("*/*.csv"))] == list("abcd")
 
 
 def test_the_other_images_make_a_subset(folds, tmp_path):

@@ -5,7 +5,7 @@ import yaml
 
 from cifar_lab.errors import CifarLabError
 from cifar_lab.runs import compare, load_run, load_runs, plots
-from cifar_lab.runs.report import as_text
+from cifar_lab.runs.reports.terminal import as_text
 from tests.helpers import ROOT
 
 RELEASED = json.loads((ROOT / "tests" / "fixtures" / "experiments_v1.json").read_text())

@@ -5,7 +5,7 @@ import pytest
 from scipy import stats
 
 from cifar_lab.runs import compare, load_runs, plots
-from cifar_lab.runs.report import as_text
+from cifar_lab.runs.reports.terminal import as_text
 from cifar_lab.runs.statistics import difference, estimate, seeds_needed
 
 

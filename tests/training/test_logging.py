@@ -9,7 +9,8 @@ from cifar_lab.data.load import load_dataset
 from cifar_lab.data.strata import stratified
 from cifar_lab.errors import CifarLabError, Interrupted
 from cifar_lab.runs import compare, load_runs, plots
-from cifar_lab.runs.report import as_text, write_html
+from cifar_lab.runs.reports.page import write_html
+from cifar_lab.runs.reports.terminal import as_text
 from tests.helpers import MLP, TINY, own, probe, resume, train
 
 DIARY = (*MLP, *own("trainer.callbacks.diary", "Diary"), "evaluation.batch_size=10")

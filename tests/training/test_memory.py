@@ -11,7 +11,7 @@ from cifar_lab import compose
 from cifar_lab.config.host_memory import HostMemory, host_memory
 from cifar_lab.errors import CifarLabError
 from cifar_lab.models.measures import held_per_image
-from cifar_lab.training import memory
+from cifar_lab.training import memory, memory_limits
 from cifar_lab.training.network import new_network
 from tests.helpers import CONVNET, MLP, TINY, largest_gap, plan_for, train, weights_of
 
@@ -53,7 +53,7 @@ def machine(monkeypatch):
     """Give the run this much, and let Python and the libraries take none of it."""
 
     def with_memory(size):
-        monkeypatch.setattr(memory, "_room", lambda plan: (size, size))
+        monkeypatch.setattr(memory_limits, "_room", lambda plan: (size, size))
         monkeypatch.setattr(memory, "_idle_process", lambda *_: 0)
         monkeypatch.setattr(memory, "_SMALL_HOLES", 0)
 
@@ -97,8 +97,11 @@ def test_a_run_that_cannot_fit_is_refused_and_a_dry_run_says_so(tmp_path, machin
 
 
 def test_the_limit_of_the_runs_group_is_the_one_that_counts(monkeypatch):
-    monkeypatch.setattr(memory, "host_memory", lambda: HostMemory(5000, 4000))
-    assert memory._room(plan_for("trainer.devices=2")) == (4000, 5000 + psutil.swap_memory().total)
+    monkeypatch.setattr(memory_limits, "host_memory", lambda: HostMemory(5000, 4000))
+    assert memory_limits._room(plan_for("trainer.devices=2")) == (
+        4000,
+        5000 + psutil.swap_memory().total,
+    )
 
 
 def test_the_activations_of_an_image_are_what_a_batch_holds_for_each():

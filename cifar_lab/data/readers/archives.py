@@ -17,9 +17,10 @@ from cifar_lab.data.readers.batches import (
     read_batches,
 )
 from cifar_lab.data.readers.cache import cached
-from cifar_lab.data.readers.names import by_plain_name, entries, is_litter, plain_name, reading
+from cifar_lab.data.readers.names import by_plain_name, entries, is_litter, plain_name
 from cifar_lab.data.readers.source import Options, Source
 from cifar_lab.errors import CifarLabError
+from cifar_lab.files import reading
 
 _ENDINGS = (".tar.gz", ".tgz", ".tar", ".zip", "_archive")  # the last is Keras's
 _Member = tuple[str, int, Callable[[], bytes]]

@@ -120,9 +120,8 @@ def _role(array: StoredArray, files: int) -> tuple[str, str]:
     name = plain_name(array.name)
     if re.fullmatch(r"(class|label)_?names|classes", name):
         return "", "names of the classes"
-    named = re.findall(
-        "train|test|val(?!ue)", f"{name} {plain_name(array.path.stem) * (files > 1)}"
-    )
+    file = plain_name(array.path.stem) if files > 1 else ""
+    named = re.findall("train|test|val(?!ue)", f"{name} {file}")
     is_images = len(array.shape) > 2 or (len(array.shape) == 2 and array.shape[1] in (784, 3072))
     return next(iter(named), "train"), "images" if is_images else "labels"
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from cifar_lab.config.schema import SIDE
+from cifar_lab.config.schema.data import SIDE
 from cifar_lab.data.dataset import CIFAR10_CLASSES, Contents, Split
 from cifar_lab.data.readers.names import plain_name
 from cifar_lab.data.readers.pickles import load_dictionary

@@ -13,9 +13,8 @@ from typing import Any
 import numpy as np
 
 from cifar_lab.data.dataset import Contents, Split
-from cifar_lab.data.readers.names import reading
 from cifar_lab.errors import CifarLabError
-from cifar_lab.files import cache_folder, writing_atomically
+from cifar_lab.files import cache_folder, reading, writing_atomically
 
 _DECODER_VERSION = 3  # raise it when the same files would decode to other contents
 _SPLITS, _PARTS = ("train", "test"), [part.name for part in fields(Split)]

@@ -10,7 +10,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 from rich.progress import BarColumn, DownloadColumn, TimeRemainingColumn, TransferSpeedColumn
 
-from cifar_lab.config.schema import DownloadConfig
+from cifar_lab.config.schema.data import DownloadConfig
 from cifar_lab.console import progress_bar, say
 from cifar_lab.errors import CifarLabError
 from cifar_lab.files import writing

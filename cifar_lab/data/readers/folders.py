@@ -24,8 +24,9 @@ def find(folder: Path, options: Options) -> list[Source]:
     if "train" in parts:
         return [replace(source, is_loose=plain_name(parts["train"].name) != "train")]
     with_images = sum(has_images(path) for path in inside if path.is_dir())
+    fewest = 1 if options.test_only else 2  # training needs two classes
     has_table = any(map(is_table_name, inside)) and (with_images or has_images(folder))
-    return [source] if has_table or parts or with_images > 1 - options.test_only else []
+    return [source] if has_table or parts or with_images >= fewest else []
 
 
 def find_table(file: Path, options: Options) -> list[Source]:

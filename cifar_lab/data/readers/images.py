@@ -10,11 +10,12 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageOps, UnidentifiedImageError
 
-from cifar_lab.config.schema import SIDE
-from cifar_lab.console import plural, progress_bar
+from cifar_lab.config.schema.data import SIDE
+from cifar_lab.console import progress_bar
 from cifar_lab.data.dataset import Contents, Split, check_bytes
 from cifar_lab.data.readers.source import Options
 from cifar_lab.errors import CifarLabError
+from cifar_lab.text import plural
 
 # A fixed list, because Pillow would hand some other formats to outside programs.
 _FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
@@ -118,16 +119,18 @@ class ImageStack:
 
     def finish(self, classes: tuple[str, ...]) -> Contents:
         side, faults = self._pixels.shape[1], self._faults
-        notices = [f"{self._resized:,} of the {self._filled:,} images were resized to {side} px."]
-        notices *= bool(self._resized)
+        resized = f"{self._resized:,} of the {self._filled:,} images were resized to {side} px."
+        notices = [resized] if self._resized else []
         named = "".join(f"\n  {fault}" for fault in faults[:_FAULTS_NAMED])
-        named += f"\n  And {len(faults) - _FAULTS_NAMED:,} more." * (len(faults) > _FAULTS_NAMED)
+        if len(faults) > _FAULTS_NAMED:
+            named += f"\n  And {len(faults) - _FAULTS_NAMED:,} more."
         if faults and not self._options.skip_unreadable:
             raise CifarLabError(
                 f"{plural(len(faults), 'image')} cannot be read. Replace or remove them, or set "
                 f"data.skip_unreadable=true.{named}"
             )
-        notices += [f"Skipped {plural(len(faults), 'unreadable image')}.{named}"] * bool(faults)
+        if faults:
+            notices.append(f"Skipped {plural(len(faults), 'unreadable image')}.{named}")
         splits = {
             name: Split(
                 self._pixels[first : first + len(rows)],

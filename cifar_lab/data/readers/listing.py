@@ -5,12 +5,12 @@ import re
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from cifar_lab.console import plural
 from cifar_lab.data.readers.images import is_image_name
 from cifar_lab.data.readers.label_tables import Labelled, has_labels, is_table_name, labelled_by
 from cifar_lab.data.readers.names import by_plain_name, entries, files_below, plain_name
 from cifar_lab.data.readers.source import HELD_OUT_NAMES
 from cifar_lab.errors import CifarLabError
+from cifar_lab.text import plural
 
 _SPLITS = ("train", *HELD_OUT_NAMES)
 

@@ -9,7 +9,6 @@ from numpy.typing import NDArray
 
 from cifar_lab.data.dataset import Dataset
 from cifar_lab.data.readers.arrays import read_labels
-from cifar_lab.data.readers.names import reading
 from cifar_lab.data.readers.npy import StoredArray, arrays_in
 from cifar_lab.data.readers.tables import (
     LABEL_COLUMNS,
@@ -19,6 +18,7 @@ from cifar_lab.data.readers.tables import (
     whole_number,
 )
 from cifar_lab.errors import CifarLabError
+from cifar_lab.files import reading
 
 _INDEX_COLUMNS = ("index", "indices", "idx")
 Entry = tuple[str, str]

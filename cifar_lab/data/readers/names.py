@@ -2,10 +2,10 @@
 
 import unicodedata
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
 from cifar_lab.errors import CifarLabError
+from cifar_lab.files import reading
 
 _LITTER = {"__macosx", "__pycache__", "@eadir", "thumbs.db", "desktop.ini", "$recycle.bin"}
 
@@ -53,13 +53,3 @@ def files_below(
         return
     for path, is_folder in inside:
         yield from files_below(path, on_error, above | {real}) if is_folder else [path]
-
-
-@contextmanager
-def reading(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise CifarLabError(
-            f"Cannot read {path}: {error.strerror or error}. Check the path and its permissions."
-        ) from error

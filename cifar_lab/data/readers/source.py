@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from cifar_lab.config.schema import SIDE
+from cifar_lab.config.schema.data import SIDE
 from cifar_lab.data.dataset import Contents
 
 HELD_OUT_NAMES = ("test", "val", "valid", "validation")

@@ -33,7 +33,7 @@ def choose_source(sources: list[Source], name: str) -> Source:
         fit = 0 if source.family == name or name == "folder" else 1 if not source.family else 2
         if name == "folder" and source.kind == "folders":
             fit = -1
-        depth = len(source.path.parts) * source.is_loose
+        depth = len(source.path.parts) if source.is_loose else 0
         return source.is_loose, depth, fit, _QUICKEST_FIRST.index(source.kind)
 
     best = min(sources, key=rank)

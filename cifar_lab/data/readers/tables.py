@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from cifar_lab.data.readers.names import plain_name, reading
+from cifar_lab.data.readers.names import plain_name
 from cifar_lab.errors import CifarLabError
+from cifar_lab.files import reading
 
 LABEL_COLUMNS = ("label", "labels", "class", "class_name", "category", "target")
 _MAX_BYTES = 500_000_000

@@ -9,7 +9,7 @@ import numpy as np
 from PIL import Image
 
 from cifar_lab.config.build import build
-from cifar_lab.config.schema import OwnDataConfig
+from cifar_lab.config.schema.data import OwnDataConfig
 from cifar_lab.config.targets import Target, explaining
 from cifar_lab.console import progress_bar
 from cifar_lab.data.dataset import MAX_CLASSES, Contents

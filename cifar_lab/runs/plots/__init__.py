@@ -1,4 +1,4 @@
-"""Plots of a comparison or of one run. Each returns a Matplotlib figure, and shows nothing."""
+"""Plots of a comparison, a run or an audit. Each returns a Matplotlib figure, and shows nothing."""
 
 from cifar_lab.runs.plots.groups import (
     accuracy_against_time,
@@ -8,7 +8,7 @@ from cifar_lab.runs.plots.groups import (
     metric,
     rates,
 )
-from cifar_lab.runs.plots.images import augmentation, mistakes
+from cifar_lab.runs.plots.images import augmentation, mistakes, suspects
 from cifar_lab.runs.plots.predictions import calibration, confusion, per_class
 from cifar_lab.runs.plots.training import run_curves
 
@@ -25,4 +25,5 @@ __all__ = [
     "per_class",
     "rates",
     "run_curves",
+    "suspects",
 ]

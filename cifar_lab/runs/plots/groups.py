@@ -11,11 +11,11 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
 from cifar_lab.errors import CifarLabError
-from cifar_lab.runs import cells
 from cifar_lab.runs.comparison import Comparison
 from cifar_lab.runs.groups import Group
 from cifar_lab.runs.plots.predictions import calibration_of
 from cifar_lab.runs.plots.style import axis_of, check_columns, literal, new_figure, short
+from cifar_lab.runs.reports import cells
 
 _COLOURS = [f"C{index}" for index in range(10) if index != 7]  # C7 is the grey of the rest
 MOST_COLOURED = len(_COLOURS)

@@ -1,7 +1,12 @@
 """Plots that show a run's images. They read its data again, and never download it."""
 
+import math
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
 import numpy as np
 from matplotlib.figure import Figure
+from numpy.typing import NDArray
 
 from cifar_lab.config.settings import parse_config
 from cifar_lab.config.trust import require_own_code
@@ -9,7 +14,12 @@ from cifar_lab.runs.mistakes import surest_mistakes
 from cifar_lab.runs.plots.style import new_figure, short
 from cifar_lab.runs.run import Run
 
+if TYPE_CHECKING:
+    from cifar_lab.runs.audit import Audit
+
 _COLUMNS = 8
+_Picture = tuple[NDArray[np.uint8], str, str, float]
+"""The pixels, their label, another class, and a figure for that."""
 
 
 def mistakes(
@@ -18,16 +28,17 @@ def mistakes(
     """The wrong test predictions that the model was surest of."""
     surest = surest_mistakes(run.predictions, count)
     images = run.load_dataset(data_root, trust_code).test.images
-    rows = -(-len(surest) // _COLUMNS)
-    figure = new_figure(11, 0.5 + 1.7 * rows)
-    for place, wrong in enumerate(surest, 1):
-        axes = figure.add_subplot(rows, _COLUMNS, place)
-        axes.imshow(images[wrong.index])
-        true, said = (short(name, 16) for name in (wrong.true, wrong.predicted))
-        axes.set_title(f"{true}\nas {said}, {wrong.confidence:.0%}", size=9)
-        axes.set_axis_off()
-    figure.suptitle("The most confident mistakes" if rows else "No test image was mistaken")
-    return figure
+    pictures = [(images[m.index], m.true, m.predicted, m.confidence) for m in surest]
+    title = "The most confident mistakes" if surest else "No test image was mistaken"
+    return _gallery(title, "{}\nas {}, {:.0%}", pictures)
+
+
+def suspects(audit: "Audit", count: int = 16) -> Figure:
+    """The images whose labels an audit doubts most."""
+    first = audit.table[["given_label", "suggested_label", "score"]].head(count)
+    pictures = list(zip(audit.data.images[audit.rows[:count]], *first.T.to_numpy(), strict=True))
+    title = "Labels, and model-labelled suggestions" if pictures else "No label is suspect"
+    return _gallery(title, "{}\n{}? {:.2f}", pictures)
 
 
 def augmentation(
@@ -62,4 +73,16 @@ def augmentation(
             axes.set(xticks=[], yticks=[])
         line[0].set_ylabel(name)
     figure.suptitle("The augmentation")
+    return figure
+
+
+def _gallery(title: str, caption: str, pictures: Sequence[_Picture]) -> Figure:
+    rows = math.ceil(len(pictures) / _COLUMNS)
+    figure = new_figure(11, 0.5 + 1.7 * rows)
+    for place, (pixels, label, other, number) in enumerate(pictures, 1):
+        axes = figure.add_subplot(rows, _COLUMNS, place)
+        axes.imshow(pixels)
+        axes.set_title(caption.format(short(label, 16), short(other, 16), number), size=9)
+        axes.set_axis_off()
+    figure.suptitle(title)
     return figure

@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 
 from cifar_lab.errors import CifarLabError, did_you_mean
 from cifar_lab.runs.summary import is_share
-from cifar_lab.runs.text import printable
+from cifar_lab.text import printable
 
 if TYPE_CHECKING:
     import pandas

@@ -10,6 +10,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, TaskID, TextColumn
 from cifar_lab import console
 from cifar_lab.config.plan import Plan
 from cifar_lab.runs.metrics import Row
+from cifar_lab.text import format_seconds
 from cifar_lab.training.progress import Progress
 
 _SECONDS_BETWEEN_PLAIN_LINES = 30
@@ -56,7 +57,7 @@ class Display(Callback):
         title = f"Epoch {(done - 1) // plan.steps_per_epoch + 1}/{plan.epochs}"
         details = (
             f"{self._loss}{plan.config.data.batch_size / per_step:,.0f} images/s, "
-            f"{console.format_seconds(per_step * (plan.steps - done))} left"
+            f"{format_seconds(per_step * (plan.steps - done))} left"
         )
         self._bar.update(self._training, completed=done, description=title, details=details)
         self._now_and_then(f"{title}, step {done:,}/{plan.steps:,}: {details}")

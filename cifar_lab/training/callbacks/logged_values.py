@@ -89,7 +89,7 @@ class LoggedValues(Callback):
             names = {"step": f"{name}_step", "epoch": f"{name}_epoch"} if both else {"epoch": name}
         self.in_batch[name] = value
         for scope, column in names.items():
-            column = HIDDEN * (logger is False) + column
+            column = HIDDEN + column if logger is False else column
             own = value
             if isinstance(value, Metric) and scope != "step":
                 self._metrics[scope, column] = value

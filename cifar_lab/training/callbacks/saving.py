@@ -31,7 +31,7 @@ class Saving(Callback):
     def save(self, trainer: Trainer, is_best: bool) -> None:
         """All ranks must call this together."""
         # Best first: after a kill between the two, the resumed run finds the same best again.
-        for name in ["best"] * is_best + ["last"]:
+        for name in ("best", "last") if is_best else ("last",):
             trainer.save_checkpoint(checkpoint_path(self._directory, name), weights_only=False)
         if trainer.is_global_zero:
             figures = self._progress.for_summary(self._plan.config.data.batch_size)

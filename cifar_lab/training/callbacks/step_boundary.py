@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 
-from cifar_lab.config.fields import as_timedelta
 from cifar_lab.config.plan import Plan
+from cifar_lab.config.schema.fields import as_timedelta
 from cifar_lab.errors import Interrupted, OutOfTime
 from cifar_lab.parallel.ranks import ranks_of
 from cifar_lab.parallel.signals import StopRequest

@@ -1,14 +1,11 @@
 """`evaluation.test_curve`: the test set's scores whenever validation is due."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
-import torch
 from lightning.pytorch import Callback, Trainer
-from torch import nn
 
 from cifar_lab.data.module import ImageDataModule
+from cifar_lab.models.surgery import evaluating
 from cifar_lab.parallel.ranks import ranks_of
 from cifar_lab.runs.scoring import scores_of
 from cifar_lab.training.callbacks.costs import Costs
@@ -29,20 +26,10 @@ class TestCurve(Callback):
         if not (done and self._data.plan.validates_after(done)):
             return
         precision, evaluation = trainer.precision_plugin, Evaluation()
-        with self._costs.not_training(), _evaluating(pl_module), precision.val_step_context():
+        with self._costs.not_training(), evaluating(pl_module), precision.val_step_context():
             trainer.strategy.on_validation_start()
             for images in self._data.test_dataloader():
                 evaluation.add("test", pl_module, precision.convert_input(images))
             (predictions,) = evaluation.gather(ranks_of(trainer)).values()
         for name, value in scores_of(predictions, pl_module.metrics).items():
             self._logged.note_after_step(f"test_curve/{name}", value)
-
-
-@contextmanager
-def _evaluating(module: nn.Module) -> Iterator[None]:
-    modes = [(part, part.training) for part in module.modules()]
-    module.eval()
-    with torch.no_grad():
-        yield
-    for part, mode in modes:
-        part.training = mode

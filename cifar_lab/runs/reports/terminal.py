@@ -2,33 +2,31 @@
 
 from collections.abc import Iterator
 
-from rich.cells import cell_len, set_cell_size
+from rich.cells import cell_len
 
-from cifar_lab.runs import cells
-from cifar_lab.runs.cells import Columns
 from cifar_lab.runs.comparison import Comparison
-from cifar_lab.runs.text import printable
+from cifar_lab.runs.reports import cells
+from cifar_lab.runs.reports.cells import Columns
+from cifar_lab.text import COLUMN_GAP, format_table, printable
 
 WIDTH = 80
-_GAP = "  "
+_INDENT = "  "
 _LONGEST_LIST = 70
 
 
 def as_text(comparison: Comparison) -> str:
     results = [cells.scores(comparison), cells.differences(comparison)]
-    room = WIDTH - max(map(_width, results)) - len(_GAP)
-    labels, key = _labels_within(cells.labels(comparison), room)
+    room = WIDTH - max(map(_width, results)) - len(COLUMN_GAP)
+    labels, key = _labels_within(cells.labels_under_heading(comparison), room)
     parts = [_wrapped(cells.heading(comparison)), key]
     for columns in (*results, cells.costs(comparison)):
-        parts += map(_table, _blocks(labels, columns))
-    parts.append("\n".join(_wrapped(f"Note: {note}", _GAP) for note in comparison.notes))
+        parts += (format_table(cells.as_rows(block)) for block in _blocks(labels, columns))
+    parts.append("\n".join(_wrapped(f"Note: {note}", _INDENT) for note in comparison.notes))
     return "\n\n".join(filter(None, parts))
 
 
 def _labels_within(labels: Columns, room: int) -> tuple[Columns, str]:
     """The settings' columns, or else their values alone, or else numbers; and what these mean."""
-    if len(labels) > 1 and len(set(labels.get("name", ()))) == 1:  # the heading has it
-        labels = {key: column for key, column in labels.items() if key != "name"}
     if _width(labels) <= room:
         return labels, ""
     keys, *rows = cells.as_rows(labels)
@@ -36,7 +34,7 @@ def _labels_within(labels: Columns, room: int) -> tuple[Columns, str]:
         return values, _wrapped(f"The groups are by {', '.join(keys)}.")
     numbers = [str(number) for number, _ in enumerate(rows, 1)]
     return {"group": numbers}, "\n".join(
-        _wrapped(f"Group {number}: {' '.join(map('{}={}'.format, keys, row))}", _GAP)
+        _wrapped(f"Group {number}: {' '.join(map('{}={}'.format, keys, row))}", _INDENT)
         for number, row in zip(numbers, rows, strict=True)
     )
 
@@ -53,19 +51,9 @@ def _blocks(labels: Columns, columns: Columns) -> Iterator[Columns]:
         yield labels | block
 
 
-def _widths(columns: Columns) -> list[int]:
-    """In the terminal's cells, of which a Chinese character takes two."""
-    return [max(map(cell_len, [title, *column])) for title, column in columns.items()]
-
-
 def _width(columns: Columns) -> int:
-    return sum(_widths(columns)) + len(_GAP) * (len(columns) - 1)
-
-
-def _table(columns: Columns) -> str:
-    widths = _widths(columns)
-    rows = cells.as_rows(columns)
-    return "\n".join(_GAP.join(map(set_cell_size, row, widths)).rstrip() for row in rows)
+    widths = (max(map(cell_len, [title, *column])) for title, column in columns.items())
+    return sum(widths) + len(COLUMN_GAP) * (len(columns) - 1)
 
 
 def _wrapped(text: str, indent: str = "") -> str:

@@ -5,11 +5,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from cifar_lab.console import format_bytes
 from cifar_lab.runs.comparison import Comparison
 from cifar_lab.runs.statistics import MOST_SEEDS
 from cifar_lab.runs.summary import is_share
-from cifar_lab.runs.text import printable
+from cifar_lab.text import format_bytes, printable
 
 Columns = dict[str, list[str]]
 """Each heading with a cell for each group."""
@@ -34,6 +33,14 @@ def labels(comparison: Comparison) -> Columns:
     if not keys or any(group.name != group.rows["model.name"].iloc[0] for group in groups):
         columns = {"name": [group.name for group in groups]} | columns
     return {printable(key): list(map(printable, cells)) for key, cells in columns.items()}
+
+
+def labels_under_heading(comparison: Comparison) -> Columns:
+    """Without a name that all groups share, which the heading has."""
+    columns = labels(comparison)
+    if len(columns) > 1 and len(set(columns.get("name", ()))) == 1:
+        del columns["name"]
+    return columns
 
 
 def scores(comparison: Comparison) -> Columns:

@@ -4,10 +4,10 @@ import re
 from pathlib import Path
 
 from cifar_lab.files import write_atomically
-from cifar_lab.runs import cells
 from cifar_lab.runs.comparison import Comparison
 from cifar_lab.runs.notes import ON_SEEDS_NEEDED
-from cifar_lab.runs.text import printable
+from cifar_lab.runs.reports import cells
+from cifar_lab.text import printable
 
 _LATEX = {character: f"\\{character}" for character in "#$%&_{}"} | {
     "\\": r"\textbackslash{}",

@@ -4,29 +4,27 @@ They are tables rather than plots: hundreds are written in seconds, and a browse
 for the names of classes.
 """
 
-import io
 from collections.abc import Iterator, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image
 
-from cifar_lab.console import plural
 from cifar_lab.errors import CifarLabError
-from cifar_lab.runs import cells, markup
 from cifar_lab.runs.comparison import Comparison
 from cifar_lab.runs.groups import Group
 from cifar_lab.runs.mistakes import surest_mistakes
 from cifar_lab.runs.predictions import Predictions, read_predictions
+from cifar_lab.runs.reports import cells, markup
 from cifar_lab.runs.run import Run
+from cifar_lab.text import plural
 
-_LARGEST_MATRIX, _WORST_CLASSES, _MISTAKES, _THUMBNAIL = 25, 10, 8, 96
+_LARGEST_MATRIX, _WORST_CLASSES, _MISTAKES = 25, 10, 8
 _MOST_OPEN = 4
 _SHADED = '<td style="background:#3b8ed0{:02x}">{:.1f}</td>'
 
 
 def sections(comparison: Comparison) -> Iterator[str]:
-    images, (keys, *rows) = _TestImages(), cells.as_rows(cells.labels(comparison))
+    images, (keys, *rows) = _TestImages(), cells.as_rows(cells.labels_under_heading(comparison))
     for group, row in zip(comparison.groups, rows, strict=True):
         try:
             body = _analysis(group, images)
@@ -34,7 +32,8 @@ def sections(comparison: Comparison) -> Iterator[str]:
             body = markup.tag("p", f"No error analysis: {error}")
         title = ", ".join(v if k == "name" else f"{k}={v}" for k, v in zip(keys, row, strict=True))
         is_open = group is comparison.baseline or len(rows) <= _MOST_OPEN
-        yield f"<details{' open' * is_open}>{markup.tag('summary', title)}{body}</details>"
+        start = "<details open>" if is_open else "<details>"
+        yield f"{start}{markup.tag('summary', title)}{body}</details>"
 
 
 class _TestImages:
@@ -75,9 +74,8 @@ def _worst_classes(shares: NDArray[np.float64], classes: Sequence[str]) -> str:
     right = shares.diagonal()
     wrong = shares - np.diag(right)
     rows = [["worst classes", "accuracy", "most often taken for"]]
-    for true in sorted(np.flatnonzero(shares.any(1)).tolist(), key=right.__getitem__)[
-        :_WORST_CLASSES
-    ]:
+    worst_first = sorted(np.flatnonzero(shares.any(1)).tolist(), key=right.__getitem__)
+    for true in worst_first[:_WORST_CLASSES]:
         said = int(wrong[true].argmax())
         taken_for = f"{classes[said]} ({wrong[true, said]:.1%})" if right[true] < 1 else "-"
         rows.append([classes[true], f"{right[true]:.1%}", taken_for])
@@ -97,14 +95,9 @@ def _matrix(shares: NDArray[np.float64], classes: Sequence[str]) -> str:
 def _mistakes(predictions: Predictions, images: NDArray[np.uint8] | CifarLabError) -> str:
     if isinstance(images, CifarLabError):
         return markup.tag("p", f"No pictures of mistakes: {images}")
-    figures = []
-    for wrong in surest_mistakes(predictions, _MISTAKES):
-        picture, png = Image.fromarray(images[wrong.index]), io.BytesIO()
-        picture.thumbnail((_THUMBNAIL, _THUMBNAIL))
-        picture.save(png, "png")
-        caption = markup.tag(
-            "figcaption", f"{wrong.true} as {wrong.predicted}, {wrong.confidence:.0%}"
-        )
-        figures.append(f"<figure>{markup.image(png.getvalue(), 'mistake')}{caption}</figure>")
+    figures = [
+        markup.figure(images[m.index], "mistake", f"{m.true} as {m.predicted}, {m.confidence:.0%}")
+        for m in surest_mistakes(predictions, _MISTAKES)
+    ]
     title = "The surest mistakes of the seeds' averaged predictions:"
     return markup.tag("p", title if figures else "No test image was mistaken.") + "".join(figures)

@@ -2,10 +2,16 @@
 
 import base64
 import html
+import io
 from collections.abc import Iterable, Sequence
 
-from cifar_lab.runs.text import printable
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
 
+from cifar_lab.text import printable
+
+_THUMBNAIL = 96
 _STYLE = """
 body { font: 15px/1.5 system-ui, sans-serif; max-width: 80em; margin: 2em auto; padding: 0 1em }
 div { overflow-x: auto; margin: 1em 0 }
@@ -50,3 +56,10 @@ def table(rows: Sequence[Sequence[str]]) -> str:
 def image(png: bytes, description: str) -> str:
     encoded = base64.b64encode(png).decode()
     return f'<img alt="{escape(description)}" src="data:image/png;base64,{encoded}">'
+
+
+def figure(pixels: NDArray[np.uint8], description: str, caption: str) -> str:
+    picture, png = Image.fromarray(pixels), io.BytesIO()
+    picture.thumbnail((_THUMBNAIL, _THUMBNAIL))
+    picture.save(png, "png")
+    return f"<figure>{image(png.getvalue(), description)}{tag('figcaption', caption)}</figure>"

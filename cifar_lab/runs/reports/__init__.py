@@ -1,0 +1,1 @@
+"""Comparisons and audits for people: on the terminal, as pages, and as files for a paper."""

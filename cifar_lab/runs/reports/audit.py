@@ -1,0 +1,47 @@
+"""An audit of labels as text, as a table, as a page with pictures, and as a `data.subset` file."""
+
+from pathlib import Path
+
+import numpy as np
+
+from cifar_lab.files import write_atomically, write_csv
+from cifar_lab.runs.audit import Audit
+from cifar_lab.runs.reports import markup
+from cifar_lab.text import format_table, printable
+
+_ROWS_PRINTED, _PICTURES = 10, 200
+_CAVEAT = (
+    "The suggestions are model-labelled. Many suspects are merely hard, so look before you act."
+)
+
+
+def as_text(audit: Audit) -> str:
+    rows = [[printable(str(cell)) for cell in row] for row in _rows(audit)[: _ROWS_PRINTED + 1]]
+    return f"{audit.heading}\n{_CAVEAT}\n\n{format_table(rows)}"
+
+
+def write_suspects(audit: Audit, path: Path) -> None:
+    write_csv(path, _rows(audit))
+
+
+def write_kept(audit: Audit, path: Path) -> None:
+    kept = np.sort(audit.data.index[np.setdiff1d(audit.checked, audit.rows)])
+    write_atomically(path, "".join(f"{index}\n" for index in kept).encode())
+
+
+def write_page(audit: Audit, path: Path) -> None:
+    figures = [
+        markup.figure(
+            audit.data.images[row],
+            f"image {cells['index']}",
+            "{index}: labelled {given_label}; {suggested_label}? {score:.2f}".format_map(cells),
+        )
+        for row, cells in zip(audit.rows[:_PICTURES], audit.table.to_dict("records"), strict=False)
+    ]
+    legend = f"The first {len(figures)} follow, each with its index, label, suggestion and score."
+    texts = (markup.tag("p", text) for text in (audit.heading, _CAVEAT, legend))
+    write_atomically(path, markup.document("cifar_lab audit", [*texts, "".join(figures)]))
+
+
+def _rows(audit: Audit) -> list[list[object]]:
+    return [list(audit.table), *map(list, audit.table.round(4).itertuples(index=False))]
