@@ -28,8 +28,7 @@ sprint94:
     | sprint94 | 22 | 93.33 | 94.09 | 358.1 | 8.1 | 1.88 |
   machine: 2 cores of Intel Xeon (AVX512)
 fast94:
-  command: python -m benchmarks.recipe fast94@71f279e --seeds 10 11 12
-  note: Their times were not kept by seed.
+  command: python -m benchmarks.recipe fast94 --seeds 20 21 22
   output: |
     | Recipe | Seed | One view | With TTA | Seconds | Off the clock | Peak GB |
     |---|---|---|---|---|---|---|
@@ -83,17 +82,6 @@ sprint90_ingredients:
     | No hard examples | `data.hard_examples.passes=1` | 88.21% | 0.351 |
     | fast90's head | `model.pooling=max loss.label_smoothing=0.2` | 89.40% | 0.333 |
   machine: 2 cores of Intel Xeon (AVX512)
-release:
-  command: python -m benchmarks.release
-  output: |
-    | Recipe | `71f279e` | This checkout | Ratio |
-    |---|---|---|---|
-    | `default` | 1,353.5 | 3,568.8 | 2.48 (2.20 to 2.67) |
-    | `resnet20` | 461.2 | 989.9 | 2.14 (2.02 to 2.29) |
-    | `fast90` | 1,513.1 | 3,704.2 | 2.45 (2.08 to 2.88) |
-    | `wrn` | 4.7 | 12.1 | 2.65 (2.38 to 2.72) |
-  machine: 2 cores of Intel Xeon (AVX512)
-  note: Its AMX is not available, and its bf16 is slower than fp32. On an AMD EPYC with fast bf16, the ratios were 1.02 to 1.25.
 kernels:
   command: python -m benchmarks.kernels
   output: |
@@ -157,7 +145,7 @@ hogwild:
     folder=$(mktemp -d)
     python -m cifar_lab.train -m +experiment=hogwild trainer.max_epochs=1 seed=0,1,2 \
       trainer.share_optimizer_state=false,true hydra.sweep.dir=$folder > /dev/null
-    python -m cifar_lab.report $folder
+    python -m cifar_lab.report $folder | head -10
   output: |
     test_accuracy in % of hogwild on CIFAR-10: means over seeds, with 95% intervals
     from Student's t.
@@ -169,14 +157,6 @@ hogwild:
     trainer.share_optimizer_state  difference  its interval    verdict   pairs
     false                          -           -               baseline  -
     true                           -4.98       -7.59 to -2.38  lower     3
-
-    trainer.share_optimizer_state  precision  parameters  FLOPs   total s  epoch s
-    false                          32-true    1.28 M      23.0 M  13.1     11.1
-    true                           32-true    1.28 M      23.0 M  13.9     12.0
-
-    trainer.share_optimizer_state  images/s  speed-up  peak memory  activations
-    false                          4,057     1.00      1.91 GB      38.7 MB
-    true                           3,774     0.93      1.89 GB      38.7 MB
   machine: 2 cores of Intel Xeon (AVX512)
 soak:
   command: |
@@ -195,7 +175,6 @@ focal:
     python -m cifar_lab.train -m +experiment=fast90 loss._target_=null,focal.focal_loss seed=0,1,2 \
       hydra.sweep.dir=outputs/focal > /dev/null
     python -m cifar_lab.report outputs/focal | head -10
-  note: The sweep took 15 minutes. A report now prints these columns in two tables.
   output: |
     test_accuracy in % on CIFAR-10: means over seeds, with 95% intervals from Student's t.
 
@@ -287,4 +266,4 @@ suspects:
     4275   bird         dog              0.9787
     6799   cat          dog              0.9787
   machine: 1 core of Intel Xeon (AVX512)
-  note: The indices are those of the copy that was used, whose order is not that of the official files.
+  note: That copy of CIFAR-10 was not in the official order, so your indices will differ.

@@ -65,24 +65,9 @@ def headline_table(runs: pd.DataFrame) -> str:
     )
 
 
-def speedups_table(runs: pd.DataFrame) -> str:
-    """Only times from one command are compared, since the machine's speed drifts."""
-    rows = []
-    for _, together in runs.groupby("entry", sort=False):
-        times = together.groupby("Recipe", sort=False)["Seconds"].mean()
-        for earlier in (name for name in times.index if "@" in name):
-            rows += [
-                (_title(name), _title(earlier), f"{times[earlier]:,.0f} s", f"{ratio:.2f}")
-                for name, ratio in (times[earlier] / times).items()
-                if "@" not in name
-            ]
-    return _table(("Recipe", "Against", "Which took", "Times as fast"), rows)
-
-
 VIEWS: dict[str, Callable[[pd.DataFrame], str]] = {
     "recipes": recipes_table,
     "headline": headline_table,
-    "speedups": speedups_table,
 }
 
 

@@ -1,9 +1,9 @@
 """Print docs/settings.md from the schema and conf/. `make docs` rewrites the page."""
 
-from itertools import groupby
+from itertools import groupby, takewhile
 
 from cifar_lab.config.choices import CONF_DIR
-from cifar_lab.config.compose import ConfigLoader
+from cifar_lab.config.compose import ConfigLoader, compose
 from cifar_lab.config.settings import (
     COMMAND_KEYS,
     is_recipe,
@@ -12,46 +12,68 @@ from cifar_lab.config.settings import (
     schema_fields,
     spell,
 )
+from cifar_lab.config.targets import Target
 
 INTRODUCTION = """# Settings
 
 <!-- Made by `make docs` from cifar_lab/config/schema/ and conf/. -->
 
-Set anything as `key=value`; no setting needs a `+`. A choice such as `model=wrn` loads a file of
-`conf/`, which may change the defaults below. `--cfg job` prints the result, and `dry_run=true` the
-plan. A *recipe* setting is fixed for a run's life, except that the budget may grow; the others may
-change on [resume](resume.md). A YAML file may have 1 MB, 32 levels and 20,000 values, counting
-those that its aliases repeat, and a config may have 2 MB once its `${...}` are filled in.
+Set anything as `key=value`. A choice such as `model=wrn` loads a file of `conf/`, which may
+change the defaults below. Hydra's `+` is optional, so `experiment=demo` and `+experiment=demo`
+are the same. `--cfg job` prints the resulting settings.
 
-A `_target_` under `loss`, `optimizer`, `scheduler` or `data` puts [your own](ideas.md) in place of
-the built-in ones. The keys beside a `_target_` are its arguments. Of the settings below, your own
-optimizer keeps `lr`, `scale_lr`, `reference_batch_size`, `weight_decay` and the groups.
+A run's *recipe* is the settings that decide what it learns, and an *experiment* is a recipe with
+a name. The column "Recipe" says whether a setting belongs to it. Those that do cannot change on
+[resume](resume.md), except that `trainer.max_epochs` and `trainer.max_steps` may grow. A blank
+means that the setting applies to one command, and is not saved with the run.
 
-`optimizer.filters`, `.matrices` and `.biases` are the parameters with more than two, two, and fewer
-dimensions. When the fp16 scaler skips an update, the step and the schedule still advance, and the
-summary counts it under `skipped_steps`.
+The optimizer has three groups of parameters: `filters` have three dimensions or more, `matrices`
+have two, and `biases` have fewer.
+
+A `_target_` under `loss`, `optimizer`, `scheduler` or `data` puts [your own](ideas.md) in place
+of the built-in ones. The keys beside a `_target_` are its arguments. Of the settings below, your
+own optimizer keeps `lr`, `scale_lr`, `reference_batch_size`, `weight_decay` and the groups, and
+your own scheduler may have a [`monitor`](ideas.md#a-scheduler).
 
 Of Hydra's own settings, these apply: `hydra.run.dir`, `hydra.sweep.dir`, `hydra.sweeper.params`,
 `hydra.searchpath`, `hydra/launcher` and `hydra.launcher.*`. Any other, such as `hydra.callbacks`,
 gets a notice. Its flags `-m`, `--cfg`, `--info`, `--config-dir`, `--config-path` and
 `--config-name` work as usual. For tab completion, in place of any that your shell has for `python`,
-run `eval "$(python -m cifar_lab.train -sc install=bash)"`, or the same with `zsh`."""
+run `eval "$(python -m cifar_lab.train -sc install=bash)"`, or the same with `zsh`.
+
+A YAML file may have 1 MB, 32 levels and 20,000 values, counting those that its aliases repeat. A
+config may have 2 MB once its `${...}` are filled in."""
+ON_EXPERIMENTS = """\
+[Speed](speed.md) has the measured accuracy and time. The experiments that follow a paper,
+`layer10` and those on a wide ResNet take hours to days on a CPU, so try `dry_run=true` first."""
 
 
-def comment_of(experiment: str) -> str:
-    lines = (CONF_DIR / "experiment" / f"{experiment}.yaml").read_text().splitlines()
-    return " ".join(
-        line[2:] for line in lines[1 : [line[:1] == "#" for line in lines].index(False)]
-    )
+def comment_of(group: str, name: str) -> str:
+    """The comment at the head of a choice's file, without its measured figures."""
+    lines = (CONF_DIR / group / f"{name}.yaml").read_text().splitlines()
+    heading = takewhile(lambda line: line.startswith("# ") and "Measured:" not in line, lines)
+    return " ".join(line[2:] for line in heading if "@package" not in line)
+
+
+def arguments_of(name: str) -> str:
+    model = compose(f"model={name}").model
+    parameters = Target(model.target, "model").parameters
+    own = (key for key in parameters if key not in ("num_classes", "image_size"))
+    values = {key: parameters[key].default for key in own} | model.arguments
+    return ", ".join(f"`{key}={spell(value)}`" for key, value in values.items())
 
 
 def page() -> str:
     loader = ConfigLoader()
     lines = [INTRODUCTION, "", "## Choices", "", "| Group | Choices |", "|---|---|"]
-    for group in ("model", "data", "optimizer", "scheduler", "loss", "logger", "search"):
+    for group in ("data", "optimizer", "scheduler", "loss", "logger", "search"):
         lines.append(f"| `{group}=` | {', '.join(f'`{c}`' for c in loader.choices_of(group))} |")
-    lines += ["", "| `+experiment=` | What it is |", "|---|---|"]
-    lines += [f"| `{name}` | {comment_of(name)} |" for name in loader.choices_of("experiment")]
+    lines += ["", "| `model=` | What it is | Its settings under `model` |", "|---|---|---|"]
+    for name in loader.choices_of("model"):
+        lines.append(f"| `{name}` | {comment_of('model', name)} | {arguments_of(name)} |")
+    lines += ["", ON_EXPERIMENTS, "", "| `+experiment=` | What it is |", "|---|---|"]
+    for name in loader.choices_of("experiment"):
+        lines.append(f"| `{name}` | {comment_of('experiment', name)} |")
     by_section = groupby(schema_fields(), lambda item: item[0].rpartition(".")[0].split(".")[0])
     for section, fields in by_section:
         lines += ["", f"## {section or 'General'}", ""]

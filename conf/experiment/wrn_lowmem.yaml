@@ -1,5 +1,5 @@
 # @package _global_
-# wrn_fp32 in the least memory. BatchNorm sees micro-batches of 128.
+# wrn_fp32 in less memory, by checkpointing, bf16 and micro-batches of 128.
 defaults:
   - wrn_fp32
 

@@ -1,3 +1,4 @@
+# A residual perceptron of `depth` blocks, without BatchNorm.
 name: resmlp
 _target_: cifar_lab.models.resmlp.ResMLP
 depth: 10

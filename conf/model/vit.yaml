@@ -1,3 +1,4 @@
+# A small vision transformer on squares of `patch` pixels.
 name: vit
 _target_: cifar_lab.models.vit.VisionTransformer
 patch: 4
