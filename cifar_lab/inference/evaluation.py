@@ -51,7 +51,8 @@ def evaluate(
 def introduction(scorer: Scorer) -> str:
     model = scorer.model
     steps = plural(model.steps, "step")
-    return f"{model.config.model.name} after {steps}, in {scorer.hardware.precision}"
+    name = model.config.name or model.config.model.name
+    return f"{name} after {steps}, in {scorer.hardware.precision}"
 
 
 def predictions_for(scorer: Scorer, split: Split, class_numbers: np.ndarray) -> Predictions:
@@ -98,6 +99,7 @@ def evaluation_text(predictions: Predictions, metrics: Metrics | None = None) ->
         ("Loss", f"{scores['loss']:.4f}"),
         ("Expected calibration error", f"{scores['calibration_error']:.2%} (15 bins)"),
         *((name, f"{scores[name]:.4g}") for name in metrics or ()),
+        ("Accuracy by class", ""),
         *((f"  {name}", f"{share:.2%}") for name, share in predictions.accuracy_by_class().items()),
     ]
     return format_table(rows)

@@ -111,6 +111,7 @@ def compare(
     comparison = Comparison(metric, groups, _baseline(groups, baseline), left_out + of_grouping)
     comparison.notes.extend(notes.on_names(groups, comparison.baseline))
     comparison.notes.extend(notes.on_trained_weights(groups))
+    comparison.notes.extend(notes.on_folds(groups, metric))
     comparison.notes.extend(notes.on_statistics(comparison.comparisons, comparison.table))
     comparison.notes.extend(notes.cautions(groups, metric))
     return comparison

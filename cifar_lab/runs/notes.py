@@ -1,11 +1,13 @@
 """What a reader must know beside a comparison's numbers."""
 
+import math
 from collections.abc import Iterator
 
 import pandas
 
 from cifar_lab.runs.groups import ABSENT, Group, behind_names
-from cifar_lab.runs.statistics import POWER
+from cifar_lab.runs.statistics import POWER, estimate
+from cifar_lab.runs.summary import is_share
 from cifar_lab.text import plural
 
 ON_SEEDS_NEEDED = (
@@ -50,6 +52,23 @@ def on_trained_weights(groups: list[Group]) -> Iterator[str]:
     for source, own in labels.items():
         who = "Every run" if len(own) == len(groups) else " and ".join(own)
         yield f"{who} started from {source}, which the costs here do not count."
+
+
+def on_folds(groups: list[Group], metric: str) -> Iterator[str]:
+    """Folds share most of their training images, so their mean gets no interval."""
+    scale, digits = (100, ".2f") if is_share(metric) else (1, ".4g")
+    scores: dict[str, list[float]] = {}
+    for group in groups if "data.fold" in groups[0].settings else ():
+        others = (f"{key}={value}" for key, value in group.settings.items() if key != "data.fold")
+        mean = group.estimate(metric).mean
+        if not math.isnan(mean):
+            scores.setdefault(" ".join(others) or group.name, []).append(scale * mean)
+    for label, by_fold in scores.items():
+        if (found := estimate(by_fold)).n > 1:
+            yield (
+                f"Over {found.n} folds, {label} has a mean of {found.mean:{digits}} and a "
+                f"deviation of {found.deviation:{digits}}."
+            )
 
 
 def on_statistics(comparisons: int, table: pandas.DataFrame) -> Iterator[str]:

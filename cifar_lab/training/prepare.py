@@ -1,5 +1,6 @@
 """Everything that is settled before training starts."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -13,10 +14,14 @@ from cifar_lab.data.dataset import Dataset
 from cifar_lab.data.load import load_dataset
 from cifar_lab.data.preparation import Normalization, measure_normalization
 from cifar_lab.data.selection import Selection, select
+from cifar_lab.text import plural
 from cifar_lab.training.network import new_network
 
 if TYPE_CHECKING:
     from cifar_lab.data.module import ImageDataModule
+
+
+_FEWEST_BATCHES, _FEW_STEPS = 5, 100
 
 
 @dataclass(frozen=True)
@@ -49,4 +54,15 @@ def prepare_run(config: Config, hardware: Hardware) -> PreparedRun:
     selection = select(config.data, dataset)
     plan = make_plan(config, hardware, len(selection.train), len(selection.val), len(dataset.test))
     normalization = measure_normalization(config.data, dataset.train.images)
-    return PreparedRun(plan, dataset, selection, normalization)
+    return PreparedRun(plan, dataset, selection, normalization, tuple(_on_few_images(plan)))
+
+
+def _on_few_images(plan: Plan) -> Iterator[str]:
+    """The defaults are for 50,000 images, and on a few hundred would learn nothing."""
+    batch = plan.config.data.batch_size
+    if plan.train_images < _FEWEST_BATCHES * batch and plan.steps < _FEW_STEPS:
+        yield (
+            f"With {plan.train_images:,} training images in batches of {batch:,}, the run has only "
+            f"{plural(plan.steps, 'step')}. To learn from few images, lower data.batch_size, raise "
+            "trainer.max_epochs, and start from a trained run with init_from."
+        )

@@ -91,7 +91,8 @@ def _run(
                 "longer, raise trainer.max_epochs and trainer.max_steps; the lower one applies."
             )
             return Run(destination.path) if leads else None
-        prepared, size = preflight(replace(prepared, notices=tuple(notices)), start.checkpoint)
+        prepared = replace(prepared, notices=(*notices, *prepared.notices))
+        prepared, size = preflight(prepared, start.checkpoint)
         if config.dry_run:
             if leads:
                 _announce(prepared, size, start, None)

@@ -137,3 +137,14 @@ def test_a_head_start_from_trained_weights_is_said(copy, tmp_path):
         "name=timm started from outside data, through the published weights of x",
         "name=tuned started from the trained weights in old.pth",
     ]
+
+
+def test_cross_validation_gets_its_mean_for_each_setting(copy, tmp_path):
+    for lr, by_fold in {1: [0.5, 0.6, 0.7], 2: [0.8, 0.9, None]}.items():
+        for fold, score in enumerate(by_fold):
+            copy({"optimizer.lr": lr, "data.folds": 3, "data.fold": fold}, val_accuracy=score)
+    notes = compare(load_runs(tmp_path), "val_accuracy").notes
+    assert [note for note in notes if note.startswith("Over")] == [
+        "Over 3 folds, optimizer.lr=1 has a mean of 60.00 and a deviation of 10.00.",
+        "Over 2 folds, optimizer.lr=2 has a mean of 85.00 and a deviation of 7.07.",
+    ]

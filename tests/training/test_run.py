@@ -175,3 +175,19 @@ def test_learning_on_the_real_data(tmp_path, real_data):
     summary = run(compose(*data, *limits), tmp_path).summary
     assert summary["data"]["description"] == "CIFAR-10"
     assert summary["test_accuracy"] > 0.3
+
+
+@pytest.mark.parametrize(
+    ("settings", "is_told"),
+    [
+        ("data.batch_size=100", True),
+        ("data.batch_size=100 trainer.max_epochs=100", False),
+        ("", False),
+    ],
+)
+def test_a_run_with_a_handful_of_steps_on_few_images_is_told_so(
+    tmp_path, capsys, settings, is_told
+):
+    train(tmp_path, *MLP, *settings.split(), "dry_run=true")
+    assert ("the run has only 2 steps" in (said := capsys.readouterr().out)) == is_told
+    assert ("few images" in said) == is_told
