@@ -5,12 +5,15 @@ from importlib import import_module
 from pathlib import Path
 from unittest.mock import patch
 
+import pytest
 import torch
 
+from benchmarks.differences import differences
 from cifar_lab.config.compose import compose
 from cifar_lab.config.hardware import resolve_hardware
 from cifar_lab.config.plan import make_plan
 from cifar_lab.data.selection import validation_size
+from cifar_lab.errors import Interrupted
 from cifar_lab.training import run
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -23,6 +26,7 @@ TINY = (
 MLP = ("model=resmlp", "model.width=16", "model.depth=2")
 # With BatchNorm and dropout.
 CONVNET = ("model=wrn_preact", "model.depth=10", "model.width=1", "model.dropout=0.3")
+TRUST = "trust_code=true"
 
 
 def train(directory, *overrides):
@@ -31,6 +35,24 @@ def train(directory, *overrides):
 
 def resume(directory, *overrides):
     return run(compose(f"resume={directory}", *overrides))
+
+
+def interrupt(directory, *overrides, steps="[3]"):
+    """Train until a signal stops the run in the first of these steps."""
+    with pytest.raises(Interrupted):
+        train(directory, *overrides, *probe("Signal", steps=steps))
+    return directory
+
+
+def struck_like_calm(folder, *recipe, steps="[7]"):
+    """Return a calm run, after checking that one stopped in each of these steps ends like it."""
+    calm = train(folder / "calm", *recipe)
+    struck = interrupt(folder / "struck", *recipe, steps=steps)
+    for _ in range(steps.count(",")):
+        with pytest.raises(Interrupted):
+            resume(struck, TRUST)
+    assert differences(resume(struck, TRUST).path, calm.path) == []
+    return calm
 
 
 def probe(name, /, **arguments):

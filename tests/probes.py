@@ -204,3 +204,13 @@ class KillOnce(Fail):
         is_first_try = os.environ["TORCHELASTIC_RESTART_COUNT"] == "0"
         if is_first_try and (batch.place.step + 1, trainer.global_rank) == (self.step, self.rank):
             os.kill(os.getpid(), signal.SIGKILL)
+
+
+class MakesAFolder:
+    """Unpickling it leaves a trace."""
+
+    def __init__(self, path):
+        self.path = str(path)
+
+    def __reduce__(self):
+        return os.makedirs, (self.path,)

@@ -58,7 +58,10 @@ def sweep(loader: ConfigLoader, overrides: Sequence[str]) -> Path:
         done.update({job.directory: job for job in jobs})
         due = [job for job in jobs if job.status != "finished"]
         if len(due) < len(jobs):
-            console.say(f"Skipping {plural(len(jobs) - len(due), 'finished job')}.")
+            console.say(
+                f"Skipping {plural(len(jobs) - len(due), 'finished job')}. If your code or data "
+                "has changed since, use another hydra.sweep.dir."
+            )
         progress.done = earlier_trials + len(jobs) - len(due)
         if not searches:
             progress.total = len(jobs)

@@ -10,7 +10,7 @@ import numpy as np
 from PIL import Image
 
 from cifar_lab.config.schema.data import DataConfig, DownloadConfig
-from cifar_lab.data.dataset import CIFAR10_CLASSES, Contents, Split
+from cifar_lab.data.dataset import CIFAR10_CLASSES, Contents, Split, make_dataset
 from cifar_lab.data.load import load_dataset
 
 HUNDRED = ("aquarium_fish", *(f"thing_{number:02}" for number in range(99)))
@@ -24,6 +24,18 @@ def sample(classes=CIFAR10_CLASSES, train=20, test=7, seed=0):
         return Split(images, random.permutation(count) % len(classes))
 
     return Contents(split(train), split(test), classes)
+
+
+CLEAN = make_dataset(sample(), "memory")
+
+
+def assert_same(found, expected=CLEAN):
+    assert (found.fingerprint, found.classes) == (expected.fingerprint, expected.classes)
+    for split in ("train", "test"):
+        for part in ("images", "labels"):
+            values = getattr(getattr(found, split), part)
+            assert np.array_equal(values, getattr(getattr(expected, split), part))
+            assert values.flags.c_contiguous
 
 
 def load(root, name="cifar10"):

@@ -7,12 +7,12 @@ import tarfile
 import numpy as np
 import pytest
 
-from cifar_lab.data.dataset import Contents, Split, make_dataset
+from cifar_lab.data.dataset import Contents, Split
 from cifar_lab.errors import CifarLabError
 from tests.data import layouts
-from tests.data.layouts import WRITERS, load, sample
+from tests.data.layouts import CLEAN, WRITERS, load, sample
+from tests.probes import MakesAFolder
 
-CLEAN = make_dataset(sample(), "memory")
 WITHOUT_CHECKSUMS = ("python", "binary")
 
 
@@ -98,13 +98,9 @@ def test_a_batch_cut_between_records_gets_a_notice(tmp_path):
 
 
 def test_pickles_run_no_code(tmp_path):
-    class MakesAFolder:
-        def __reduce__(self):
-            return os.mkdir, (str(tmp_path / "made"),)
-
     root = layouts.python(tmp_path / "copy", sample())
     for payload, message in (
-        (MakesAFolder(), "asks to run"),
+        (MakesAFolder(tmp_path / "made"), "asks to run"),
         (np.array([None]), "not of integers"),
     ):
         (root / "test_batch").write_bytes(pickle.dumps({"data": payload}))

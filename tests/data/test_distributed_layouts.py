@@ -16,8 +16,7 @@ from cifar_lab.data.readers import npy
 from cifar_lab.data.readers.images import open_image
 from cifar_lab.errors import CifarLabError
 from tests.data import layouts
-from tests.data.layouts import load, sample
-from tests.data.test_layouts import CLEAN, assert_same
+from tests.data.layouts import CLEAN, assert_same, load, sample
 
 UNSPLIT = make_dataset(Contents(sample().train, None, sample().classes), "memory")
 

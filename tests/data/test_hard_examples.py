@@ -11,8 +11,19 @@ from torch.nn import functional
 
 from benchmarks.differences import differences
 from cifar_lab.errors import CifarLabError, Interrupted
-from tests.helpers import MLP, largest_gap, own, plan_for, probe, resume, train, weights_of
-from tests.training.test_stock_trainer import from_config, stock
+from tests.helpers import (
+    MLP,
+    TRUST,
+    interrupt,
+    largest_gap,
+    own,
+    plan_for,
+    probe,
+    resume,
+    train,
+    weights_of,
+)
+from tests.training.stock import from_config, stock
 
 # Ten steps an epoch, in passes of 3, 3 and 4; the choosing starts after step 13.
 HARD = (
@@ -76,12 +87,11 @@ def test_all_ranks_choose_the_same_also_after_a_kill_and_on_other_hardware(tmp_p
 
 
 def test_resuming_is_exact_within_a_pass_and_at_its_ends(tmp_path, plain):
-    with pytest.raises(Interrupted):
-        train(tmp_path, *HARD, *probe("Signal", steps="[13,15,20]"))
+    interrupt(tmp_path, *HARD, steps="[13,15,20]")
     for _ in range(2):
         with pytest.raises(Interrupted):
-            resume(tmp_path, "trust_code=true")
-    assert differences(resume(tmp_path, "trust_code=true").path, plain.path) == []
+            resume(tmp_path, TRUST)
+    assert differences(resume(tmp_path, TRUST).path, plain.path) == []
 
 
 def test_it_works_under_hogwild_and_in_a_stock_trainer(tmp_path, plain):

@@ -14,18 +14,7 @@ from cifar_lab.data.readers import folders
 from cifar_lab.data.readers.images import as_square, open_image
 from cifar_lab.errors import CifarLabError
 from tests.data import layouts
-from tests.data.layouts import HUNDRED, WRITERS, load, sample
-
-CLEAN = make_dataset(sample(), "memory")
-
-
-def assert_same(found, expected=CLEAN):
-    assert (found.fingerprint, found.classes) == (expected.fingerprint, expected.classes)
-    for split in ("train", "test"):
-        for part in ("images", "labels"):
-            values = getattr(getattr(found, split), part)
-            assert np.array_equal(values, getattr(getattr(expected, split), part))
-            assert values.flags.c_contiguous
+from tests.data.layouts import CLEAN, HUNDRED, WRITERS, assert_same, load, sample
 
 
 @pytest.mark.parametrize("layout", WRITERS)

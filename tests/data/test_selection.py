@@ -12,10 +12,10 @@ from cifar_lab import Classifier, ImageDataModule, compose
 from cifar_lab.data.load import load_dataset
 from cifar_lab.data.selection import select
 from cifar_lab.data.transforms import rescale
-from cifar_lab.errors import CifarLabError, Interrupted
+from cifar_lab.errors import CifarLabError
 from cifar_lab.runs.directory import HELD_OUT_FILE
 from cifar_lab.runs.predictions import read_predictions
-from tests.helpers import MLP, TINY, largest_gap, probe, resume, train, weights_of
+from tests.helpers import MLP, TINY, TRUST, interrupt, largest_gap, resume, train, weights_of
 
 SHAPES = ("data=shapes", "data.train_size=1000", "data.test_size=10", "data.val_size=0")
 DATASET = load_dataset(compose(*SHAPES).data)
@@ -133,14 +133,13 @@ def test_a_subset_with_noise_at_64_px_resumes_exactly_and_is_the_same_on_two_ran
     assert weights_of(whole.path)["network.embed.weight"].shape == (16, 3 * 64 * 64)
     ranks = train(tmp_path / "ranks", *recipe, "trainer.devices=2")
     assert largest_gap(weights_of(whole.path), weights_of(ranks.path)) < 1e-10
-    with pytest.raises(Interrupted):
-        train(tmp_path / "cut", *recipe, *probe("Signal", steps="[3]"))
+    interrupt(tmp_path / "cut", *recipe)
     listed = file.read_text()
     file.write_text(listed.replace("124", "4"))
     with pytest.raises(CifarLabError, match="other images or labels"):
-        resume(tmp_path / "cut", "trust_code=true")
+        resume(tmp_path / "cut", TRUST)
     file.write_text(listed)
-    cut = resume(tmp_path / "cut", "trust_code=true")
+    cut = resume(tmp_path / "cut", TRUST)
     assert largest_gap(weights_of(whole.path), weights_of(cut.path)) == 0
 
 

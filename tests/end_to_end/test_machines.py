@@ -17,7 +17,18 @@ from cifar_lab.errors import CifarLabError, Interrupted
 from cifar_lab.parallel.signals import STOP_SIGNALS, StopRequest
 from cifar_lab.runs import load_run
 from cifar_lab.runs.directory import locked
-from tests.helpers import MLP, ROOT, TINY, checkpoint_of, command, probe, resume, train
+from tests.helpers import (
+    MLP,
+    ROOT,
+    TINY,
+    TRUST,
+    checkpoint_of,
+    command,
+    interrupt,
+    probe,
+    resume,
+    train,
+)
 
 OLD_DRIVER = """
 int cuDriverGetVersion(int *version) { *version = 12080; return 0; }
@@ -128,16 +139,14 @@ for limit, text in ((0, "lost"), (1000, "kept")):
 
 def test_without_channels_last_a_resume_keeps_the_precision(tmp_path):
     settings = ("model._target_=tests.probes.Viewing", "trainer.precision=auto")
-    with pytest.raises(Interrupted):
-        train(tmp_path, *settings, *probe("Signal", steps="[3]"))
+    interrupt(tmp_path, *settings)
     before = load_run(tmp_path).summary["precision"]
-    assert resume(tmp_path, "trust_code=true").summary["precision"] == before
+    assert resume(tmp_path, TRUST).summary["precision"] == before
 
 
 def test_the_printed_resume_command_works_under_a_folder_that_looks_like_a_variable(tmp_path):
     directory = tmp_path / "${x}" / "run"
-    with pytest.raises(Interrupted):
-        train(directory, *MLP, *probe("Signal", steps="[3]"))
+    interrupt(directory, *MLP)
     where, *others = shlex.split((directory / "train.log").read_text().splitlines()[-1])[5:]
     assert resume(where.removeprefix("resume="), *others).path == directory
     assert load_run(directory).status == "finished"

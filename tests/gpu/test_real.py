@@ -12,7 +12,19 @@ from cifar_lab.inference.evaluation import evaluate
 from cifar_lab.runs import load_runs
 from tests.conftest import ACCELERATOR
 from tests.data import layouts
-from tests.helpers import CONVNET, MLP, TINY, command, largest_gap, probe, resume, train, weights_of
+from tests.helpers import (
+    CONVNET,
+    MLP,
+    TINY,
+    TRUST,
+    command,
+    interrupt,
+    largest_gap,
+    probe,
+    resume,
+    train,
+    weights_of,
+)
 
 pytestmark = pytest.mark.gpu
 GPU = (f"trainer.accelerator={ACCELERATOR}", "trainer.tf32=false", "trainer.emulate_precision=true")
@@ -85,16 +97,15 @@ def test_a_run_resumes_on_the_other_kind_of_device(tmp_path, first, then):
     recipe, stop = (*MLP, "optimizer.lr=0.001", *GPU), probe("Signal", steps="[3]")
     with pytest.raises(Interrupted):
         train(tmp_path / "moved", *recipe, f"trainer.accelerator={first}", *stop)
-    moved = resume(tmp_path / "moved", "trust_code=true", f"trainer.accelerator={then}")
+    moved = resume(tmp_path / "moved", TRUST, f"trainer.accelerator={then}")
     assert loss_gap(moved, train(tmp_path / "whole", *recipe)) < 0.01
 
 
 def test_fp16_with_clipping_and_checkpointing_resumes(tmp_path):
     settings = ("trainer.precision=16-mixed", "trainer.gradient_clip_val=1")
     settings += ("model.gradient_checkpointing=true", "trainer.max_steps=4", "data.batch_size=4")
-    with pytest.raises(Interrupted):
-        train(tmp_path, *CONVNET, *GPU, *SGD, *settings, *probe("Signal", steps="[3]"))
-    summary = resume(tmp_path, "trust_code=true").summary
+    interrupt(tmp_path, *CONVNET, *GPU, *SGD, *settings)
+    summary = resume(tmp_path, TRUST).summary
     assert (summary["steps"], summary["precision"]) == (4, "16-mixed")
 
 

@@ -10,14 +10,23 @@ from torch import nn
 
 from cifar_lab import compose
 from cifar_lab.config.networks import build_network
-from cifar_lab.errors import CifarLabError, Interrupted
+from cifar_lab.errors import CifarLabError
 from cifar_lab.inference.evaluation import evaluate
 from cifar_lab.inference.onnx import export_onnx
 from cifar_lab.kernels.modules import use_winograd
 from cifar_lab.models.checkpointing import enable_checkpointing
 from cifar_lab.models.measures import flops_per_image, held_per_image
 from cifar_lab.training.network import new_network, noise_images
-from tests.helpers import CONVNET, largest_gap, own, probe, resume, train, weights_of
+from tests.helpers import (
+    CONVNET,
+    TRUST,
+    interrupt,
+    largest_gap,
+    own,
+    resume,
+    train,
+    weights_of,
+)
 from tests.models import unusual
 
 BRIEF = ("optimizer=sgd", "optimizer.lr=0.05", "trainer.max_steps=3", "data.val_size=0")
@@ -44,9 +53,8 @@ def test_checkpointing_averaging_and_the_kernels_change_nothing(tmp_path, name):
 
 def test_a_lazy_network_resumes_and_reloads(tmp_path):
     whole = train(tmp_path / "whole", *network("lazy"), *BRIEF)
-    with pytest.raises(Interrupted):
-        train(tmp_path / "cut", *network("lazy"), *BRIEF, *probe("Signal", steps="[2]"))
-    cut = resume(tmp_path / "cut", "trust_code=true")
+    interrupt(tmp_path / "cut", *network("lazy"), *BRIEF, steps="[2]")
+    cut = resume(tmp_path / "cut", TRUST)
     assert largest_gap(weights_of(whole.path), weights_of(cut.path)) == 0
     assert np.array_equal(
         evaluate(cut.load_model(trust_code=True)).logits, whole.predictions.logits

@@ -5,12 +5,12 @@ import torch
 from torch import nn
 
 from cifar_lab import Classifier
-from cifar_lab.errors import CifarLabError, Interrupted
+from cifar_lab.errors import CifarLabError
 from cifar_lab.kernels.modules import use_winograd
 from cifar_lab.models.checkpointing import enable_checkpointing
 from cifar_lab.models.norm_groups import NormGroups
 from cifar_lab.models.resnet import CifarResNet
-from tests.helpers import largest_gap, plan_for, probe, resume, train, weights_of
+from tests.helpers import TRUST, interrupt, largest_gap, plan_for, resume, train, weights_of
 
 RESNET = (
     "model=resnet20", "optimizer=sgd", "optimizer.lr=0.05", "trainer.max_steps=3",
@@ -40,9 +40,8 @@ def test_every_split_gives_the_same_weights_and_buffers(tmp_path, reference, spl
 
 
 def test_a_resume_may_change_the_split(tmp_path, reference):
-    with pytest.raises(Interrupted):
-        train(tmp_path, *GROUPED, *probe("Signal", steps="[2]"))
-    resume(tmp_path, "trust_code=true", "trainer.accumulate_grad_batches=6")
+    interrupt(tmp_path, *GROUPED, steps="[2]")
+    resume(tmp_path, TRUST, "trainer.accumulate_grad_batches=6")
     assert largest_gap(weights_of(tmp_path), reference) < 1e-9
 
 

@@ -8,7 +8,7 @@ import torch
 from cifar_lab import ImageDataModule
 from tests.helpers import MLP
 from tests.ideas import Tutorial
-from tests.training.test_stock_trainer import SHAPES, from_config, stock
+from tests.training.stock import SHAPES, from_config, stock
 
 if __name__ == "__main__":
     for name, (model, data) in {

@@ -3,22 +3,22 @@ import re
 import pytest
 import torch
 
-from benchmarks.differences import differences
-from cifar_lab.errors import CifarLabError, Interrupted
+from cifar_lab.errors import CifarLabError
 from cifar_lab.runs.model import load_model
 from tests.helpers import (
     CONVNET,
     MLP,
+    TRUST,
     checkpoint_of,
+    interrupt,
     largest_gap,
     own,
     probe,
     resume,
+    struck_like_calm,
     train,
     weights_of,
 )
-
-TRUST = "trust_code=true"
 
 
 def lightning(name, **arguments):
@@ -29,13 +29,8 @@ def lightning(name, **arguments):
 def test_early_stopping_ends_at_the_same_step_after_a_resume(tmp_path, monitor):
     stopper = lightning("EarlyStopping", monitor=monitor, patience=2, min_delta=9)
     recipe = (*MLP, "trainer.val_check_interval=2", *stopper)
-    calm = train(tmp_path / "calm", *recipe)
+    calm = struck_like_calm(tmp_path, *recipe, steps="[4,6]")
     assert (calm.status, calm.summary["steps"], calm.summary["test_images"]) == ("finished", 6, 31)
-    with pytest.raises(Interrupted):
-        train(tmp_path / "struck", *recipe, *probe("Signal", steps="[4,6]"))
-    with pytest.raises(Interrupted):
-        resume(tmp_path / "struck", "trust_code=true")
-    assert differences(resume(tmp_path / "struck", "trust_code=true").path, calm.path) == []
 
 
 def test_a_model_checkpoint_leaves_the_runs_own_alone(tmp_path):
@@ -63,14 +58,7 @@ def test_unusable_callbacks_are_explained(tmp_path, callback, message):
 @pytest.mark.parametrize("split", ["auto", "cpu-multiprocess"])
 def test_the_learning_rate_monitor_logs_the_rate_that_each_step_used(tmp_path, split):
     devices = (f"trainer.strategy={split}", f"trainer.devices={1 + (split != 'auto')}")
-    with pytest.raises(Interrupted):
-        train(
-            tmp_path,
-            *MLP,
-            *devices,
-            *lightning("LearningRateMonitor"),
-            *probe("Signal", steps="[3]"),
-        )
+    interrupt(tmp_path, *MLP, *devices, *lightning("LearningRateMonitor"))
     metrics = resume(tmp_path, TRUST).metrics
     assert metrics["lr"].nunique() == 10
     assert metrics["lr-Adam/biases"].tolist() == pytest.approx(metrics["lr"].tolist())
@@ -117,20 +105,8 @@ def test_ranks_exchange_the_gradients_of_what_is_thawed(tmp_path):
     assert largest_gap(weights_of(alone.path), weights_of(ranks.path)) < 1e-10
 
 
-def struck_like_calm(tmp_path, *recipe, steps="[7]"):
-    calm = train(tmp_path / "calm", *recipe)
-    with pytest.raises(Interrupted):
-        train(tmp_path / "struck", *recipe, *probe("Signal", steps=steps))
-    for _ in range(steps.count(",")):
-        with pytest.raises(Interrupted):
-            resume(tmp_path / "struck", TRUST)
-    assert differences(resume(tmp_path / "struck", TRUST).path, calm.path) == []
-    return calm
-
-
 def test_another_callback_on_resume_is_said_and_logged(tmp_path):
-    with pytest.raises(Interrupted):
-        train(tmp_path, *MLP, *probe("Signal", steps="[3]"))
+    interrupt(tmp_path, *MLP)
     done = resume(tmp_path, *probe("Signal", _target_="tests.ideas.SetRate"))
     assert done.config["trainer"]["callbacks"] == {"Signal": {"_target_": "tests.ideas.SetRate"}}
     said = r"trainer.callbacks.Signal changes from .*probes.Signal.*steps.* to .*ideas.SetRate"

@@ -1,7 +1,5 @@
-import mlflow
 import pytest
 import torch
-from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch.nn import functional
 
 from cifar_lab.data.load import load_dataset
@@ -60,40 +58,3 @@ def test_the_fast_recipes_pass_through_all_their_resolutions(tmp_path, recipe):
     resolutions = done.load_model().config.data.augment.resolutions
     assert {line["side"] for line in watched(tmp_path)} == set(resolutions)
     assert done.metrics["train/loss"].iloc[-1] < done.metrics["train/loss"].iloc[0]
-
-
-def test_tensorboard_gets_what_metrics_csv_gets(tmp_path):
-    done = train(tmp_path, *MLP, "logger=tensorboard")
-    events = EventAccumulator(str(tmp_path / "tensorboard")).Reload()
-    logged = {event.step: event.value for event in events.Scalars("train/loss")}
-    assert logged == pytest.approx(done.metrics.set_index("step")["train/loss"].to_dict())
-
-
-def test_mlflow_gets_what_metrics_csv_gets(tmp_path):
-    done = train(tmp_path, *MLP, "logger=mlflow")
-    client = mlflow.MlflowClient(f"sqlite:///{tmp_path}/mlflow.db")
-    (run,) = client.search_runs([client.get_experiment_by_name("cifar_lab").experiment_id])
-    logged = {m.step: m.value for m in client.get_metric_history(run.info.run_id, "train/loss")}
-    assert logged == pytest.approx(done.metrics.set_index("step")["train/loss"].to_dict())
-    assert (run.info.status, run.data.params["model.name"]) == ("FINISHED", "resmlp")
-    assert run.data.metrics["test_accuracy"] == done.summary["test_accuracy"]
-
-
-def test_wandb_gets_what_metrics_csv_gets_and_a_failed_run_is_closed(tmp_path, monkeypatch):
-    for name in ("DIR", "CACHE_DIR", "CONFIG_DIR", "DATA_DIR"):
-        monkeypatch.setenv(f"WANDB_{name}", str(tmp_path))
-    monkeypatch.setenv("WANDB_BASE_URL", "http://127.0.0.1:9")
-    import wandb
-
-    recipe = (*MLP, "logger=wandb", "logger.offline=true")
-    try:
-        with pytest.raises(ZeroDivisionError):
-            train(tmp_path / "failed", *recipe, *probe("Fail", step=2))
-        done = train(tmp_path / "next", *recipe)
-    finally:
-        wandb.teardown()
-    (failed,), (records,) = (list(tmp_path.glob(f"{n}/**/*.wandb")) for n in ("failed", "next"))
-    assert b"test_accuracy" not in failed.read_bytes()
-    for loss in done.metrics["train/loss"]:
-        assert f"{loss:.12f}"[:8].encode() in records.read_bytes()
-    assert b"test_accuracy" in records.read_bytes()

@@ -1,7 +1,6 @@
 """Starting from the weights of one of our runs, of a file from elsewhere, or of timm."""
 
 import argparse
-import os
 import shutil
 
 import numpy as np
@@ -10,22 +9,24 @@ import torch
 from safetensors.torch import save_file
 
 from cifar_lab import Classifier, ImageDataModule, compose
-from cifar_lab.errors import CifarLabError, Interrupted
+from cifar_lab.errors import CifarLabError
 from cifar_lab.training.initial_weights import starting_network
 from cifar_lab.training.network import new_network
 from tests.data import layouts
 from tests.helpers import (
     CONVNET,
     TINY,
+    TRUST,
     checkpoint_of,
     command,
+    interrupt,
     largest_gap,
     own,
-    probe,
     resume,
     train,
     weights_of,
-)  # fmt: skip
+)
+from tests.probes import MakesAFolder
 
 CLASSES = tuple("abcdefghij")
 STATE = new_network(compose(*CONVNET, "seed=5"), 10).state_dict()
@@ -81,11 +82,11 @@ def test_a_part_is_loaded_only_when_asked_for_and_never_in_silence(tmp_path):
 
 @pytest.mark.parametrize("options", [{}, OLD])
 def test_a_file_runs_no_code_and_damage_is_named(tmp_path, options):
-    class MakesAFolder:
-        def __reduce__(self):
-            return os.makedirs, (str(tmp_path / "made"),)
-
-    torch.save({"state_dict": STATE, "hook": MakesAFolder()}, file := tmp_path / "w.pt", **options)
+    torch.save(
+        {"state_dict": STATE, "hook": MakesAFolder(tmp_path / "made")},
+        file := tmp_path / "w.pt",
+        **options,
+    )
     with pytest.raises(CifarLabError, match="could run code"):
         started(file)
     assert not (tmp_path / "made").exists()
@@ -116,10 +117,9 @@ def test_one_of_our_runs_brings_its_architecture_and_normalisation(source, tmp_p
     body = [{k: v for k, v in weights_of(r.path).items() if "head" not in k} for r in (old, whole)]
     assert largest_gap(*body) == 0
 
-    with pytest.raises(Interrupted):
-        train(tmp_path / "cut", *recipe, *probe("Signal", steps="[1]"))
+    interrupt(tmp_path / "cut", *recipe, steps="[1]")
     shutil.rmtree(copy)
-    cut = resume(tmp_path / "cut", "trust_code=true")
+    cut = resume(tmp_path / "cut", TRUST)
     assert largest_gap(weights_of(cut.path), weights_of(whole.path)) == 0
 
 
@@ -153,7 +153,7 @@ def test_a_runs_own_network_is_taken_over_only_with_trust(tmp_path):
     old = train(tmp_path, *own("model", "tests.probes.Small"), "trainer.max_steps=1")
     with pytest.raises(CifarLabError, match="trust_code=true"):
         compose(f"init_from={old.path}")
-    assert compose(f"init_from={old.path}", "trust_code=true").model.name == "Small"
+    assert compose(f"init_from={old.path}", TRUST).model.name == "Small"
 
 
 def test_finetune_starts_from_the_published_weights_and_then_needs_no_network(tmp_path):

@@ -3,15 +3,14 @@ import csv
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from benchmarks.differences import differences
 from cifar_lab import sweep
 from cifar_lab.data.load import load_dataset
 from cifar_lab.data.strata import stratified
-from cifar_lab.errors import CifarLabError, Interrupted
+from cifar_lab.errors import CifarLabError
 from cifar_lab.runs import compare, load_runs, plots
 from cifar_lab.runs.reports.page import write_html
 from cifar_lab.runs.reports.terminal import as_text
-from tests.helpers import MLP, TINY, own, probe, resume, train
+from tests.helpers import MLP, TINY, own, struck_like_calm, train
 
 DIARY = (*MLP, *own("trainer.callbacks.diary", "Diary"), "evaluation.batch_size=10")
 TOP3 = own("metrics.top3", "torchmetrics.Accuracy", top_k=3)
@@ -53,12 +52,9 @@ def test_a_columns_name_stays_text(diary):
 
 def test_sparse_rows_lose_no_value_and_repeat_none_after_a_resume(tmp_path):
     recipe = (*DIARY, "trainer.log_every_n_steps=50", "logger=tensorboard")
-    calm = train(tmp_path / "calm", *recipe)
+    calm = struck_like_calm(tmp_path, *recipe, steps="[8]")
     assert calm.metrics["step"].tolist() == [1, 5, 6, 10]
     assert logged(calm, '\'=rare, "odd"') == {10: 7}
-    with pytest.raises(Interrupted):
-        train(tmp_path / "struck", *recipe, *probe("Signal", steps="[8]"))
-    assert differences(resume(tmp_path / "struck", "trust_code=true").path, calm.path) == []
     events = EventAccumulator(str(tmp_path / "struck" / "tensorboard")).Reload().Scalars("count")
     assert [(event.step, event.value) for event in events] == [(s, s) for s in (1, 5, 6, 10)]
 

@@ -15,7 +15,9 @@ from tests.data import layouts
 from tests.helpers import (
     CONVNET,
     MLP,
+    TRUST,
     checkpoint_of,
+    interrupt,
     largest_gap,
     probe,
     resume,
@@ -23,9 +25,8 @@ from tests.helpers import (
     train,
     weights_of,
 )
-from tests.probes import watched
+from tests.probes import MakesAFolder, watched
 
-TRUST = "trust_code=true"
 SGD = ("optimizer=sgd", "optimizer.lr=0.01")
 RECIPES = {
     "one device": (*CONVNET, "trainer.accumulate_grad_batches=2", "trainer.log_every_n_steps=3"),
@@ -38,12 +39,6 @@ RECIPES = {
         *("data.augment.mixup=1", "data.augment.cutmix=1", "data.augment.policy=trivial"),
     ),
 }
-
-
-def interrupt(directory, *overrides, steps="[3]"):
-    with pytest.raises(Interrupted):
-        train(directory, *overrides, *probe("Signal", steps=steps))
-    return directory
 
 
 @pytest.fixture(scope="module")
@@ -233,14 +228,10 @@ def test_a_second_ctrl_c_stops_at_once_and_handlers_are_restored(tmp_path):
 
 
 def test_saved_files_run_no_code_unasked(stopped, tmp_path):
-    class MakesAFolder:
-        def __reduce__(self):
-            return os.mkdir, (str(tmp_path / "made"),)
-
     with pytest.raises(CifarLabError, match=r"tests.probes.Signal. If you trust the run"):
         resume(stopped)
-    torch.save({"state_dict": MakesAFolder()}, tmp_path / "foreign.ckpt")
-    with pytest.raises(CifarLabError, match=r"holds a pickled \w+\.mkdir"):
+    torch.save({"state_dict": MakesAFolder(tmp_path / "made")}, tmp_path / "foreign.ckpt")
+    with pytest.raises(CifarLabError, match=r"holds a pickled \w+\.makedirs"):
         train(tmp_path / "new", *MLP, f"init_from={tmp_path / 'foreign.ckpt'}")
     assert not (tmp_path / "made").exists()
     with pytest.raises(CifarLabError, match="could not be loaded safely"):
@@ -254,7 +245,6 @@ def test_a_newer_format_is_refused(stopped):
 
 
 def test_another_precision_on_resume_is_said(tmp_path):
-    with pytest.raises(Interrupted):
-        train(tmp_path, *MLP, *probe("Signal", steps="[3]"))
+    interrupt(tmp_path, *MLP)
     assert resume(tmp_path, TRUST, "trainer.precision=64").summary["status"] == "finished"
     assert "precision changes from 32-true to 64-true" in (tmp_path / "train.log").read_text()

@@ -13,9 +13,20 @@ from cifar_lab.errors import CifarLabError, Interrupted
 from cifar_lab.inference.evaluation import evaluate, evaluation_text, own_metrics
 from cifar_lab.runs import plots
 from cifar_lab.runs.model import load_model
-from tests.helpers import MLP, checkpoint_of, largest_gap, own, probe, resume, train, weights_of
+from tests.helpers import (
+    MLP,
+    TRUST,
+    checkpoint_of,
+    interrupt,
+    largest_gap,
+    own,
+    probe,
+    resume,
+    struck_like_calm,
+    train,
+    weights_of,
+)
 
-TRUST = "trust_code=true"
 SCHEDULERS = "torch.optim.lr_scheduler"
 PHASES = f"[{{_target_:{SCHEDULERS}.LinearLR}},{{_target_:{SCHEDULERS}.CosineAnnealingLR}}]"
 SEAMS = {
@@ -72,8 +83,7 @@ def test_a_seam_learns_the_same_on_two_ranks_with_accumulation_and_a_kill(tmp_pa
 
 
 def test_every_seam_at_once_resumes_bit_for_bit(tmp_path, with_every_seam):
-    with pytest.raises(Interrupted):
-        train(tmp_path, *IN_DOUBLE, *EVERY_SEAM, *probe("Signal", steps="[3,4,5,9]"))
+    interrupt(tmp_path, *IN_DOUBLE, *EVERY_SEAM, steps="[3,4,5,9]")
     for _ in range(3):
         with pytest.raises(Interrupted):
             resume(tmp_path, TRUST)
@@ -242,10 +252,7 @@ def test_a_subclass_that_changes_the_network_is_averaged_and_loaded_as_changed(t
     ],
 )
 def test_other_common_ways_resume_bit_for_bit(tmp_path, seam):
-    calm = train(tmp_path / "calm", *MLP, *seam)
-    with pytest.raises(Interrupted):
-        train(tmp_path / "struck", *MLP, *seam, *probe("Signal", steps="[7]"))
-    assert differences(resume(tmp_path / "struck", TRUST).path, calm.path) == []
+    calm = struck_like_calm(tmp_path, *MLP, *seam)
     log = (calm.path / "train.log").read_text()
     assert ("its own configure_optimizers" in log) == ("OwnOptimizer" in seam[0])
 

@@ -2,7 +2,7 @@ from functools import partial
 
 import pytest
 import torch
-from lightning.pytorch import Callback, Trainer
+from lightning.pytorch import Callback
 from lightning.pytorch.callbacks import GradientAccumulationScheduler, ModelCheckpoint
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
@@ -12,6 +12,8 @@ from cifar_lab.errors import CifarLabError
 from cifar_lab.runs.model import load_model
 from tests.helpers import CONVNET, MLP, TINY, command, largest_gap, own, train, weights_of
 from tests.ideas import Curriculum, Surgeon, Tutorial
+from tests.probes import MakesAFolder
+from tests.training.stock import SHAPES, from_config, stock
 
 pytestmark = pytest.mark.filterwarnings(
     "error::UserWarning", "ignore:.*(workers|treespec|across ranks is zero|ModelCheckpoint|`srun`)"
@@ -20,20 +22,6 @@ RICH = (
     "model=speednet", "model.widths=[8,8,8]", "optimizer=muon", "average.decay=0.9",
     "data.augment.resolutions=[20,32]", "data.augment.mixup=1", "trainer.gradient_clip_val=1",
 )  # fmt: skip
-SHAPES = {"train_size": 150, "val_size": 23, "test_size": 31, "batch_size": 24}
-
-
-def stock(**arguments):
-    quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
-    saves = any(isinstance(each, ModelCheckpoint) for each in arguments.get("callbacks", ()))
-    return Trainer(accelerator="cpu", enable_checkpointing=saves, **quiet | arguments)
-
-
-def from_config(*overrides):
-    # The config's own length is wrong on purpose: the Trainer's counts.
-    config = compose(*TINY, *overrides, "trainer.max_epochs=7")
-    data = ImageDataModule.from_config(config)
-    return Classifier.from_config(config, data), data
 
 
 @pytest.mark.parametrize(
@@ -120,11 +108,7 @@ def test_changing_accumulation_is_refused():
 
 
 def test_loading_runs_no_code_from_the_file(tmp_path):
-    class MakesAFolder:
-        def __reduce__(self):
-            return tmp_path.joinpath("made").mkdir, ()
-
-    torch.save({"hyper_parameters": MakesAFolder()}, tmp_path / "foreign.ckpt")
+    torch.save({"hyper_parameters": MakesAFolder(tmp_path / "made")}, tmp_path / "foreign.ckpt")
     with pytest.raises(CifarLabError, match="more than tensors and plain types"):
         Classifier.load_from_checkpoint(tmp_path / "foreign.ckpt")
     assert not (tmp_path / "made").exists()
