@@ -32,9 +32,9 @@ fast94:
   output: |
     | Recipe | Seed | One view | With TTA | Seconds | Off the clock | Peak GB |
     |---|---|---|---|---|---|---|
-    | fast94@71f279e | 10 | 93.03 | 93.94 | | | |
-    | fast94@71f279e | 11 | 93.39 | 94.11 | | | |
-    | fast94@71f279e | 12 | 93.17 | 93.99 | | | |
+    | fast94 | 20 | 93.27 | 94.03 | 616.9 | 24.3 | 1.89 |
+    | fast94 | 21 | 93.44 | 94.06 | 610.8 | 22.9 | 1.85 |
+    | fast94 | 22 | 93.20 | 93.96 | 621.6 | 24.2 | 1.85 |
   machine: 2 cores of AMD EPYC (AVX2)
 gpu94:
   command: python -m benchmarks.recipe gpu94 --seeds 20

@@ -14,6 +14,7 @@ from matplotlib.figure import Figure
 
 from benchmarks.results import Results, read
 from cifar_lab.runs.statistics import estimate
+from cifar_lab.text import plural
 
 ROOT = Path(__file__).resolve().parents[1]
 HEADLINE = ("sprint90", "sprint94", "default")
@@ -35,10 +36,9 @@ def runs_of(results: Results) -> pd.DataFrame:
 
 
 def current(runs: pd.DataFrame) -> dict[str, pd.DataFrame]:
-    """By recipe, quickest first. An earlier commit's runs stand in where there are no others."""
-    groups = dict(iter(runs.groupby("Recipe")))
-    names = [name for name in groups if "@" not in name or name.partition("@")[0] not in groups]
-    return {name: groups[name] for name in sorted(names, key=lambda n: groups[n]["Seconds"].mean())}
+    """By recipe, quickest first, without the runs of earlier commits."""
+    groups = [(str(name), own) for name, own in runs.groupby("Recipe") if "@" not in str(name)]
+    return dict(sorted(groups, key=lambda group: group[1]["Seconds"].mean()))
 
 
 def recipes_table(runs: pd.DataFrame) -> str:
@@ -80,13 +80,10 @@ def filled(path: Path, results: Results) -> str:
         return start + (VIEWS[name](runs) if name in VIEWS else _entry(results[name])) + end
 
     def heading(_: re.Match[str]) -> str:
-        name, own = next(
-            pair for pair in current(runs).items() if pair[0].partition("@")[0] == path.stem
-        )
-        commit = name.partition("@")[2]
+        own = current(runs)[path.stem]
         text = (
-            f"Measured: {_in_words(own)} ({len(own)} seed{'s' * (len(own) > 1)}), in "
-            f"{_mean_time(own)} on {_timed_on(own)}{commit and f', at commit {commit}'}."
+            f"Measured: {_in_words(own)} ({plural(len(own), 'seed')}), in "
+            f"{_mean_time(own)} on {_timed_on(own)}."
         )
         return textwrap.fill(text, 100, initial_indent="# ", subsequent_indent="# ") + "\n"
 
@@ -107,14 +104,13 @@ def speed_plot(runs: pd.DataFrame) -> Figure:
         several = axes.scatter(seconds, augmented, color="C1", marker="^")
         one = axes.scatter(seconds, plain, color="C0")
         offset = (0, -14 - 11 * (place % 3))  # neighbours in time would overlap
-        label = name.partition("@")[0]
-        axes.annotate(label, (seconds, plain), offset, textcoords="offset points", ha="center")
+        axes.annotate(name, (seconds, plain), offset, textcoords="offset points", ha="center")
     axes.set(
         xscale="log",
         xlabel="seconds on two cores of the CPU that the table names",
         ylabel="test accuracy (%)",
     )
-    axes.set_xticks([60, 120, 240, 480, 960, 1920], minor=False)
+    axes.set_xticks([60, 120, 240, 480, 960], minor=False)
     axes.minorticks_off()
     axes.xaxis.set_major_formatter("{x:,.0f}")
     axes.margins(x=0.08, y=0.15)
@@ -138,10 +134,7 @@ def _table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
 
 
 def _title(name: str) -> str:
-    experiment, _, commit = name.partition("@")
-    if experiment == "default":
-        return "The default, a small CNN"
-    return f"`{experiment}`{commit and f' at commit {commit}'}"
+    return "The default, a small CNN" if name == "default" else f"`{name}`"
 
 
 def _accuracy(values: pd.Series) -> str:
@@ -158,7 +151,7 @@ def _in_words(runs: pd.DataFrame) -> str:
 
 
 def _timed_on(runs: pd.DataFrame) -> str:
-    return " and ".join(runs.dropna(subset="Seconds")["machine"].unique())
+    return " and ".join(runs["machine"].unique())
 
 
 def _mean_time(runs: pd.DataFrame) -> str:

@@ -1,7 +1,7 @@
 # @package _global_
 # fast90, wider and longer.
-# Measured: 94.03% with test-time augmentation and 93.14% without (4 seeds), in 1,924 s on 2 cores
-# of Intel Xeon (AVX512), at commit 71f279e.
+# Measured: 94.02% with test-time augmentation and 93.30% without (3 seeds), in 616 s on 2 cores of
+# AMD EPYC (AVX2).
 defaults:
   - fast90
 
