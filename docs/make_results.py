@@ -99,12 +99,15 @@ def files() -> list[Path]:
 def speed_plot(runs: pd.DataFrame) -> Figure:
     figure = Figure(figsize=(7, 3.8), layout="constrained")
     axes = figure.subplots()
-    for place, (name, own) in enumerate(current(runs).items()):
+    before = 0.0
+    for name, own in current(runs).items():
         seconds, plain, augmented = own[["Seconds", "One view", "With TTA"]].mean()
         several = axes.scatter(seconds, augmented, color="C1", marker="^")
         one = axes.scatter(seconds, plain, color="C0")
-        offset = (0, -14 - 11 * (place % 3))  # neighbours in time would overlap
-        axes.annotate(name, (seconds, plain), offset, textcoords="offset points", ha="center")
+        # A label goes below its point, or beside it where a neighbour in time is in the way.
+        offset, align = ((7, -3), "left") if seconds < 1.1 * before else ((0, -14), "center")
+        axes.annotate(name, (seconds, plain), offset, textcoords="offset points", ha=align)
+        before = seconds
     axes.set(
         xscale="log",
         xlabel="seconds on two cores of the CPU that the table names",
