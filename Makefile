@@ -4,13 +4,16 @@ PYTHON ?= $(shell for name in python3 python3.13 python3.12 python3.11; do \
 	$$name $(IS_SUPPORTED) 2> /dev/null && echo $$name && break; done)
 BIN := .venv/bin
 
-.PHONY: demo test smoke gpu-check lint notebook docs
+.PHONY: demo test test-slow smoke gpu-check lint notebook docs
 
 demo: .venv/.base
 	$(BIN)/python -m cifar_lab.train +experiment=demo
 
 test: .venv/.dev
 	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
+
+test-slow: .venv/.dev
+	$(BIN)/pytest --numprocesses 2 --dist worksteal -m slow
 
 smoke: .venv/.dev
 	$(BIN)/pytest --numprocesses 2 -m smoke tests/benchmarks

@@ -11,7 +11,7 @@ from cifar_lab.training import run
 from tests.helpers import checkpoint_of, resume
 
 
-@pytest.mark.parametrize("devices", [1, 2])
+@pytest.mark.parametrize("devices", [1, pytest.param(2, marks=pytest.mark.slow)])
 def test_killed_runs_end_like_calm_ones(tmp_path, devices):
     recipe = [*RECIPE, f"trainer.devices={devices}", "trainer.max_steps=45"]
     struck, dice = tmp_path / "struck é", random.Random(devices)

@@ -152,6 +152,7 @@ def test_the_printed_resume_command_works_under_a_folder_that_looks_like_a_varia
     assert load_run(directory).status == "finished"
 
 
+@pytest.mark.slow
 def test_a_stopped_rank_ends_the_run_with_the_name_of_the_timeout(tmp_path):
     stopped = probe("Signal", steps="[2]", name="SIGSTOP", rank=1)
     settings = ("trainer.devices=2", "trainer.ddp.timeout_seconds=8", f"hydra.run.dir={tmp_path}")

@@ -93,6 +93,7 @@ def run_nodes(tmp_path, commands_and_variables):
 
 
 @pytest.mark.parametrize("launcher", ["torchrun", "srun"])
+@pytest.mark.slow
 def test_two_nodes_on_loopback(tmp_path, reference, launcher):
     port = str(free_port())
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2", "--nproc-per-node=1"]
@@ -225,6 +226,7 @@ def test_an_idle_worker_has_nothing_to_clip_and_tmpdir_may_have_spaces(tmp_path,
     assert done.summary["steps"] == 10
 
 
+@pytest.mark.slow
 def test_torchrun_restarts_after_a_killed_rank_and_ends_as_if_unbroken(tmp_path, reference):
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
     torchrun += ["--max-restarts=1", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]

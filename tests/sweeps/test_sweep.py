@@ -127,6 +127,7 @@ def test_a_search_optimises_validation_and_can_be_continued(tmp_path, capsys):
             sweep(*search, change)
 
 
+@pytest.mark.slow
 def test_submitits_local_executor_runs_a_two_device_job(tmp_path):
     (tmp_path / ".conf" / "experiment").mkdir(parents=True)
     (tmp_path / ".conf" / "experiment" / "queued.yaml").write_text(

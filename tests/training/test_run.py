@@ -133,6 +133,7 @@ def test_runs_started_in_one_second_get_their_own_directories(tmp_path):
     assert [path.name for path in paths] == ["now", "now-2"]
 
 
+@pytest.mark.slow
 def test_compiling_keeps_the_keys_and_the_result(tmp_path):
     recipe = (*OWN_MODEL, "optimizer=sgd", "optimizer.lr=0.01", "trainer.max_steps=3")
     recipe += ("trainer.limit_val_batches=0", "trainer.limit_test_batches=0")

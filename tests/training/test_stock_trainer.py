@@ -168,6 +168,7 @@ def test_each_epoch_has_its_own_order_in_a_trainer_and_in_a_plain_loop():
     assert len(set(map(tuple, by_hand))) == 35
 
 
+@pytest.mark.slow
 def test_stock_ddp_gives_one_processs_weights_to_our_module_and_to_a_users(tmp_path):
     done = command("tests.training.stock_ddp", tmp_path)
     assert done.returncode == 0, done.stderr
