@@ -196,8 +196,8 @@ forecast:
 norm_batch:
   command: python -m benchmarks.norm_batch
   output: |
-    In groups of 64, resnet20 trains 910 images/s against 979: 0.93 as many (0.90 to 1.12).
-  machine: 2 cores of Intel Xeon (AVX512)
+    In groups of 64, resnet20 trains 624 images/s against 608, a ratio of 1.03 (0.88 to 1.04).
+  machine: 2 cores of AMD EPYC (AVX2)
 overhead:
   command: python -m benchmarks.overhead
   output: |
@@ -248,7 +248,7 @@ vit:
 suspects:
   command: |
     folder=$(mktemp -d)
-    python -m cifar_lab.train +experiment=fast90 trainer.threads=1 hydra.run.dir=$folder > /dev/null
+    python -m cifar_lab.train +experiment=fast90 hydra.run.dir=$folder > /dev/null
     python -m cifar_lab.audit $folder
   output: |
     116 suspects among 10,000 of the 10,000 test images, by 1 run.
