@@ -251,19 +251,19 @@ suspects:
     python -m cifar_lab.train +experiment=fast90 hydra.run.dir=$folder > /dev/null
     python -m cifar_lab.audit $folder
   output: |
-    116 suspects among 10,000 of the 10,000 test images, by 1 run.
+    112 suspects among 10,000 test images, by 1 run.
     The suggestions are model-labelled. Many suspects are merely hard, so look before you act.
 
     index  given_label  suggested_label  score
-    2858   truck        automobile       0.9868
-    2438   deer         frog             0.985
-    9489   cat          frog             0.9843
-    5342   cat          frog             0.9839
-    2065   airplane     ship             0.9809
-    6246   deer         dog              0.979
-    6184   airplane     automobile       0.9789
-    9539   cat          frog             0.9788
-    4275   bird         dog              0.9787
-    6799   cat          dog              0.9787
-  machine: 1 core of Intel Xeon (AVX512)
+    5342   cat          frog             0.9932
+    2858   truck        automobile       0.9887
+    9539   cat          frog             0.9857
+    8792   bird         cat              0.9839
+    8996   bird         frog             0.9837
+    5138   ship         airplane         0.9824
+    8111   deer         horse            0.9823
+    2976   bird         deer             0.9809
+    1314   bird         ship             0.9804
+    3107   bird         dog              0.9787
+  machine: 2 cores of AMD EPYC (AVX2)
   note: That copy of CIFAR-10 was not in the official order, so your indices will differ.

@@ -65,6 +65,14 @@ def test_the_misfiled_images_are_found_and_shown(folds, tmp_path, split, flags):
     assert (page.count("<img"), "<b>" in page, "model-labelled" in page) == (len(rows), False, True)
 
 
+def test_a_page_says_when_it_leaves_suspects_out(folds, tmp_path, monkeypatch):
+    for pictures, remark in ((3, False), (2, True)):
+        monkeypatch.setattr("cifar_lab.runs.reports.audit._PICTURES", pictures)
+        audited(tmp_path, folds[0], "--html", tmp_path / "audit.html")
+        page = (tmp_path / "audit.html").read_text()
+        assert (page.count("<img"), f"the first {pictures}" in page) == (pictures, remark)
+
+
 def test_python_gets_the_table_the_pixels_and_a_plot(folds):
     audit = audit_labels(folds[0])
     assert audit.heading == "3 suspects among 90 training images, by 3 runs."

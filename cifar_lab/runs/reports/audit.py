@@ -38,7 +38,9 @@ def write_page(audit: Audit, path: Path) -> None:
         )
         for row, cells in zip(audit.rows[:_PICTURES], audit.table.to_dict("records"), strict=False)
     ]
-    legend = f"The first {len(figures)} follow, each with its index, label, suggestion and score."
+    legend = "Each picture has its index, label, suggestion and score."
+    if len(figures) < len(audit.rows):
+        legend += f" These are the first {len(figures)}, and --csv writes them all."
     texts = (markup.tag("p", text) for text in (audit.heading, _CAVEAT, legend))
     write_atomically(path, markup.document("cifar_lab audit", [*texts, "".join(figures)]))
 
