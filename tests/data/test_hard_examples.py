@@ -77,6 +77,7 @@ def test_a_pass_holds_the_highest_losses_and_others_and_flips_by_visit(tmp_path)
         assert len(set(seen)) == min(len(seen), 2)
 
 
+@pytest.mark.slow
 def test_all_ranks_choose_the_same_also_after_a_kill_and_on_other_hardware(tmp_path, plain):
     split = ("trainer.devices=2", "trainer.accumulate_grad_batches=2")
     kill = ("trainer.checkpoint_every_seconds=0", *probe("Signal", steps="[19]", name="SIGKILL"))

@@ -11,7 +11,8 @@ from cifar_lab.training import run
 from tests.helpers import checkpoint_of, resume
 
 
-@pytest.mark.parametrize("devices", [1, pytest.param(2, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("devices", [1, 2])
 def test_killed_runs_end_like_calm_ones(tmp_path, devices):
     recipe = [*RECIPE, f"trainer.devices={devices}", "trainer.max_steps=45"]
     struck, dice = tmp_path / "struck é", random.Random(devices)

@@ -117,6 +117,7 @@ FAMILIES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_published_family_trains_reloads_and_exports(tmp_path, family):
     recipe = (*FAMILIES[family], *BRIEF, "trainer.max_steps=1", "data.batch_size=4")

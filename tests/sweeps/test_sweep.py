@@ -23,6 +23,7 @@ def jobs_in(folder):
     return sorted(path.parent for path in folder.glob("*/summary.json"))
 
 
+@pytest.mark.slow
 def test_devices_and_strategies_from_the_command_line(tmp_path):
     grid = ("trainer.devices=1,2", "trainer.strategy=ddp,cpu-multiprocess")
     done = command("cifar_lab.train", "-m", *BASE, *grid, cwd=tmp_path)
@@ -63,6 +64,7 @@ def test_a_widened_grid_runs_only_what_is_new(tmp_path, capsys):
     assert list(load_runs(tmp_path)["status"]) == ["finished"] * 4
 
 
+@pytest.mark.slow
 def test_a_sweep_stopped_and_killed_in_its_second_job_ends_like_a_calm_one(tmp_path):
     grid = (*BASE, "seed=0,1,2", "trainer.max_epochs=12")
     struck = tmp_path / "struck"
