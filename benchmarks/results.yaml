@@ -87,14 +87,14 @@ kernels:
   output: |
     | Network | Batch | Kernels | torch | Ratio | torch, bf16 | Ratio | Faster setting |
     |---|---|---|---|---|---|---|---|
-    | `simple_cnn` | 128 | 3,448.8 | 1,674.1 | 2.15 (2.00 to 2.22) | 1,455.8 | 2.38 (2.32 to 2.51) | `trainer.precision=32` |
-    | `resnet20` | 128 | 811.7 | 505.4 | 1.61 (1.33 to 1.69) | 388.1 | 2.11 (1.57 to 2.15) | `trainer.precision=32` |
-    | `layer10_cnn` | 64 | 290.8 | 124.0 | 2.31 (2.17 to 2.37) | 88.5 | 3.29 (3.29 to 3.73) | `trainer.precision=32` |
-    | `wrn` | 32 | 17.6 | 6.9 | 2.44 (2.35 to 2.70) | 4.9 | 3.59 (3.41 to 3.65) | `trainer.precision=32` |
-    | `fast90` | 192 | 3,311.3 | 1,718.8 | 1.97 (1.92 to 2.10) | 1,071.7 | 3.10 (3.09 to 3.36) | `trainer.precision=32` |
-    | `fast94` | 500 | 1,159.0 | 357.1 | 3.15 (3.00 to 3.51) | 229.3 | 4.98 (4.94 to 5.11) | `trainer.precision=32` |
+    | `simple_cnn` | 128 | 2,547.7 | 1,118.1 | 2.24 (1.90 to 2.39) | 2,074.1 | 1.21 (1.17 to 1.36) | `trainer.precision=32` |
+    | `resnet20` | 128 | 581.3 | 377.6 | 1.52 (1.49 to 1.67) | 630.6 | 0.92 (0.89 to 1.02) | `trainer.precision=bf16` |
+    | `layer10_cnn` | 64 | 197.2 | 87.4 | 2.29 (2.23 to 2.55) | 193.1 | 1.05 (0.93 to 1.15) | `trainer.precision=32` |
+    | `wrn` | 32 | 13.4 | 5.2 | 2.59 (2.44 to 2.68) | 12.9 | 1.04 (1.04 to 1.08) | `trainer.precision=32` |
+    | `fast90` | 192 | 2,407.0 | 1,017.9 | 2.33 (2.20 to 2.36) | 1,848.5 | 1.30 (1.25 to 1.34) | `trainer.precision=32` |
+    | `fast94` | 500 | 776.7 | 229.3 | 3.39 (3.29 to 3.43) | 468.5 | 1.66 (1.62 to 1.76) | `trainer.precision=32` |
   machine: 2 cores of Intel Xeon (AVX512)
-  note: Its AMX is not available. On an AMD EPYC with fast bf16, the ratios to bf16 were 1.07 to 2.14.
+  note: Its bf16 runs on AMX. On an AMD EPYC with fast bf16, the ratios to bf16 were 1.07 to 2.14.
 stock:
   command: python -m benchmarks.speed --models simple_cnn
   output: |
@@ -172,8 +172,8 @@ focal:
     folder=$(mktemp -d)
     sed -n '/^# focal.py/,/^```/p' docs/ideas.md | sed '$d' > $folder/focal.py
     cd $folder
-    python -m cifar_lab.train -m +experiment=fast90 loss._target_=null,focal.focal_loss seed=0,1,2 \
-      hydra.sweep.dir=outputs/focal > /dev/null
+    python -m cifar_lab.train -m +experiment=fast90 loss._target_=null,focal.focal_loss \
+      'seed=range(10)' hydra.sweep.dir=outputs/focal > /dev/null
     python -m cifar_lab.report outputs/focal | head -10
   output: |
     test_accuracy in % on CIFAR-10: means over seeds, with 95% intervals from Student's t.

@@ -40,7 +40,7 @@ class Accelerator:
 
     def has_bf16(self, index: int) -> bool:
         if platform.machine().lower() in ("x86_64", "amd64"):
-            return torch.cpu._is_avx512_bf16_supported() or cpu_has_amx()
+            return torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
         return torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
 
     def capacity(self, gpus: Sequence[int]) -> int:
@@ -165,7 +165,3 @@ class Mps(Accelerator):
 
 CPU, CUDA, MPS = Accelerator(), Cuda(), Mps()
 ACCELERATORS = {accelerator.name: accelerator for accelerator in (CPU, CUDA, MPS)}
-
-
-def cpu_has_amx() -> bool:
-    return torch.cpu._is_amx_tile_supported()

@@ -10,7 +10,7 @@ from typing import Any, Literal
 import psutil
 import torch
 
-from cifar_lab.config.accelerators import CPU, CUDA, MPS, Accelerator, cpu_has_amx
+from cifar_lab.config.accelerators import CPU, CUDA, MPS, Accelerator
 from cifar_lab.config.schema.trainer import TrainerConfig
 from cifar_lab.errors import CifarLabError
 from cifar_lab.kernels.library import has_compiler, suits_this_cpu
@@ -107,8 +107,8 @@ def resolve_hardware(trainer: TrainerConfig) -> Hardware:
     winograd = winograd and not on_gpu and suits_this_cpu()
     first = gpus[0] if gpus else 0
     precision, notices = choose_precision(trainer, accelerator, accelerator.has_bf16(first))
-    # The kernels in fp32 beat bf16 on vector units. AMX's matrix units have many times their peak.
-    if trainer.precision == "auto" and winograd and not cpu_has_amx() and has_compiler():
+    # On most networks the kernels in fp32 beat torch's bf16, even on AMX's matrix units.
+    if trainer.precision == "auto" and winograd and has_compiler():
         precision = "32-true"
     winograd = winograd and precision == "32-true"
     if winograd and not has_compiler():

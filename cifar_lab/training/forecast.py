@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterator
 
-from cifar_lab.config.accelerators import cpu_has_amx
 from cifar_lab.config.hardware import resolve_hardware
 from cifar_lab.config.plan import Plan
 from cifar_lab.imports import quick_imports
@@ -45,7 +44,7 @@ def _quicker(plan: Plan, seconds: float) -> Iterator[str]:
         yield "trainer.precision=auto"
     if not hardware.gpus:
         in_fp32 = trainer.model_copy(update={"precision": "32", "winograd": True})
-        if not hardware.winograd and not cpu_has_amx() and resolve_hardware(in_fp32).winograd:
+        if not hardware.winograd and resolve_hardware(in_fp32).winograd:
             also = "" if trainer.winograd else " trainer.winograd=true"
             yield f"trainer.precision=32{also}, for the CPU kernels"
         yield "a GPU"

@@ -42,15 +42,14 @@ def test_a_run_outlives_a_compiler_that_fails_on_the_kernels(tmp_path, monkeypat
         (False, "cc", (), "32-true"),
         (False, "cc", ("trainer.winograd=false",), "bf16-mixed"),
         (False, "no-such-compiler", (), "bf16-mixed"),
-        (True, "cc", (), "bf16-mixed"),
+        (True, "cc", (), "32-true"),
+        (True, "cc", ("trainer.winograd=false",), "bf16-mixed"),
     ],
 )
-def test_auto_prefers_the_kernels_to_bf16_but_for_amx(
-    monkeypatch, amx, compiler, overrides, precision
-):
+def test_auto_prefers_the_kernels_to_bf16(monkeypatch, amx, compiler, overrides, precision):
     monkeypatch.setenv("CC", compiler)
     monkeypatch.setattr("cifar_lab.config.accelerators.Accelerator.has_bf16", lambda *_: True)
-    monkeypatch.setattr("cifar_lab.config.hardware.cpu_has_amx", lambda: amx)
+    monkeypatch.setattr("torch.cpu._is_amx_tile_supported", lambda: amx)
     hardware = plan_for("trainer.precision=auto", *overrides).hardware
     assert (hardware.precision, hardware.winograd) == (precision, precision == "32-true")
     assert not hardware.notices
