@@ -122,6 +122,8 @@ def _run(
 def _destination(
     config: Config, directory: str | os.PathLike[str] | Destination | None
 ) -> Destination:
+    if not directory and config.resume not in (None, "auto"):
+        directory = user_path(str(config.resume))  # which spares composing the default config
     if not isinstance(directory, Destination):
         directory = Destination(Path(directory)) if directory else default_run_dir()
     if config.resume == "auto" and directory.from_clock:

@@ -124,6 +124,7 @@ def test_a_fold_keeps_its_held_out_predictions_and_the_plan_says_what_was_done(t
         train(tmp_path / "past", "data.folds=5", "data.fold=5")
 
 
+@pytest.mark.slow
 def test_a_subset_with_noise_at_64_px_resumes_exactly_and_is_the_same_on_two_ranks(tmp_path):
     (file := tmp_path / "subset.txt").write_text("\n".join(map(str, range(5, 125))))
     recipe = (*MLP, f"data.subset={file}", "data.label_noise=0.2", "data.image_size=64")

@@ -43,6 +43,7 @@ RECIPES = {
 WRONG = f"{PLAIN} loss._target_=tests.ideas.loss_with_a_cpu_tensor"
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(
     torch.__version__ < "2.14" or not torch.version.cuda or torch.cuda.device_count() > 0,
     reason="needs torch 2.14 built for CUDA, and no real GPU",

@@ -48,7 +48,7 @@ def test_every_model_is_listed():
 
 
 @pytest.mark.parametrize("name", MODELS)
-def test_size_training_checkpointing_and_export(tmp_path, name):
+def test_size_and_checkpointing(name):
     parameters, smaller = MODELS[name]
     with torch.device("meta"):
         assert sum(p.numel() for p in build(f"model={name}").parameters()) == parameters
@@ -62,9 +62,16 @@ def test_size_training_checkpointing_and_export(tmp_path, name):
     torch.testing.assert_close(*gradients, atol=0, rtol=0)
     torch.testing.assert_close(plain.state_dict(), checkpointed.state_dict(), atol=0, rtol=0)
 
-    done = train(tmp_path, f"model={name}", *smaller, *ONE_STEP)
+
+@pytest.mark.parametrize(
+    "name",
+    [name if name == "resmlp" else pytest.param(name, marks=pytest.mark.slow) for name in MODELS],
+)
+def test_training_and_export(tmp_path, name):
+    overrides = [f"model={name}", *MODELS[name][1]]
+    done = train(tmp_path, *overrides, *ONE_STEP)
     model = done.load_model()
-    last_layer = [list(network.parameters())[-1] for network in (model, plain)]
+    last_layer = [list(network.parameters())[-1] for network in (model, build(*overrides))]
     assert 0 < (last_layer[0] - last_layer[1]).abs().max() < 0.1
 
     export_onnx(model, tmp_path / "model.onnx")

@@ -69,6 +69,7 @@ def with_every_seam(tmp_path_factory):
 
 
 @pytest.mark.parametrize("seam", SEAMS)
+@pytest.mark.slow
 def test_a_seam_learns_the_same_on_two_ranks_with_accumulation_and_a_kill(tmp_path, stock, seam):
     plain = train(tmp_path / "plain", *IN_DOUBLE, *SEAMS[seam])
     split = ("trainer.devices=2", "trainer.accumulate_grad_batches=2")
