@@ -173,8 +173,8 @@ focal:
     sed -n '/^# focal.py/,/^```/p' docs/ideas.md | sed '$d' > $folder/focal.py
     cd $folder
     python -m cifar_lab.train -m +experiment=fast90 loss._target_=null,focal.focal_loss \
-      'seed=range(10)' hydra.sweep.dir=outputs/focal > /dev/null
-    python -m cifar_lab.report outputs/focal | head -10
+      seed=0,1,2 hydra.sweep.dir=outputs/focal > /dev/null
+    python -m cifar_lab.report outputs/focal | head -5
   output: |
     test_accuracy in % on CIFAR-10: means over seeds, with 95% intervals from Student's t.
 
