@@ -122,16 +122,17 @@ def _run(
 def _destination(
     config: Config, directory: str | os.PathLike[str] | Destination | None
 ) -> Destination:
-    if not directory and config.resume not in (None, "auto"):
-        directory = user_path(str(config.resume))  # which spares composing the default config
     if not isinstance(directory, Destination):
-        directory = Destination(Path(directory)) if directory else default_run_dir()
-    if config.resume == "auto" and directory.from_clock:
-        raise CifarLabError("resume=auto needs a fixed directory to look in. Set hydra.run.dir.")
+        directory = Destination(Path(directory)) if directory else None
     if config.resume in (None, "auto"):
+        directory = directory or default_run_dir()
+        if config.resume == "auto" and directory.from_clock:
+            raise CifarLabError(
+                "resume=auto needs a fixed directory to look in. Set hydra.run.dir."
+            )
         return directory
     resumed = user_path(str(config.resume))
-    if not directory.from_clock and directory.path.resolve() != resumed.resolve():
+    if directory and not directory.from_clock and directory.path.resolve() != resumed.resolve():
         raise CifarLabError(
             f"A resumed run stays in {resumed}. Leave out hydra.run.dir, or copy the run first."
         )

@@ -8,9 +8,11 @@ import pytest
 import torch
 
 from benchmarks.differences import differences
+from cifar_lab.config.compose import compose
 from cifar_lab.errors import CifarLabError, Interrupted
 from cifar_lab.runs import load_run
 from cifar_lab.runs.directory import locked
+from cifar_lab.training import run
 from tests.data import layouts
 from tests.helpers import (
     CONVNET,
@@ -143,6 +145,15 @@ def test_auto_resumes_or_starts(stopped, finished, tmp_path):
     for directory in (stopped, tmp_path / "new"):
         train(directory, *MLP, *SGD, "resume=auto")
         assert differences(directory, finished) == []
+
+
+def test_resuming_refuses_a_directory_that_cannot_be_the_runs(stopped, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(CifarLabError, match="resume=auto needs a fixed directory"):
+        train(None, "resume=auto")
+    with pytest.raises(CifarLabError, match="A resumed run stays in"):
+        run(compose(f"resume={stopped}", TRUST), tmp_path / "elsewhere")
+    assert not (tmp_path / "outputs").exists() and not (tmp_path / "elsewhere").exists()
 
 
 def test_a_new_recipe_starts_from_old_weights(finished, tmp_path):
