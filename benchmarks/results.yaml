@@ -173,15 +173,20 @@ focal:
     sed -n '/^# focal.py/,/^```/p' docs/ideas.md | sed '$d' > $folder/focal.py
     cd $folder
     python -m cifar_lab.train -m +experiment=fast90 loss._target_=null,focal.focal_loss \
-      seed=0,1,2 hydra.sweep.dir=outputs/focal > /dev/null
-    python -m cifar_lab.report outputs/focal | head -5
+      'seed=range(10)' hydra.sweep.dir=outputs/focal > /dev/null
+    python -m cifar_lab.report outputs/focal | head -10
   output: |
-    test_accuracy in % on CIFAR-10: means over seeds, with 95% intervals from Student's t.
+    test_accuracy in % of fast90 on CIFAR-10: means over seeds, with 95% intervals
+    from Student's t.
 
-    loss._target_     n  mean   deviation  interval        with TTA  difference  its interval    verdict
-    (cross-entropy)   3  88.77  0.15       88.40 to 89.14  90.02     -           -               baseline
-    focal.focal_loss  3  88.79  0.18       88.35 to 89.24  90.02     +0.02       -0.17 to +0.21  within noise (3 pairs)
-  machine: 2 cores of AMD EPYC (AVX2)
+    loss._target_     n   mean   deviation  interval        with TTA  ensemble
+    (cross-entropy)   10  89.05  0.25       88.87 to 89.23  90.18     91.06
+    focal.focal_loss  10  88.81  0.16       88.70 to 88.93  90.00     91.07
+
+    loss._target_     difference  its interval    verdict   pairs
+    (cross-entropy)   -           -               baseline  -
+    focal.focal_loss  -0.23       -0.41 to -0.06  lower     10
+  machine: 2 cores of Intel Xeon @ 2.60GHz (AVX512)
 forecast:
   command: python -m benchmarks.forecast
   output: |
