@@ -13,6 +13,11 @@ def with_norm_and_relu(conv: nn.Conv2d, *after: nn.Module) -> nn.Sequential:
     return nn.Sequential(conv, nn.BatchNorm2d(conv.out_channels), nn.ReLU(inplace=True), *after)
 
 
+def global_max(features: Tensor) -> Tensor:
+    """Not `amax`, whose backward pass divides by zero when it is compiled in half precision."""
+    return features.flatten(2).max(2).values
+
+
 class Residual(nn.Sequential):
     def forward(self, features: Tensor) -> Tensor:
         return features + super().forward(features)

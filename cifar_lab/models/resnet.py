@@ -8,6 +8,7 @@ from cifar_lab.models.layers import (
     Residual,
     blocks_per_stage,
     conv3x3,
+    global_max,
     stages,
     with_norm_and_relu,
 )
@@ -81,4 +82,4 @@ class ResNet9(nn.Module):
         self.head = nn.Linear(512, num_classes, bias=False)
 
     def forward(self, images: Tensor) -> Tensor:
-        return self.head(self.blocks(images).amax((2, 3))) / 8
+        return self.head(global_max(self.blocks(images))) / 8

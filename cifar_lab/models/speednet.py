@@ -6,7 +6,7 @@ from typing import Literal
 import torch
 from torch import Tensor, nn
 
-from cifar_lab.models.layers import conv3x3, require_positive
+from cifar_lab.models.layers import conv3x3, global_max, require_positive
 
 _PATCH_VALUES = 3 * 2 * 2
 _EIGENVALUE_FLOOR = 5e-4  # keeps the faintest directions, which are mostly noise, from exploding
@@ -39,7 +39,7 @@ class SpeedNet(nn.Module):
 
     def forward(self, images: Tensor) -> Tensor:
         features = self.blocks(self.activate(self.whiten(images)))
-        pooled = features.amax((2, 3))
+        pooled = global_max(features)
         if self.pooling == "max_plus_mean":
             pooled = pooled + features.mean((2, 3))
         return self.head(pooled) / self.head.in_features
