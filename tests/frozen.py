@@ -3,12 +3,12 @@
 import numpy as np
 from PIL import Image
 
-LOSS = '''from torch.nn import functional
+LOSS = """from torch.nn import functional
 
 
 def smoothed(logits, targets):
     return functional.cross_entropy(logits, targets, label_smoothing=0.1)
-'''
+"""
 RECIPE = (
     "data=folder", "data.batch_size=16", "model=resmlp", "model.width=4", "model.depth=1",
     "optimizer=sgd", "optimizer.lr=0.01", "trainer.max_epochs=2", "trainer.accelerator=cpu",

@@ -33,6 +33,7 @@ _OUTSIDE_RECIPE = (
     "logger",
     "data.root",  # the fingerprint identifies the data, wherever it lies
     "data.download",
+    "data.rules",  # what they do shows in the fingerprint and the selection
     "model.gradient_checkpointing",
     "evaluation.batch_size",
 )

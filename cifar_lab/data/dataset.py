@@ -1,5 +1,6 @@
 """A data set in memory, in an order that does not depend on the layout it was read from."""
 
+import hashlib
 import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -36,6 +37,8 @@ class Split:
     """Of the images at their own size, for a split that does not depend on `data.image_size`."""
     paths: NDArray[np.bytes_] | None = None
     """Where each image is a file."""
+    digests: NDArray[np.uint64] | None = None
+    """`digest_of` each image as it was decoded; None where the stored pixels are those."""
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -66,6 +69,8 @@ class Contents:
     notices: tuple[str, ...] = ()
     source_count: int = 0
     """The images of the first split, counting unreadable ones; 0 if it has them all."""
+    white: int | None = None
+    """In image files of more than 8 bits, the value that became 255."""
 
 
 @dataclass(frozen=True)
@@ -79,6 +84,7 @@ class Dataset:
     notices: tuple[str, ...] = ()
     source_count: int = 0
     """The images in the files that the training images are from, with any that were left out."""
+    white: int | None = None
 
     @property
     def description(self) -> str:
@@ -105,7 +111,13 @@ class Dataset:
             "origin": self.origin,
             "classes": list(self.classes),
             "fingerprint": self.fingerprint,
+            "white": self.white,
         }
+
+
+def digest_of(pixels: NDArray[np.uint8]) -> int:
+    """What an RGB image's content is known by, in 64 bits."""
+    return int.from_bytes(hashlib.sha256(np.ascontiguousarray(pixels).data).digest()[:8])
 
 
 def family_of(classes: tuple[str, ...]) -> str | None:
@@ -152,7 +164,7 @@ def make_dataset(contents: Contents, origin: str | None, test_fraction: float = 
     fingerprint = {"train": train_digest, "test": test_digest}
     if fingerprint == _WHOLE_CIFAR10 and classes == tuple("0123456789"):
         classes = CIFAR10_CLASSES
-    return Dataset(train, test, classes, fingerprint, origin, notices, source_count)
+    return Dataset(train, test, classes, fingerprint, origin, notices, source_count, contents.white)
 
 
 def in_content_order(split: Split, classes: int) -> tuple[Split, str]:

@@ -5,14 +5,14 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from cifar_lab.config.schema.data import SIDE, DataConfig, OwnDataConfig
+from cifar_lab.config.schema.data import DataConfig, OwnDataConfig
 from cifar_lab.config.trust import require_own_code
 from cifar_lab.console import notice
 from cifar_lab.data.dataset import Contents, Dataset, family_of, make_dataset
 from cifar_lab.data.readers.archives import archive_source
 from cifar_lab.data.readers.download import download
 from cifar_lab.data.readers.names import entries
-from cifar_lab.data.readers.source import Options, Source
+from cifar_lab.data.readers.source import Source, options_of
 from cifar_lab.data.readers.sources import choose_source, find_sources
 from cifar_lab.data.shapes import generate_shapes
 from cifar_lab.errors import CifarLabError
@@ -25,10 +25,6 @@ _FILE_ENDINGS = (".gz", ".tgz", ".tar", ".zip", ".parquet", ".arrow", ".npz", ".
 def data_root(config: DataConfig) -> Path:
     root = config.root or os.environ.get("CIFAR_LAB_DATA") or cache_folder()
     return user_path(root).absolute()
-
-
-def options_of(config: DataConfig, test_only: bool = False) -> Options:
-    return Options(max(SIDE, config.image_size), config.skip_unreadable, test_only)
 
 
 def load_dataset(config: DataConfig) -> Dataset:

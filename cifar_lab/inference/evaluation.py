@@ -13,9 +13,9 @@ from cifar_lab.data.readers.tables import label_name, numbering
 from cifar_lab.errors import CifarLabError
 from cifar_lab.files import user_path
 from cifar_lab.inference.scoring import Scorer
-from cifar_lab.runs.model import TrainedModel
 from cifar_lab.runs.predictions import Predictions
 from cifar_lab.runs.scoring import Metrics, build_metrics, scores_of
+from cifar_lab.runs.trained_model import TrainedModel
 from cifar_lab.text import format_table, plural
 
 

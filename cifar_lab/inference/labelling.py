@@ -9,12 +9,12 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.special import softmax
 
-from cifar_lab.data.load import options_of
 from cifar_lab.data.readers.images import as_square, is_image_name, open_image
 from cifar_lab.data.readers.names import files_below
+from cifar_lab.data.readers.source import options_of
 from cifar_lab.errors import CifarLabError
 from cifar_lab.inference.scoring import Scorer
-from cifar_lab.runs.model import TrainedModel
+from cifar_lab.runs.trained_model import TrainedModel
 
 
 class Label(NamedTuple):

@@ -12,7 +12,7 @@ from cifar_lab.data.shapes import draw_shapes
 from cifar_lab.data.transforms import rescale
 from cifar_lab.errors import CifarLabError, require_extra
 from cifar_lab.files import write_atomically
-from cifar_lab.runs.model import TrainedModel
+from cifar_lab.runs.trained_model import TrainedModel
 
 _TOLERANCE = 1e-3  # of the largest logit
 

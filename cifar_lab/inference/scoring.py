@@ -11,8 +11,8 @@ from cifar_lab.config.hardware import resolve_hardware
 from cifar_lab.config.schema.trainer import TrainerConfig
 from cifar_lab.kernels.modules import use_winograd
 from cifar_lab.models.features import features_before_head
-from cifar_lab.runs.model import TrainedModel
 from cifar_lab.runs.scoring import batch_logits
+from cifar_lab.runs.trained_model import TrainedModel
 
 Logits = NDArray[np.float32]
 

@@ -3,6 +3,13 @@
 from typing import Any
 
 
+def migrated_settings(settings: dict[str, Any]) -> dict[str, Any]:
+    """Formats 1 and 2 read and split images by other rules, which their runs keep."""
+    if isinstance(data := settings.get("data"), dict):
+        return settings | {"data": {"rules": 2} | data}
+    return settings
+
+
 def from_format_1(checkpoint: dict[str, Any], record: dict[str, Any]) -> None:
     """Format 1 had no scheduler state, and fixed fields for the sums that it kept."""
     progress = record["progress"]

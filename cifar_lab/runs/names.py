@@ -10,7 +10,8 @@ from cifar_lab.config.choices import CONF_DIR
 from cifar_lab.config.settings import flatten, is_under, saved_settings, spell
 
 IMMATERIAL = (
-    "name", "seed", "data.root", "data.download", "logger", "trainer.enable_progress_bar",
+    "name", "seed", "data.root", "data.download", "data.rules",
+    "logger", "trainer.enable_progress_bar",
     "trainer.launcher", "trainer.ddp.log_rank_losses", "trainer.ddp.timeout_seconds",
 )  # fmt: skip
 """These change neither the result nor, to speak of, its cost."""

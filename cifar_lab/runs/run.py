@@ -13,6 +13,7 @@ from cifar_lab.config.settings import parse_config
 from cifar_lab.errors import CifarLabError
 from cifar_lab.files import user_path
 from cifar_lab.runs.directory import METRICS_FILE, Weights, is_alive, read_summary
+from cifar_lab.runs.migration import migrated_settings
 from cifar_lab.runs.names import name_of_run
 from cifar_lab.runs.predictions import Predictions, read_predictions
 
@@ -20,7 +21,7 @@ if TYPE_CHECKING:
     import pandas
 
     from cifar_lab.data.dataset import Dataset
-    from cifar_lab.runs.model import TrainedModel
+    from cifar_lab.runs.trained_model import TrainedModel
 
 
 @dataclass(frozen=True)
@@ -31,7 +32,7 @@ class Run:
 
     @cached_property
     def config(self) -> dict[str, Any]:
-        return read_settings(self.path)
+        return migrated_settings(read_settings(self.path))
 
     @cached_property
     def summary(self) -> dict[str, Any]:

@@ -79,6 +79,9 @@ def _run(
         last_change = files.last_change(destination.path)
         # A cluster's other ranks may find the directory that the first has only just made.
         resuming = (leads or config.resume is not None) and _continues(config, destination)
+        if resuming:
+            rules = Run(destination.path).config["data"]["rules"]
+            config = with_settings(config, {"data.rules": rules})
         has_children = rank_info is None and hardware.processes > 1
         if has_children and not config.dry_run:
             start_importing()

@@ -83,6 +83,14 @@ class DataConfig(Section):
     """Images per optimizer step. Devices and accumulation split it."""
     image_size: Side = SIDE
     """The side in pixels that images are brought to, from 8 to 512."""
+    resize: Literal["crop", "squash", "pad"] = "crop"
+    """How an image becomes square: cut to its centre, stretched, or padded."""
+    letter_case: Literal["keep", "ignore"] | None = None
+    """Whether `A` and `a` in a table are two classes. Unset, such a table is refused."""
+    allow_seen: bool = False
+    """Validate or test on images that the starting weights were trained on."""
+    rules: Literal[2, 3] = 3
+    """The format whose rules read and split the images. A stored run keeps its own."""
     val_size: CountOrZero | None = None
     """Training images held out for validation; 0 for none, null for a tenth, up to 5,000."""
     normalize: bool = True

@@ -16,7 +16,7 @@ from cifar_lab.data.dataset import Contents, Split
 from cifar_lab.errors import CifarLabError
 from cifar_lab.files import cache_folder, reading, writing_atomically
 
-_DECODER_VERSION = 3  # raise it when the same files would decode to other contents
+_DECODER_VERSION = 4  # raise it when the same files would decode to other contents
 _SPLITS, _PARTS = ("train", "test"), [part.name for part in fields(Split)]
 
 

@@ -12,7 +12,7 @@ from PIL import Image, ImageOps, UnidentifiedImageError
 
 from cifar_lab.config.schema.data import SIDE
 from cifar_lab.console import progress_bar
-from cifar_lab.data.dataset import Contents, Split, check_bytes
+from cifar_lab.data.dataset import Contents, Split, check_bytes, digest_of
 from cifar_lab.data.readers.source import Options
 from cifar_lab.errors import CifarLabError
 from cifar_lab.text import plural
@@ -83,6 +83,7 @@ class ImageStack:
         self._splits: dict[str, tuple[int, list[tuple[int, int, int]]]] = {}
         self._counts: dict[str, int] = {}
         self._faults: list[str] = []
+        self._digests = np.empty(count, np.uint64)
 
     def start_split(self, name: str, count: int) -> None:
         self._rows = []
@@ -135,6 +136,7 @@ class ImageStack:
             name: Split(
                 self._pixels[first : first + len(rows)],
                 *np.array(rows, np.int64).reshape(-1, 3).T.copy(),
+                digests=self._digests[first : first + len(rows)],
             )
             for name, (first, rows) in self._splits.items()
         }
@@ -144,6 +146,7 @@ class ImageStack:
     def _note(self, pixels: Any, label: int, position: int) -> None:
         """`pixels` are as they came, so their checksum is the same at any size."""
         self._rows.append((label, position, zlib.crc32(np.ascontiguousarray(pixels).data)))
+        self._digests[self._filled] = digest_of(pixels)
         self._filled += 1
 
     def _make_room(self, size: tuple[int, int]) -> None:

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from cifar_lab.config.schema.data import SIDE
+from cifar_lab.config.schema.data import SIDE, DataConfig
 from cifar_lab.data.dataset import Contents
 
 HELD_OUT_NAMES = ("test", "val", "valid", "validation")
@@ -17,6 +17,14 @@ class Options:
     skip_unreadable: bool = False
     test_only: bool = False
     """Whether training images may be left out, where there are test images."""
+    resize: str = "crop"
+    letter_case: str | None = None
+    rules: int = 3
+
+
+def options_of(config: DataConfig, test_only: bool = False) -> Options:
+    side, choices = max(SIDE, config.image_size), (config.resize, config.letter_case, config.rules)
+    return Options(side, config.skip_unreadable, test_only, *choices)
 
 
 @dataclass(frozen=True)
