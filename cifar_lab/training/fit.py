@@ -16,6 +16,7 @@ from cifar_lab.data.module import ImageDataModule
 from cifar_lab.data.preparation import Normalization
 from cifar_lab.data.randomness import keeping_random_states
 from cifar_lab.errors import CifarLabError
+from cifar_lab.imports import quick_imports
 from cifar_lab.parallel.cluster import RankInfo
 from cifar_lab.parallel.ranks import RankGroup, join_ranks
 from cifar_lab.parallel.signals import StopRequest
@@ -23,7 +24,6 @@ from cifar_lab.runs import Run
 from cifar_lab.runs.checkpoints import OWN_KEY, read_checkpoint
 from cifar_lab.runs.directory import HELD_OUT_FILE, update_summary
 from cifar_lab.runs.metrics import MetricsFile
-from cifar_lab.runs.plots.training import save_curves
 from cifar_lab.runs.predictions import write_predictions
 from cifar_lab.runs.summary import summary_entries
 from cifar_lab.training import assembly
@@ -113,7 +113,10 @@ def fit_and_test(
     if ranks.is_first:
         if predictions := model.predictions.get("test"):
             write_predictions(directory, replace(predictions, classes=data.classes))
-        save_curves(Run(directory))
+        if config.logger.curves:
+            with quick_imports():  # late, so that the first step need not wait for pandas
+                from cifar_lab.runs.plots.training import save_curves
+            save_curves(Run(directory))
         figures = progress.for_summary(config.data.batch_size) | results
         update_summary(directory, status="finished", **figures)
 

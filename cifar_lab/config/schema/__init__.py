@@ -76,6 +76,8 @@ class LoggerConfig(Section):
     """MLflow's store; null for `$MLFLOW_TRACKING_URI`, else mlflow.db in the run directory."""
     offline: bool = False
     """Keep Weights & Biases' records on this machine."""
+    curves: bool = True
+    """Draw curves.png at the end of the run, which takes about half a second."""
 
 
 class SweepConfig(Section):
