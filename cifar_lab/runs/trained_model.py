@@ -29,6 +29,8 @@ class TrainedModel(nn.Module):
         self.config = config
         self.classes: tuple[str, ...] = tuple(record["data"]["classes"])
         self.fingerprint: dict[str, str] = record["data"]["fingerprint"]
+        self.white: int | None = record["data"].get("white")
+        """In its image files of more than 8 bits, the value that became 255."""
         self.record = record
         """What the checkpoint says about the run."""
         self.precision: str = record["precision"]

@@ -8,6 +8,16 @@ from cifar_lab.errors import CifarLabError
 from cifar_lab.files import reading
 
 _LITTER = {"__macosx", "__pycache__", "@eadir", "thumbs.db", "desktop.ini", "$recycle.bin"}
+_IMAGE_ENDINGS = (
+    ".png", ".jpg", ".jpeg", ".jfif", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm", ".pgm",
+)  # fmt: skip
+UNREAD_ENDINGS = (".heic", ".heif", ".jxl", ".jp2")
+"""They count as images, so that they are refused by name and not passed over."""
+_NEWER_ENDINGS = (".avif", ".jpe", ".pbm", ".pnm", *UNREAD_ENDINGS)
+
+
+def is_image_name(path: Path | str, rules: int = 3) -> bool:
+    return str(path).lower().endswith(_IMAGE_ENDINGS + (_NEWER_ENDINGS if rules > 2 else ()))
 
 
 def plain_name(name: str) -> str:

@@ -20,10 +20,15 @@ class Options:
     resize: str = "crop"
     letter_case: str | None = None
     rules: int = 3
+    white: int | None = None
+    """In images of more than 8 bits, the value that becomes 255; None to follow their range."""
 
 
-def options_of(config: DataConfig, test_only: bool = False) -> Options:
-    side, choices = max(SIDE, config.image_size), (config.resize, config.letter_case, config.rules)
+def options_of(config: DataConfig, test_only: bool = False, white: int | None = None) -> Options:
+    """For a trained model's new images, give `test_only` and the model's `white`."""
+    side, rules = max(SIDE, config.image_size), 3 if test_only else config.rules
+    white = 65_535 if config.rules == 2 else white
+    choices = (config.resize, config.letter_case, rules, white)
     return Options(side, config.skip_unreadable, test_only, *choices)
 
 
