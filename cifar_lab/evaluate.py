@@ -1,7 +1,10 @@
 """Score a trained model: accuracy, loss, calibration, and accuracy by class."""
 
 import argparse
+from dataclasses import replace
 from typing import get_args
+
+import numpy as np
 
 from cifar_lab import console
 from cifar_lab.config.schema import Views
@@ -37,6 +40,8 @@ def _figures(options: argparse.Namespace) -> tuple[str, list[list[object]]]:
     arguments = (options.data, options.tta, options.whole, options.trust_code)
     members = [evaluation.evaluate(model, *arguments) for model in models]
     result = average_predictions(members) if options.more else members[0]
+    if options.data:  # an image is seen if any member was trained on it
+        result = replace(result, seen=np.any([member.seen for member in members], axis=0))
     text = evaluation.evaluation_text(result, metrics)
     if options.more:
         text = f"The mean probabilities of {len(models)} runs score:\n{text}"

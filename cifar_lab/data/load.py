@@ -14,6 +14,7 @@ from cifar_lab.data.readers.download import download
 from cifar_lab.data.readers.names import entries
 from cifar_lab.data.readers.source import Source, options_of
 from cifar_lab.data.readers.sources import choose_source, find_sources
+from cifar_lab.data.seen import NOTHING, Seen
 from cifar_lab.data.shapes import generate_shapes
 from cifar_lab.errors import CifarLabError
 from cifar_lab.files import cache_folder, reading, user_path
@@ -27,19 +28,21 @@ def data_root(config: DataConfig) -> Path:
     return user_path(root).absolute()
 
 
-def load_dataset(config: DataConfig) -> Dataset:
+def load_dataset(config: DataConfig, seen: Seen = NOTHING) -> Dataset:
+    """`seen` is what the starting weights were trained on, which is not held out."""
     if isinstance(config, OwnDataConfig):
         from cifar_lab.data.readers.torch_datasets import read_torch_datasets
 
         contents = read_torch_datasets(config, root := data_root(config), options_of(config))
-        return make_dataset(contents, str(root), config.test_fraction)
+        return make_dataset(contents, str(root), config, seen)
     if config.name == "shapes":
         if config.root is not None:
             raise CifarLabError(
                 "data=shapes is generated, so it would ignore data.root. "
                 "To read that copy, add data=cifar10 or data=folder."
             )
-        return make_dataset(generate_shapes(config.train_size, config.test_size), origin=None)
+        shapes = generate_shapes(config.train_size, config.test_size)
+        return make_dataset(shapes, None, config, seen)
 
     source = _find_or_download(config)
     contents = source.read()
@@ -49,16 +52,20 @@ def load_dataset(config: DataConfig) -> Dataset:
             f"data={config.name}, but {source.path} holds {_TITLES[str(found)]}. "
             f"Use data={found}, or another data.root."
         )
-    return make_dataset(contents, str(source.path), config.test_fraction)
+    return make_dataset(contents, str(source.path), config, seen)
 
 
-def read_for_testing(root: Path, config: DataConfig) -> Contents:
+def read_for_testing(root: Path, config: DataConfig, white: int | None = None) -> Contents:
     """Any labelled images, at the size that the settings ask for."""
     with reading(root):
-        sources = find_sources(root, options_of(config, test_only=True))
+        sources = find_sources(root, options_of(config, test_only=True, white=white))
     if not sources:
         raise _no_data(root, "--data")
-    return choose_source(sources, "folder").read()
+    contents = (source := choose_source(sources, "folder")).read()
+    train, test = (
+        part and part.identified(source.path) for part in (contents.train, contents.test)
+    )
+    return replace(contents, train=train, test=test)
 
 
 def load_again(
@@ -66,6 +73,7 @@ def load_again(
     fingerprint: dict[str, str],
     root: str | None = None,
     trust_code: bool = False,
+    seen: Seen = NOTHING,
 ) -> Dataset:
     """A run's own data: at `root`, or where the run found it, or in the usual place."""
     if isinstance(config, OwnDataConfig) and not trust_code:
@@ -75,7 +83,7 @@ def load_again(
         root = config.root
     offline = config.download.model_copy(update={"enabled": False})
     try:
-        dataset = load_dataset(config.model_copy(update={"root": root, "download": offline}))
+        dataset = load_dataset(config.model_copy(update={"root": root, "download": offline}), seen)
         if dataset.fingerprint != fingerprint:
             raise CifarLabError(f"{dataset.origin} holds other images.")
     except CifarLabError as error:
@@ -126,5 +134,6 @@ def _no_data(root: Path, setting: str) -> CifarLabError:
     state = "holds no data" if root.is_dir() and entries(root) else "is missing or empty"
     return CifarLabError(
         f"{root} {state}. Point {setting} at CIFAR's batches or archive, at a folder for each "
-        "class, at images with a table of labels, or at NumPy, Parquet or Arrow files."
+        "class, at images with a table of labels, or at NumPy, Parquet or Arrow files. For another "
+        "format, such as SVHN's .mat files, name a torch Dataset with data._target_."
     )

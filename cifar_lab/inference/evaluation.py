@@ -1,15 +1,20 @@
 """Scoring a trained model on labelled images."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
+from numpy.typing import NDArray
 
 from cifar_lab import console
 from cifar_lab.config.plan import within_limit
 from cifar_lab.config.trust import outside_code
-from cifar_lab.data.dataset import Split, official_name
+from cifar_lab.data.ancestry import inherited_in, trained_on
+from cifar_lab.data.dataset import Split
 from cifar_lab.data.load import load_again, read_for_testing
-from cifar_lab.data.readers.tables import label_name, numbering
+from cifar_lab.data.ordering import content_order
+from cifar_lab.data.readers.tables import are_numbers, match_classes
+from cifar_lab.data.selection import seen_test_images
 from cifar_lab.errors import CifarLabError
 from cifar_lab.files import user_path
 from cifar_lab.inference.scoring import Scorer
@@ -27,25 +32,45 @@ def evaluate(
     trust_code: bool = False,
 ) -> Predictions:
     """By default, repeat the run's own test: its data, its limit and its test-time augmentation."""
-    config = model.config
+    config, seen = model.config, None
     if data_root is None:
-        dataset = load_again(config.data, model.fingerprint, trust_code=trust_code)
+        earlier = inherited_in(model.record)
+        dataset = load_again(config.data, model.fingerprint, None, trust_code, earlier)
         split, classes, notices = dataset.test, dataset.classes, dataset.notices
         limit = 1.0 if whole else config.trainer.limit_test_batches
         split = split[: within_limit(limit, len(split), config.evaluation.batch_size) or None]
         what = f"test images of {dataset.description}"
+        if count := seen_test_images(dataset):
+            notices += (f"The starting weights were trained on {count:,} of the test images.",)
     else:
-        contents = read_for_testing(user_path(data_root).absolute(), config.data)
+        contents = read_for_testing(user_path(data_root).absolute(), config.data, model.white)
         if not (labelled := contents.test or contents.train):
             raise CifarLabError(f"{data_root} holds no labelled images. Check the path.")
-        split, classes, notices = labelled, contents.classes, contents.notices
+        seen, remarks = _seen_by(model, labelled, data_root, trust_code)
+        split, classes, notices = labelled, contents.classes, (*contents.notices, *remarks)
         what = f"{'test images' if contents.test else 'images, which are all'} of {data_root}"
     scorer = Scorer(model, tta or config.evaluation.tta)
     numbers = class_numbers(classes, model, data_root)
+    if _lack_names(classes, model):
+        notices += (f"The labels are numbers, and are taken to mean: {_numbered(model.classes)}.",)
     console.say(f"{introduction(scorer)}, on {len(split):,} {what}")
     for text in (*notices, *scorer.hardware.notices):
         console.notice(text)
-    return predictions_for(scorer, split, numbers)
+    return replace(predictions_for(scorer, split, numbers), seen=seen)
+
+
+def _seen_by(
+    model: TrainedModel, split: Split, origin: str, trust_code: bool
+) -> tuple[NDArray[np.bool_], list[str]]:
+    """Which of the images the model was trained on, and notices."""
+    known = trained_on("this model", model.record, origin, trust_code)
+    seen, notices = known.among(split), list(known.doubts("these"))
+    if seen.any() and model.record["data"]["description"] in ("CIFAR-10", "CIFAR-100"):
+        _, fingerprint = content_order(split.images, split.labels, len(model.classes))
+        seen &= fingerprint != model.fingerprint["test"]  # that test set stays as published
+    if seen.any():
+        notices.append(f"The model was trained on {known.in_words(split)}.")
+    return seen, notices
 
 
 def introduction(scorer: Scorer) -> str:
@@ -68,16 +93,30 @@ def predictions_for(scorer: Scorer, split: Split, class_numbers: np.ndarray) -> 
 
 def class_numbers(classes: Sequence[str], model: TrainedModel, origin: object) -> np.ndarray:
     """The model's for each class. Another copy may number them differently, or have no names."""
-    numbers = numbering([*map(official_name, model.classes)])
-    if not any(map(str.isdecimal, model.classes)) and all(map(str.isdecimal, classes)):
-        numbers = {str(number): number for number in range(len(model.classes))}
-    found = [numbers.get(official_name(name), numbers.get(label_name(name))) for name in classes]
+    own, found = model.classes, match_classes(classes, model.classes)
+    if _lack_names(classes, model):
+        found = [*(numbers := [int(name) for name in classes])]
+        if min(numbers) != 0 or max(numbers) >= len(own):
+            raise CifarLabError(
+                f"{origin} has the labels {min(numbers)} to {max(numbers)}, and the model's "
+                f"{len(own)} classes have names, which count from 0: {_numbered(own)}. "
+                "Give the classes' names as the labels, or in an array called classes."
+            )
     if unknown := [name for name, number in zip(classes, found, strict=True) if number is None]:
         raise CifarLabError(
             f"{origin} has classes that the model lacks, such as {unknown[0]}. "
-            f"Use data with the model's classes: {', '.join(model.classes[:10])}."
+            f"Use data with the model's classes: {', '.join(own[:10])}."
         )
     return np.array(found)
+
+
+def _lack_names(classes: Sequence[str], model: TrainedModel) -> bool:
+    return are_numbers(classes) and not any(map(str.isdecimal, model.classes))
+
+
+def _numbered(classes: Sequence[str]) -> str:
+    pairs = [f"{number} {name}" for number, name in enumerate(classes[:10])]
+    return ", ".join(pairs + ["and so on"] * (len(classes) > 10))
 
 
 def own_metrics(model: TrainedModel, trust_code: bool) -> Metrics:
@@ -91,6 +130,18 @@ def own_metrics(model: TrainedModel, trust_code: bool) -> Metrics:
 
 
 def evaluation_text(predictions: Predictions, metrics: Metrics | None = None) -> str:
+    """Images that the model was trained on are scored apart, and last."""
+    if (seen := predictions.seen) is None or not seen.any():
+        return _text(predictions, metrics)
+    apart = f"On the {plural(int(seen.sum()), 'image')} that it was trained on"
+    apart += f", the accuracy is {predictions.correct[seen].mean():.2%}."
+    if seen.all():
+        return f"No image is new to the model, so there is no held-out score.\n{apart}"
+    unseen = f"On the {plural(int((~seen).sum()), 'image')} that the model was not trained on:"
+    return f"{unseen}\n{_text(predictions[~seen], metrics)}\n{apart}"
+
+
+def _text(predictions: Predictions, metrics: Metrics | None) -> str:
     scores, correct = scores_of(predictions, metrics or {}), predictions.correct
     rows = [("Accuracy", f"{scores['accuracy']:.2%} ({correct.sum():,} of {len(correct):,})")]
     if "accuracy_tta" in scores:
@@ -106,6 +157,13 @@ def evaluation_text(predictions: Predictions, metrics: Metrics | None = None) ->
 
 
 def evaluation_rows(predictions: Predictions, metrics: Metrics) -> list[list[object]]:
-    overall = [[name, "", value] for name, value in scores_of(predictions, metrics).items()]
-    by_class = [["accuracy", *pair] for pair in predictions.accuracy_by_class().items()]
-    return [["figure", "class", "value"], *overall, *by_class]
+    rows: list[list[object]] = [["figure", "class", "value"]]
+    seen = np.zeros(len(predictions.labels), bool) if predictions.seen is None else predictions.seen
+    if not seen.all():
+        unseen = predictions[~seen]
+        rows += [[name, "", value] for name, value in scores_of(unseen, metrics).items()]
+        rows += [["accuracy", *pair] for pair in unseen.accuracy_by_class().items()]
+    if seen.any():
+        rows.append(["seen_images", "", int(seen.sum())])
+        rows.append(["seen_accuracy", "", float(predictions.correct[seen].mean())])
+    return rows

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import numpy as np
@@ -12,7 +12,9 @@ from scipy.special import softmax
 
 from cifar_lab.config.settings import parse_config
 from cifar_lab.console import notice
+from cifar_lab.data.ancestry import inherited
 from cifar_lab.data.dataset import Dataset, Split
+from cifar_lab.data.load import load_again
 from cifar_lab.data.selection import Rows, select
 from cifar_lab.errors import CifarLabError
 from cifar_lab.runs.directory import HELD_OUT_FILE
@@ -30,7 +32,7 @@ _Judged = tuple[Rows, Rows, NDArray[np.float32]]
 @dataclass(frozen=True)
 class Audit:
     split: SplitName
-    data: Split
+    dataset: Dataset
     runs: int
     checked: Rows
     """The rows of `data` that some run scored."""
@@ -38,6 +40,10 @@ class Audit:
     """The suspects, the likeliest first."""
     table: pandas.DataFrame
     """A row for each suspect, in the same order."""
+
+    @property
+    def data(self) -> Split:
+        return self.dataset.train if self.split == "train" else self.dataset.test
 
     @property
     def images(self) -> NDArray[np.uint8]:
@@ -59,7 +65,9 @@ def audit_labels(
 ) -> Audit:
     """By the finished runs at or below the paths: of the training images if those have folds."""
     runs, split = _chosen_runs(paths, split)
-    dataset = runs[0].load_dataset(data_root, trust_code)
+    config, fingerprint = parse_config(runs[0].config), runs[0].summary["data"]["fingerprint"]
+    seen = inherited(config, runs[0].path)
+    dataset = load_again(config.data, fingerprint, data_root, trust_code, seen)
     data: Split = getattr(dataset, split)
     checked, labels, probabilities = _mean_probabilities(runs, dataset, split)
     found, suggested, scores = suspects(probabilities, labels)
@@ -69,7 +77,7 @@ def audit_labels(
         table["path"] = pandas.Series(map(os.fsdecode, data.paths[rows]), dtype=object)
     for column, classes in {"given_label": labels[found], "suggested_label": suggested}.items():
         table[column] = pandas.Series(names[classes], dtype=object)  # a name need not be UTF-8
-    return Audit(split, data, len(runs), checked, rows, table.assign(score=scores))
+    return Audit(split, dataset, len(runs), checked, rows, table.assign(score=scores))
 
 
 def _chosen_runs(
@@ -104,7 +112,9 @@ def _mean_probabilities(
     size = len(getattr(dataset, split))
     sums, counts, labels = np.zeros((size, len(dataset.classes))), np.zeros(size), np.full(size, -1)
     for run in runs:
-        if run.summary["data"]["fingerprint"] != dataset.fingerprint:
+        record = run.summary["data"]  # a stored run may have the same images in another order
+        test_set = record.get("test_set", record["fingerprint"]["test"])
+        if (record["fingerprint"], test_set) != (dataset.fingerprint, dataset.test_set):
             raise CifarLabError(f"{run.path} has other data than {runs[0].path}. Leave one out.")
         rows, given, logits = _held_out(run, dataset) if split == "train" else _tested(run)
         if ((labels[rows] >= 0) & (labels[rows] != given)).any():
@@ -118,7 +128,8 @@ def _mean_probabilities(
 
 def _held_out(run: Run, dataset: Dataset) -> _Judged:
     """With the labels that the images have where they are trained on, so with any noise."""
-    selection = select(parse_config(run.config).data, dataset)
+    config = parse_config(run.config)
+    selection = select(config.data, replace(dataset, seen=inherited(config, run.path)))
     if selection.record().get("selection") != run.summary["data"].get("selection"):
         raise CifarLabError(f"The subset or labels of {run.path} have changed. Restore its files.")
     logits = read_predictions(run.path, HELD_OUT_FILE).logits

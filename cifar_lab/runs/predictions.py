@@ -3,7 +3,7 @@
 import io
 import math
 import zipfile
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -23,6 +23,12 @@ class Predictions:
     source_index: NDArray[np.int64]
     classes: tuple[str, ...]
     logits_tta: NDArray[np.float32] | None = None
+    seen: NDArray[np.bool_] | None = None
+    """For images from elsewhere: which of them the model was trained on."""
+
+    def __getitem__(self, rows: NDArray[np.bool_]) -> "Predictions":
+        arrays = {name: v[rows] for name, v in vars(self).items() if isinstance(v, np.ndarray)}
+        return replace(self, **arrays)
 
     @property
     def predicted(self) -> NDArray[np.int64]:

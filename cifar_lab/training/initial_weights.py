@@ -1,15 +1,17 @@
 """A new run's first weights and normalisation: from `init_from`, from timm, or from the data."""
 
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from cifar_lab.config.schema import Config
 from cifar_lab.config.schema.data import DataConfig
-from cifar_lab.data.dataset import same_classes
 from cifar_lab.data.preparation import Normalization
+from cifar_lab.data.readers.tables import match_classes
 from cifar_lab.errors import CifarLabError
 from cifar_lab.runs.weights import WeightsFile, read_weights
 from cifar_lab.text import plural
@@ -66,12 +68,16 @@ def _load(
     place, given, unused = _best_match(file, own)
     differing = {key for key in own if key not in given or given[key].shape != own[key].shape}
     old_classes = file.record.get("data", {}).get("classes", classes)
-    head: list[str] = []
-    if differing or not same_classes(old_classes, classes):
+    order, head = match_classes(classes, old_classes), list[str]()
+    is_permuted = order != list(range(len(old_classes)))
+    if differing or is_permuted:
         wider = new_network(config, len(classes) + 1).state_dict()
         head = [key for key in own if key in wider and wider[key].shape != own[key].shape]
-        if same_classes(old_classes, classes) and differing.isdisjoint(head):
-            head = []
+        are_same = len(order) == len(old_classes) == len({*order} - {None})
+        if are_same and differing.isdisjoint(head):
+            moved = {key: _in_order(given[key], wider[key].shape, order) for key in head}
+            if not is_permuted or all(tensor is not None for tensor in moved.values()):
+                given, head = given | {k: v for k, v in moved.items() if v is not None}, []
     # Files from before torch 0.4.1 lack these counters, which only a cumulative average reads.
     lacking = [k for k in own if k in differing - {*head} and not k.endswith("num_batches_tracked")]
     taken = {key: given[key] for key in own if key not in (*differing, *head)}
@@ -89,10 +95,22 @@ def _load(
     if head:
         why = "The classes differ" if given.keys() & head else "The file has no head by this name"
         yield f"{why}, so the head is new: {_some(head)}."
+    elif is_permuted:
+        yield "The classes have another order there, so the head's outputs are matched by name."
     if lacking:
         yield f"These start afresh: {causes}."
     if unused:
         yield f"These of the file's tensors have no place in the model: {_some(unused)}."
+
+
+def _in_order(tensor: Tensor, wider: Sequence[int], order: list[Any]) -> Tensor | None:
+    """With its classes in this order; None unless it has one entry for each class."""
+    for axis, (size, other) in enumerate(zip(tensor.shape, wider, strict=True)):
+        if size != other:
+            if size != len(order):
+                return None
+            tensor = tensor.index_select(axis, torch.tensor(order))
+    return tensor
 
 
 def _best_match(

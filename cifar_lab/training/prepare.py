@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from torch import nn
@@ -10,6 +11,7 @@ from cifar_lab.config.hardware import Hardware
 from cifar_lab.config.plan import Plan, check_settings, make_plan
 from cifar_lab.config.schema import Config
 from cifar_lab.config.settings import with_setting
+from cifar_lab.data.ancestry import inherited
 from cifar_lab.data.dataset import Dataset
 from cifar_lab.data.load import load_dataset
 from cifar_lab.data.preparation import Normalization, measure_normalization
@@ -46,15 +48,17 @@ class PreparedRun:
         return new_network(self.config, len(self.dataset.classes))
 
 
-def prepare_run(config: Config, hardware: Hardware) -> PreparedRun:
+def prepare_run(config: Config, hardware: Hardware, directory: Path | None = None) -> PreparedRun:
+    """`directory` is that of a run that continues, whose `init_from` may have changed since."""
     check_settings(config, hardware)  # before a download that may take minutes
-    dataset = load_dataset(config.data)
+    dataset = load_dataset(config.data, inherited(config, directory))
     # With the data's real place, a saved config works from any folder and without $CIFAR_LAB_DATA.
     config = with_setting(config, "data.root", dataset.origin)
     selection = select(config.data, dataset)
     plan = make_plan(config, hardware, len(selection.train), len(selection.val), len(dataset.test))
     normalization = measure_normalization(config.data, dataset.train.images)
-    return PreparedRun(plan, dataset, selection, normalization, tuple(_on_few_images(plan)))
+    notices = (*selection.notices, *_on_few_images(plan))
+    return PreparedRun(plan, dataset, selection, normalization, notices)
 
 
 def _on_few_images(plan: Plan) -> Iterator[str]:

@@ -56,7 +56,7 @@ def augmentation(
     dataset = run.load_dataset(data_root, trust_code)
     train, per_image = dataset.train, build_transforms(config.data.augment)
     statistics = measure_normalization(config.data, train.images)
-    order = np.arange(min(len(train), _COLUMNS))
+    order = np.linspace(0, len(train) - 1, min(len(train), _COLUMNS), dtype=np.int64)
     data = config.data.model_copy(update={"batch_size": len(order)})
     stored, normalize = StoredImages.of(dataset, "train"), Normalize(statistics)
     rows = {"stored": train.images[order] / 255}

@@ -1,9 +1,12 @@
 """An audit of labels as text, as a table, as a page with pictures, and as a `data.subset` file."""
 
+import os
 from pathlib import Path
 
 import numpy as np
 
+from cifar_lab.data.readers.lists import content_mark
+from cifar_lab.data.selection import Rows
 from cifar_lab.files import write_atomically, write_csv
 from cifar_lab.runs.audit import Audit
 from cifar_lab.runs.reports import markup
@@ -21,12 +24,28 @@ def as_text(audit: Audit) -> str:
 
 
 def write_suspects(audit: Audit, path: Path) -> None:
-    write_csv(path, _rows(audit))
+    rows = _rows(audit)
+    if marks := _marks(audit, audit.rows):
+        rows = [[*row, mark] for row, mark in zip(rows, marks, strict=True)]
+    write_csv(path, rows)
 
 
 def write_kept(audit: Audit, path: Path) -> None:
-    kept = np.sort(audit.data.index[np.setdiff1d(audit.checked, audit.rows)])
-    write_atomically(path, "".join(f"{index}\n" for index in kept).encode())
+    data, kept = audit.data, np.setdiff1d(audit.checked, audit.rows)
+    kept = kept[data.index[kept].argsort()]
+    if data.names is not None:
+        write_csv(path, [["path"], *([os.fsdecode(name)] for name in data.names[kept])])
+    elif marks := _marks(audit, kept):
+        write_csv(path, zip(["index", *data.index[kept]], marks, strict=True))
+    else:
+        write_atomically(path, "".join(f"{index}\n" for index in data.index[kept]).encode())
+
+
+def _marks(audit: Audit, rows: Rows) -> list[str]:
+    """For data that may change and has no paths: a column that shows if an index still fits."""
+    if audit.data.names is not None or audit.dataset.is_published:
+        return []
+    return ["content", *map(content_mark, audit.data.contents[rows].tolist())]
 
 
 def write_page(audit: Audit, path: Path) -> None:

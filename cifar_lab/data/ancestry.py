@@ -1,0 +1,137 @@
+"""What weights were trained on, through any chain of `init_from`, and a run's data record."""
+
+import json
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from cifar_lab.config.schema import Config
+from cifar_lab.config.settings import parse_config
+from cifar_lab.data.dataset import Dataset
+from cifar_lab.data.load import load_again, load_dataset
+from cifar_lab.data.seen import NOTHING, Seen
+from cifar_lab.data.selection import Selection, seen_test_images, select
+from cifar_lab.errors import CifarLabError
+from cifar_lab.files import reading, user_path, write_atomically
+
+INHERITED_FILE = "seen.json"
+_CHOOSING = {
+    "batch_size", "val_size", "normalize", "mean", "std", "subset", "labels", "label_noise",
+    "imbalance", "folds", "fold", "split_seed", "augment", "hard_examples",
+}  # fmt: skip
+"""Settings that have no bearing on what is read."""
+
+
+def inherited(config: Config, run: Path | None = None) -> Seen:
+    """What the starting weights were trained on. The directory of a `run` keeps its own record."""
+    if not config.init_from or config.data.rules == 2:
+        return NOTHING
+    # A run with no checkpoint yet starts anew, from the weights as they are now.
+    starts_anew = (
+        run and not any(run.glob("checkpoints/*")) and user_path(config.init_from).exists()
+    )
+    if run is None or starts_anew or not (file := run / INHERITED_FILE).exists():
+        source = config.init_from
+        return trained_on(source, _record_of(source), config.data.root, config.trust_code)
+    try:
+        with reading(file):
+            return Seen.from_record(json.loads(file.read_bytes()))
+    except (ValueError, KeyError, TypeError) as error:
+        raise CifarLabError(f"{file} is damaged. Restore it from a copy.") from error
+
+
+def write_inherited(run: Path, config: Config, dataset: Dataset) -> None:
+    if config.init_from:
+        write_atomically(run / INHERITED_FILE, json.dumps(dataset.seen.record()).encode())
+
+
+def seen_record(config: Config, dataset: Dataset, selection: Selection) -> dict[str, Any]:
+    """For a checkpoint. A stored run has none, as its ancestors' images were never looked up."""
+    if config.data.rules == 2:
+        return {}
+    rows = selection.train[:0] if config.trainer.max_steps == 0 else selection.train
+    whole = dataset.seen.with_images(dataset.train, rows).with_images(dataset.test, rows[:0])
+    return {"seen": {"inherited": dataset.seen.record(), "added": (whole - dataset.seen).record()}}
+
+
+def inherited_in(record: dict[str, Any]) -> Seen:
+    """From a checkpoint's record."""
+    return Seen.from_record(record["seen"]["inherited"]) if "seen" in record else NOTHING
+
+
+def trained_on(
+    source: str,
+    record: dict[str, Any],
+    root: str | None,
+    trust_code: bool,
+    heirs: tuple[str, ...] = (),
+) -> Seen:
+    """By a checkpoint's record. For a stored run, it is worked out from that run's data.
+
+    That is sought where the run found it, and at `root`.
+    """
+    if "seen" in record:
+        return inherited_in(record) | Seen.from_record(record["seen"]["added"])
+    seen = Seen(NOTHING.keys, (source,))
+    if "config" not in record or source in heirs:
+        return seen
+    config = parse_config(record["config"] | {"data": {"rules": 2} | record["config"]["data"]})
+    for place in dict.fromkeys((None, root)):
+        with suppress(CifarLabError):
+            dataset = load_again(config.data, record["data"]["fingerprint"], place, trust_code)
+            seen = NOTHING.with_images(dataset.train, _training_rows(config, dataset, record))
+            break
+    if earlier := config.init_from:
+        seen |= trained_on(earlier, _record_of(earlier), root, trust_code, (*heirs, source))
+    return seen
+
+
+def data_record(dataset: Dataset, selection: Selection) -> dict[str, Any]:
+    """Two equal records have the same images, on the same sides, with the same labels."""
+    sizes = {"train_images": len(selection.train), "val_images": len(selection.val)}
+    seen = {"seen_test_images": count} if (count := seen_test_images(dataset)) else {}
+    return dataset.record() | selection.record() | sizes | seen
+
+
+class DataRecords:
+    """The `data_record` of many configs, for which the same files are read once."""
+
+    def __init__(self) -> None:
+        self._read: dict[tuple[str, bytes], Dataset] = {}
+
+    def __call__(self, config: Config, run: Path | None = None) -> dict[str, Any]:
+        seen, settings = inherited(config, run), repr(config.data.model_dump(exclude=_CHOOSING))
+        given, divided = (settings, b"given"), (settings, seen.keys.tobytes())
+        if (dataset := self._read.get(given) or self._read.get(divided)) is None:
+            dataset = load_dataset(config.data, seen)
+            train, test = (  # the pixels are not needed again
+                replace(part, images=part.images[:0].copy())
+                for part in (dataset.train, dataset.test)
+            )
+            dataset = replace(dataset, train=train, test=test)
+            self._read[divided if dataset.is_divided else given] = dataset
+        dataset = replace(dataset, seen=seen)
+        return data_record(dataset, select(config.data, dataset))
+
+
+def _training_rows(config: Config, dataset: Dataset, record: dict[str, Any]) -> Any:
+    """All of them, if the files of its subset or labels are gone or have changed."""
+    with suppress(CifarLabError):
+        selection = select(config.data, dataset)
+        if selection.record().get("selection") == record["data"].get("selection"):
+            return selection.train
+    return np.arange(len(dataset.train))
+
+
+def _record_of(source: str) -> dict[str, Any]:
+    """Nothing for a file from elsewhere. Loading the weights will say what is wrong with one."""
+    import torch
+
+    path = user_path(source)
+    with suppress(Exception):
+        file = path / "checkpoints" / "last.ckpt" if path.is_dir() else path
+        return dict(torch.load(file, "cpu", weights_only=True, mmap=True)["cifar_lab"])
+    return {}
