@@ -60,7 +60,6 @@ def _parser() -> argparse.ArgumentParser:
     add("overrides", nargs="*", metavar="key=value", help="settings and choices, as in Hydra")
     add("-m", "--multirun", action="store_true", help="sweep over comma-separated values")
     add("-c", "--cfg", choices=["job", "hydra", "all"], help="print the config and stop")
-    add("--resolve", action="store_true", help="accepted as in Hydra; `--cfg job` always resolves")
     add("-i", "--info", nargs="?", const="all", help=f"print Hydra's view: {', '.join(_INFO)}")
     add("-sc", "--shell-completion", action="store_true", help="with install=bash or install=zsh")
     add("-cd", "--config-dir", type=Path, help="your own folder of model/, experiment/, ...")

@@ -1,17 +1,22 @@
 """Who set what: the files that Hydra merged, in order, and then the command line."""
 
+import pickle
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
-import hydra
 from hydra.core.global_hydra import GlobalHydra
-from omegaconf import DictConfig, OmegaConf
+from hydra.core.override_parser.types import Override
+from hydra.plugins.config_source import ConfigResult
+from omegaconf import Container, DictConfig, OmegaConf
 
 from cifar_lab.config.choices import CONF_DIR
+from cifar_lab.config.hydra_internals import apply_values, compose_noting
 from cifar_lab.config.overrides import parse
 
 COMMAND_LINE = "the command line"
 SCHEMA = "schema_defaults"
+_MERGED: dict[tuple[object, ...], bytes] = {}
 
 
 @dataclass(frozen=True)
@@ -28,25 +33,44 @@ class Layer:
 
 def compose_in_layers(config_name: str, overrides: list[str]) -> tuple[DictConfig, list[Layer]]:
     """`hydra.compose`, within a Hydra of our own, and what went into the result."""
-    loader: Any = GlobalHydra.instance().config_loader()
-    load, layers = type(loader)._load_single_config, []
-
-    def load_and_note(default: Any, repo: Any) -> Any:
-        result = load(loader, default, repo)
-        if not default.config_path.startswith("hydra/"):
-            is_built_in = result.path == f"file://{CONF_DIR}"
-            layers.append(Layer(default.config_path, _plain(result.config), is_built_in))
-        return result
-
-    # Hydra has no hook for this, and reading the files again would double the time of a sweep.
-    loader._load_single_config = load_and_note
-    tree = hydra.compose(config_name, overrides, return_hydra_config=True)
+    given = [parse(override) for override in overrides]
+    values = [] if any(o.is_delete() for o in given) else [*filter(_is_value, given)]
+    choices = tuple(text for text in overrides if not values or not _is_value(parse(text)))
+    tree, layers = _merged_files(config_name, choices)
+    apply_values(tree, values, given)
     typed = OmegaConf.create()
-    for override in map(parse, overrides):
+    for override in given:
         if not override.is_delete() and not override.key_or_group.startswith("hydra"):
             OmegaConf.update(typed, override.key_or_group, override.value())
     return tree, [*layers, Layer(COMMAND_LINE, _plain(typed))]
 
 
-def _plain(config: DictConfig) -> Any:
+def _is_value(override: Override) -> bool:
+    """Whether it leaves the choice of files alone."""
+    key = override.key_or_group
+    return key != "hydra.searchpath" and (override.is_force_add() or key.startswith("hydra."))
+
+
+def _merged_files(config_name: str, choices: tuple[str, ...]) -> tuple[DictConfig, list[Layer]]:
+    """Merging takes Hydra 0.15 s, so the jobs of a sweep share it where only conf/ is read."""
+    sources = tuple(map(repr, GlobalHydra.instance().config_loader().get_sources()))
+    files = hash(tuple(file.read_bytes() for file in CONF_DIR.rglob("*.yaml") if file.is_file()))
+    key = (config_name, choices, sources, files, Path.cwd())
+    if key in _MERGED:
+        return pickle.loads(_MERGED[key])  # our own, and far quicker than a deepcopy
+    layers = []
+
+    def note(name: str, result: ConfigResult) -> None:
+        if not name.startswith("hydra/"):
+            layers.append(Layer(name, _plain(result.config), result.path == f"file://{CONF_DIR}"))
+
+    tree = compose_noting(config_name, choices, note)
+    if not tree.hydra.searchpath and all(
+        each.is_built_in or each.name == SCHEMA for each in layers
+    ):
+        _MERGED[key] = pickle.dumps((tree, layers))
+    return tree, layers
+
+
+def _plain(config: Container) -> Any:
     return OmegaConf.to_container(config)

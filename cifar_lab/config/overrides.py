@@ -1,5 +1,6 @@
 """Overrides as people type them, made into what Hydra's grammar needs."""
 
+import functools
 import os
 import re
 import shlex
@@ -24,6 +25,7 @@ def literal(text: str | os.PathLike[str]) -> str:
     return re.sub(r"(\\*)\$\{", r"\1\1\\${", os.fspath(text))
 
 
+@functools.lru_cache(maxsize=1024)
 def parse(override: str) -> Override:
     try:
         return OverridesParser.create().parse_override(override)

@@ -6,8 +6,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from hydra._internal.core_plugins.file_config_source import FileConfigSource
-from hydra._internal.sources_registry import SourcesRegistry
 from hydra.plugins.config_source import ConfigResult
 from omegaconf import OmegaConf
 
@@ -19,6 +17,7 @@ from cifar_lab.config.choices import (
     choices_in,
     find_choice,
 )
+from cifar_lab.config.hydra_internals import FolderSource, register_source
 from cifar_lab.config.schema import Config
 from cifar_lab.config.settings import schema_fields
 from cifar_lab.config.yaml_limits import check_yaml
@@ -30,21 +29,21 @@ _SECTIONS = {key.rpartition(".")[0] for key, _ in schema_fields()} | {
 }  # fmt: skip
 
 
-class LimitedFileSource(FileConfigSource):
+class LimitedFileSource(FolderSource):
     """In place of Hydra's own source, for `--config-path` and `hydra.searchpath`."""
 
     def load_config(self, config_path: str) -> ConfigResult:
-        file = Path(self.path, self._normalize_file_name(config_path))
+        file = self.file_of(config_path)
         if not file.is_relative_to(CONF_DIR) and file.is_file():
             check_yaml(file)
         return super().load_config(config_path)
 
 
 # A launcher pickles the registry, and Hydra then compares the sources' names with its own.
-LimitedFileSource.__name__ = FileConfigSource.__name__
+LimitedFileSource.__name__ = "FileConfigSource"
 
 
-class UserFolderSource(FileConfigSource):
+class UserFolderSource(FolderSource):
     """Hydra's source for the folder of `--config-dir`."""
 
     @staticmethod
@@ -60,7 +59,7 @@ class UserFolderSource(FileConfigSource):
         text = file.read_text("utf-8-sig")
         if not text.strip():
             raise CifarLabError(f"{file} is empty. Write its settings into it.")
-        header, settings = self._get_header_dict(text), OmegaConf.to_container(OmegaConf.load(file))
+        header, settings = self.header_of(text), OmegaConf.to_container(OmegaConf.load(file))
         group = Path(config_path).parts[0]
         if isinstance(settings, dict) and (
             group == "experiment" or header["package"] == "_global_"
@@ -80,7 +79,7 @@ class UserFolderSource(FileConfigSource):
         return next(iter(found), None)
 
 
-SourcesRegistry.instance().register(UserFolderSource)
+register_source(UserFolderSource)
 
 
 def as_experiment(
