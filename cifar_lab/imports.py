@@ -1,9 +1,18 @@
-"""Importing torch and Lightning a third faster."""
+"""Importing torch and Lightning in about half the time."""
 
 import gc
+import importlib.util
+import logging
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
+from typing import Any
+
+_WANTED_BY_LIGHTNING = {
+    "__version__": "torchmetrics.__about__",
+    "Metric": "torchmetrics.metric",
+    "MetricCollection": "torchmetrics.collections",
+}
 
 
 @contextmanager
@@ -12,9 +21,38 @@ def quick_imports() -> Iterator[None]:
     was_enabled, modules_before = gc.isenabled(), len(sys.modules)
     gc.disable()
     try:
-        yield
+        with nullcontext() if "torchmetrics" in sys.modules else _deferring_torchmetrics():
+            yield
     finally:
         if len(sys.modules) > modules_before:
             gc.freeze()
         if was_enabled:
             gc.enable()
+
+
+@contextmanager
+def _deferring_torchmetrics() -> Iterator[None]:
+    """Run the package's __init__ only once more is asked of it than Lightning's base classes.
+
+    It loads every metric, scipy.signal and torchvision, which is a fifth of a run's start.
+    """
+    spec: Any = importlib.util.find_spec("torchmetrics")
+    package = sys.modules["torchmetrics"] = importlib.util.module_from_spec(spec)
+
+    def find(name: str) -> Any:
+        if name in _WANTED_BY_LIGHTNING:
+            importlib.import_module("torchmetrics.utilities")  # first, as in its own cycle
+            return getattr(importlib.import_module(_WANTED_BY_LIGHTNING[name]), name)
+        del package.__getattr__
+        package.__path__ = spec.submodule_search_locations
+        spec.loader.exec_module(package)
+        return getattr(package, name)
+
+    vars(package).update(__getattr__=find, _logger=logging.getLogger("torchmetrics"))
+    try:
+        yield
+    finally:
+        if "torchmetrics.metric" not in sys.modules:
+            del sys.modules["torchmetrics"]
+        elif "__getattr__" in vars(package):
+            del package.__path__  # so that the import of a submodule must ask as well

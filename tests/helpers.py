@@ -21,7 +21,7 @@ ROOT = Path(__file__).resolve().parents[1]
 TINY = (
     "data=shapes", "data.train_size=150", "data.val_size=23", "data.test_size=31",
     "data.batch_size=24", "trainer.max_epochs=2", "trainer.accelerator=cpu",
-    "trainer.precision=32", "trainer.log_every_n_steps=1",
+    "trainer.precision=32", "trainer.log_every_n_steps=1", "logger.curves=false",
 )  # fmt: skip
 MLP = ("model=resmlp", "model.width=16", "model.depth=2")
 # With BatchNorm and dropout.

@@ -25,6 +25,7 @@ from cifar_lab.parallel.child import Order, serve
 from cifar_lab.parallel.signals import STOP_SIGNALS, StopRequest
 
 POLL_SECONDS = 0.05
+_PRELOADED = ["cifar_lab.parallel.forkserver", "cifar_lab.training.fit", "cifar_lab.runs.plots"]
 _CONTEXT: Any = multiprocessing.get_context("forkserver" if sys.platform == "linux" else "spawn")
 
 
@@ -32,7 +33,7 @@ def start_importing() -> None:
     """Have all that trains imported in the background, for children that are started later."""
     if _CONTEXT.get_start_method() == "forkserver":
         _find_room_for_socket()
-        _CONTEXT.set_forkserver_preload(["cifar_lab.parallel.forkserver", "cifar_lab.training.fit"])
+        _CONTEXT.set_forkserver_preload(_PRELOADED)
         multiprocessing.forkserver.ensure_running()
 
 

@@ -26,7 +26,7 @@ OWN_MODEL = ("model=layer10_cnn", "model._target_=tests.probes.Small")
 
 @pytest.fixture(scope="module")
 def finished(tmp_path_factory):
-    return train(tmp_path_factory.mktemp("run"), *CONVNET)
+    return train(tmp_path_factory.mktemp("run"), *CONVNET, "logger.curves=true")
 
 
 def test_the_run_directory(finished):
