@@ -39,6 +39,8 @@ class Hardware:
     winograd: bool = False
     compile: bool = False
     accelerator: Accelerator = CPU
+    build_seconds: float = 0.0
+    """Spent on building the kernels before the run's clock was started, which adds them."""
 
     def device(self, local_rank: int = 0) -> torch.device:
         return torch.device(self.accelerator.name, *self.gpus[local_rank : local_rank + 1])

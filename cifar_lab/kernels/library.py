@@ -38,18 +38,24 @@ def kernel_folder() -> Path:
 def library(name: str, target: Target, prelude: str = "") -> ctypes.CDLL | None:
     """c/NAME.c, after `prelude`. None, with one notice for them all, if it cannot be built."""
     try:
-        loaded = _load(f'{prelude}#include "{name}.c"\n', target)
+        loaded = _load(compiler(), name, target, prelude)
     except (OSError, ValueError) as error:
         if compiler() not in _failed_compilers:
             _failed_compilers.add(compiler())
-            notice(
-                f"{compiler()} cannot build the CPU kernels, so torch's slower ones are used "
-                f"({error}). Set CC to gcc or clang, or set trainer.winograd=false"
-            )
+            notice(_explained(error))
         return None
     if hasattr(loaded, "start_threads"):
         ctypes.c_void_p.in_dll(loaded, "start_threads").value = _thread_starter()
     return loaded
+
+
+def failure_to_build(name: str, target: Target, prelude: str) -> str | None:
+    """Build now what `library` will be asked for, and return a notice if that fails."""
+    try:
+        _load(compiler(), name, target, prelude)
+    except (OSError, ValueError) as error:
+        return _explained(error)
+    return None
 
 
 def call(kernel: Callable[..., object], sizes: ctypes.Structure, *arguments: object) -> None:
@@ -58,8 +64,17 @@ def call(kernel: Callable[..., object], sizes: ctypes.Structure, *arguments: obj
     kernel(ctypes.byref(sizes), *passed)
 
 
-def _load(source: str, target: Target) -> ctypes.CDLL:
-    key = repr((source, _sources(), compiler(), flags(target), platform.machine(), _libc()))
+def _explained(error: Exception) -> str:
+    return (
+        f"{compiler()} cannot build the CPU kernels, so torch's slower ones are used ({error}). "
+        "Set CC to gcc or clang, or set trainer.winograd=false"
+    )
+
+
+@functools.cache
+def _load(program: str, name: str, target: Target, prelude: str) -> ctypes.CDLL:
+    source = f'{prelude}#include "{name}.c"\n'
+    key = repr((source, _sources(), program, flags(target), platform.machine(), _libc()))
     kept = kernel_folder() / f"{hashlib.sha256(key.encode()).hexdigest()[:24]}.so"
     with suppress(OSError):
         # Loading a file that was cut short kills the process, so each ends with its own digest.
@@ -68,7 +83,7 @@ def _load(source: str, target: Target) -> ctypes.CDLL:
             return ctypes.CDLL(str(kept))
     with tempfile.TemporaryDirectory() as folder:
         built = Path(folder, "kernels.so")
-        compile_library(compiler(), source, target, built)
+        compile_library(program, source, target, built)
         loaded = ctypes.CDLL(str(built))
         with suppress(CifarLabError):  # without a cache, each run builds its own
             write_atomically(kept, _with_digest(built.read_bytes()))

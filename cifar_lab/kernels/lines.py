@@ -1,10 +1,13 @@
 """The C functions that transform one line of a tile, written out from Winograd's matrices."""
 
+import functools
+
 import numpy as np
 
 from cifar_lab.kernels.matrices import Matrix, matrices, point_count
 
 
+@functools.cache
 def line_transforms(tile: int, stride: int) -> str:
     """What c/transforms.c expects to be defined before it."""
     points = point_count(tile, stride)

@@ -38,6 +38,10 @@ class Sizes(ctypes.Structure):
     )
 
 
+def is_stem(inputs: int, down: int, across: int) -> bool:
+    return inputs < 8 and down == across and 0 < inputs * down * across <= _LARGEST_PATCH
+
+
 def convolve_stem(
     images: Tensor, weight: Tensor, bias: Tensor | None, padding: int
 ) -> Tensor | None:
@@ -81,8 +85,8 @@ def _output_shape(images: Tensor, weight: Tensor, padding: int) -> tuple[int, ..
 
 def _kernels(images: Tensor, weight: Tensor, padding: int) -> ctypes.CDLL | None:
     outputs, inputs, down, across = weight.shape
-    fits = inputs == images.shape[1] < 8 and down == across and padding >= 0
-    fits = fits and 0 < inputs * down * across <= _LARGEST_PATCH and images.numel() > 0
+    fits = inputs == images.shape[1] and is_stem(inputs, down, across)
+    fits = fits and padding >= 0 and images.numel() > 0
     if fits and min(_output_shape(images, weight, padding)) > 0 and (target := target_for(outputs)):
         return library("stem", target)
     return None

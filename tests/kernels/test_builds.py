@@ -8,7 +8,7 @@ from torch import nn
 
 from cifar_lab.kernels import compiler
 from cifar_lab.kernels.compiler import AVX2, AVX512, NEON, compile_library, target_for, targets
-from cifar_lab.kernels.library import library
+from cifar_lab.kernels.library import _load
 from cifar_lab.kernels.lines import line_transforms
 from cifar_lab.kernels.modules import use_winograd
 from tests.kernels.checks import batch_norm_error, stem_error, winograd_error
@@ -83,7 +83,7 @@ def test_a_failed_build_gives_one_notice_and_torchs_results(monkeypatch, unloade
 def test_the_cache_is_used_mended_and_not_needed(tmp_path, monkeypatch):
     def load(cache):
         monkeypatch.setenv("CIFAR_LAB_CACHE", str(tmp_path / cache))
-        return library.__wrapped__("batch_norm", targets()[0])
+        return _load.__wrapped__("cc", "batch_norm", targets()[0], "")
 
     load("first")
     (kept,) = (tmp_path / "first/kernels").iterdir()
