@@ -1,14 +1,20 @@
 """Search with Optuna. It is told validation figures alone."""
 
 import shlex
-from collections.abc import Callable, Sequence
+import sqlite3
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Literal
 
 import optuna
 from hydra.core.override_parser.types import IntervalSweep, RangeSweep
 from optuna import distributions
-from optuna.trial import TrialState
+from optuna.exceptions import StorageInternalError
+from optuna.storages import RDBStorage
+from optuna.trial import FrozenTrial, TrialState
+from sqlalchemy.exc import SQLAlchemyError
+from sqlalchemy.pool import NullPool
 
 from cifar_lab.config.schema import Config
 from cifar_lab.errors import CifarLabError
@@ -20,6 +26,7 @@ from cifar_lab.sweeps.space import Space
 from cifar_lab.text import plural
 
 STUDY_FILE = "study.db"
+_REPLACES = "replaces"
 _ANY_CLASSES = 100  # which way a metric points does not depend on them
 
 
@@ -47,32 +54,72 @@ def run_search(
     """Run the trials that remain, and return the best one in words."""
     optuna.logging.set_verbosity(optuna.logging.WARNING)
     spans = {key: _distribution(space, key) for key in space.varied}
-    study = _open_study(sweep_dir, base, spans)
-    while True:
-        # Trials that a kill left running go first.
-        while len(trials := study.get_trials(states=[TrialState.RUNNING])) < base.sweep.jobs:
-            if len(study.trials) >= base.search.trials:
-                break
-            # A seed for each trial makes a continued study go on as an unbroken one would.
-            study.sampler = optuna.samplers.TPESampler(seed=base.search.seed + len(study.trials))
-            study.ask(spans)
-        if not trials:
-            break
+
+    def figures(trials: Sequence[FrozenTrial]) -> Iterator[tuple[FrozenTrial, float | None]]:
         swept = [{key: _spell(value) for key, value in trial.params.items()} for trial in trials]
         jobs = [make_job(space.loader, space.fixed, values, sweep_dir) for values in swept]
-        execute(jobs, len(study.trials) - len(trials))
+        execute(jobs, len(_trials(study, spans)) - len(trials))
         for trial, job in zip(trials, jobs, strict=True):
-            value = _figure(job, base.search.metric) if job.status == "finished" else None
-            state = TrialState.FAIL if value is None else TrialState.COMPLETE
-            study.tell(trial.number, value, state)
+            yield trial, _figure(job, base.search.metric) if job.status == "finished" else None
 
-    if not study.get_trials(states=[TrialState.COMPLETE]):
-        raise CifarLabError(f"No trial gave a {base.search.metric}. See the errors above.")
-    best = shlex.join(f"{key}={_spell(value)}" for key, value in study.best_params.items())
-    return (
-        f"Best {base.search.metric} of {plural(len(study.trials), 'trial')}: "
-        f"{study.best_value:.4f} (optimistic, being the best). Its overrides:\n{best}"
-    )
+    with _database(sweep_dir / STUDY_FILE) as storage:
+        study = _open_study(storage, sweep_dir, base, spans)
+        # As in a grid, what failed runs again: the cause may have been a full disk.
+        failed = [trial for trial in _trials(study, spans) if trial.state == TrialState.FAIL]
+        for trial, value in figures(failed) if failed else ():
+            if value is not None:  # Optuna never changes a trial that has ended
+                mark = {_REPLACES: trial.number}
+                again = optuna.create_trial(
+                    params=trial.params, distributions=spans, value=value, user_attrs=mark
+                )
+                study.add_trial(again)
+        while running := _next_trials(study, base, spans):
+            for trial, value in figures(running):
+                state = TrialState.FAIL if value is None else TrialState.COMPLETE
+                study.tell(trial.number, value, state)
+
+        if not study.get_trials(states=[TrialState.COMPLETE]):
+            raise CifarLabError(f"No trial gave a {base.search.metric}. See the errors above.")
+        best = shlex.join(f"{key}={_spell(value)}" for key, value in study.best_params.items())
+        return (
+            f"Best {base.search.metric} of {plural(len(_trials(study, spans)), 'trial')}: "
+            f"{study.best_value:.4f} (optimistic, being the best). Its overrides:\n{best}"
+        )
+
+
+def _trials(study: optuna.Study, spans: dict[str, Any]) -> list[FrozenTrial]:
+    """Without those that were run again, or whose values were never all written."""
+    trials = study.get_trials(deepcopy=False)
+    replaced = {trial.user_attrs.get(_REPLACES) for trial in trials}
+    return [t for t in trials if t.number not in replaced and t.params.keys() == spans.keys()]
+
+
+def _next_trials(study: optuna.Study, base: Config, spans: dict[str, Any]) -> list[FrozenTrial]:
+    """Those that a kill left running, and new ones, up to `sweep.jobs`."""
+    while True:
+        trials = _trials(study, spans)
+        running = [trial for trial in trials if trial.state == TrialState.RUNNING]
+        if len(running) >= base.sweep.jobs or len(trials) >= base.search.trials:
+            return running
+        # A seed for each trial makes a continued study go on as an unbroken one would.
+        study.sampler = optuna.samplers.TPESampler(seed=base.search.seed + len(trials))
+        study.ask(spans)
+
+
+@contextmanager
+def _database(path: Path) -> Iterator[RDBStorage]:
+    """The path stays out of the URL, where `?` and `%20` would mean something else."""
+    opening = {"creator": lambda: sqlite3.connect(path.absolute()), "poolclass": NullPool}
+    try:
+        yield RDBStorage("sqlite://", engine_kwargs=opening)
+    except (SQLAlchemyError, StorageInternalError) as error:
+        cause: BaseException = error
+        while cause.__cause__:  # SQLite's own words
+            cause = cause.__cause__
+        raise CifarLabError(
+            f"Cannot use {path}: {cause}. Check the free space and the permissions, and repeat "
+            "the command. If the file is damaged, move it away first."
+        ) from error
 
 
 def _figure(job: SweepJob, metric: str) -> float | None:
@@ -113,9 +160,11 @@ def _direction(base: Config) -> Literal["minimize", "maximize"]:
     return "maximize" if higher else "minimize"
 
 
-def _open_study(sweep_dir: Path, base: Config, spans: dict[str, Any]) -> optuna.Study:
+def _open_study(
+    storage: RDBStorage, sweep_dir: Path, base: Config, spans: dict[str, Any]
+) -> optuna.Study:
     study = optuna.create_study(
-        storage=f"sqlite:///{(sweep_dir / STUDY_FILE).absolute()}",
+        storage=storage,
         study_name="cifar_lab",
         direction=_direction(base),
         load_if_exists=True,

@@ -1,0 +1,83 @@
+import resource
+import signal
+from contextlib import contextmanager
+
+import optuna
+import pytest
+
+from cifar_lab import sweep
+from cifar_lab.errors import CifarLabError
+from cifar_lab.parallel.signals import StopRequest
+from cifar_lab.runs import load_runs
+from cifar_lab.sweeps.jobs import record_failure, run_job
+from tests.helpers import MLP, TINY
+
+
+@pytest.fixture(autouse=True)
+def jobs_in_this_process(monkeypatch):
+    def run_here(jobs, *_):
+        failed = []
+        for job in jobs:
+            try:
+                run_job(StopRequest(), job, quiet=True)
+            except CifarLabError as error:
+                record_failure(job, error)
+                failed.append(job)
+        return failed
+
+    monkeypatch.setattr("cifar_lab.sweeps.driver.run_locally", run_here)
+
+
+def search(folder, trials=1):
+    recipe = (*TINY, *MLP, "trainer.max_epochs=1", "optimizer.lr=interval(0.001,0.01)")
+    sweep(*recipe, f"search.trials={trials}", f"hydra.sweep.dir='{folder}'")
+    return load_runs(folder)
+
+
+@contextmanager
+def files_limited_to(size):
+    """Writing beyond it fails, as on a full disk."""
+    before = resource.getrlimit(resource.RLIMIT_FSIZE)
+    handler = signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, before[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, before)
+        signal.signal(signal.SIGXFSZ, handler)
+
+
+def test_each_directory_has_its_own_study_whatever_its_name(tmp_path):
+    folders = [tmp_path / "does lr help?" / name for name in ("a", "a%20b#c&mode=ro")]
+    for folder in folders:
+        assert list(search(folder)["status"]) == ["finished"]
+    assert sorted(tmp_path.rglob("study.db")) == [folder / "study.db" for folder in folders]
+    assert [path.name for path in tmp_path.iterdir()] == ["does lr help?"]
+
+
+def test_trials_that_failed_on_a_full_disk_run_again(tmp_path, capsys):
+    with files_limited_to(150_000), pytest.raises(CifarLabError, match="No trial gave"):
+        search(tmp_path, 2)  # the study fits, and a checkpoint does not
+    failed = load_runs(tmp_path)
+    assert list(failed["status"]) == ["failed"] * 2
+    runs = search(tmp_path, 2)
+    assert (list(runs["path"]), set(runs["status"])) == (list(failed["path"]), {"finished"})
+    assert f"of 2 trials: {runs['val_accuracy'].max():.4f}" in capsys.readouterr().out
+    assert len(search(tmp_path, 3)) == 3
+    assert "Skipping" not in capsys.readouterr().out
+
+
+def test_a_trial_that_was_half_written_is_drawn_again(tmp_path):
+    storage = f"sqlite:///{tmp_path}/study.db"
+    optuna.create_study(study_name="cifar_lab", storage=storage, direction="maximize").ask()
+    (rate,) = search(tmp_path)["optimizer.lr"]
+    assert rate == pytest.approx(0.001 + 0.009 * 0.5488, rel=1e-3)  # NumPy's first draw of seed 0
+
+
+@pytest.mark.usefixtures("capsys")  # which, unlike a file, the limit does not reach
+def test_a_database_that_cannot_be_used_is_a_message(tmp_path):
+    with files_limited_to(4096), pytest.raises(CifarLabError, match=r"study\.db: .*free space"):
+        search(tmp_path)
+    (tmp_path / "study.db").write_text("not a database, " * 100)
+    with pytest.raises(CifarLabError, match=r"study\.db: file is not a database"):
+        search(tmp_path)
