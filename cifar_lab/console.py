@@ -82,6 +82,11 @@ def notice(text: str) -> None:
     say(f"Note: {text}", style="yellow")
 
 
+def aside(text: str) -> None:
+    """A notice from a command whose output is a table, which it must stay out of."""
+    _Lossy(sys.stderr).write(f"Note: {text}\n")
+
+
 def complain(text: str) -> None:
     _Lossy(sys.stderr).write(f"Error: {text}\n")
 

@@ -1,4 +1,4 @@
-"""Write a trained model as ONNX, with its preprocessing inside and a free batch size."""
+"""Write a trained model as ONNX, with its preprocessing inside, for batches of any shape."""
 
 from cifar_lab import console
 from cifar_lab.errors import CifarLabError
@@ -21,9 +21,15 @@ def main() -> None:
         from cifar_lab.inference.onnx import export_onnx
 
         gap, side = export_onnx(model, path), model.image_size
+        scale = (
+            f" Scale images of more than 8 bits so that {model.white} is 255."
+            if model.white
+            else ""
+        )
         console.say(
             f"Wrote {path}; in onnxruntime its logits are within {gap:.1e} of the model's.\n"
-            f"Input `images`: uint8, (batch, {side}, {side}, 3), RGB. "
+            f"Input `images`: uint8, (batch, height, width, 3), RGB. It brings them to {side} px "
+            f"with data.resize={model.config.data.resize}.{scale}\n"
             "Output `logits`: (batch, classes)."
         )
 

@@ -54,11 +54,19 @@ def _predict(options: argparse.Namespace) -> None:
         console.complain(str(error))
 
     images, features = options.paths[len(more) :], []
+    old = [file for file in (options.csv, options.features) if file and file.is_file()]
+    if old and (absent := next((path for path in images if not path.exists()), None)):
+        raise CifarLabError(
+            f"{absent} does not exist, so {old[0]} is left as it is. Check the path."
+        )
     labels = label_files(models, images, on_error, options.top, options.tta, bool(options.features))
+    if (first := next(labels, None)) is None:
+        kept = " Nothing was written." if options.csv or options.features else ""
+        raise CifarLabError(f"No image could be labelled.{kept}")
     endings = ["", *(f"_{place}" for place in range(2, options.top + 1))]
     with writing_csv(options.csv) if options.csv else nullcontext(_print_row) as write_row:
         write_row(["path", *(name + end for end in endings for name in ("label", "confidence"))])
-        for path, guesses, own in labels:
+        for path, guesses, own in itertools.chain([first], labels):
             write_row([str(path), *(x for name, p in guesses for x in (name, round(p, 4)))])
             features += [] if own is None else [(str(path), own)]
     if features:

@@ -58,7 +58,7 @@ def score_corruptions(
 
 def _predictions(scorer: Scorer, file: Path, labels: Path) -> Predictions:
     pair = (StoredArray(file), StoredArray(labels))
-    contents = read_pairs(file, {"test": pair}, (), options_of(scorer.model.config.data))
+    contents = read_pairs(file, {"test": pair}, (), options_of(scorer.model.config.data, True))
     if not contents.test or len(contents.test) % SEVERITIES:
         raise CifarLabError(f"{file} must hold {SEVERITIES} severities of as many images each.")
     numbers = class_numbers(contents.classes, scorer.model, labels)

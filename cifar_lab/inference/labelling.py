@@ -2,6 +2,8 @@
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -9,12 +11,15 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.special import softmax
 
-from cifar_lab.data.readers.images import as_square, is_image_name, open_image
-from cifar_lab.data.readers.names import files_below
-from cifar_lab.data.readers.source import options_of
+from cifar_lab.console import aside
+from cifar_lab.data.readers.decoding import Decoded, as_rgb, as_square, decode, is_flat, white_of
+from cifar_lab.data.readers.images import listed
+from cifar_lab.data.readers.names import files_below, is_image_name
+from cifar_lab.data.readers.source import Options, options_of
 from cifar_lab.errors import CifarLabError
 from cifar_lab.inference.scoring import Scorer
 from cifar_lab.runs.trained_model import TrainedModel
+from cifar_lab.text import plural
 
 
 class Label(NamedTuple):
@@ -33,10 +38,10 @@ def label_files(
 ) -> Iterator[Label]:
     """Each image's `top` classes, by the models' mean probabilities. Folders are searched."""
     scorers = [Scorer(model, tta) for model in models]
-    sides = [options_of(model.config.data).side for model in models]
-    images = _read(paths, on_error, set(sides))
+    ways = [options_of(model.config.data, True, model.white) for model in models]
+    images = _read([*_image_files(paths, on_error)], on_error, set(ways))
     while batch := list(itertools.islice(images, models[0].config.evaluation.batch_size)):
-        pixels = [np.stack([by_side[side] for _, by_side in batch]) for side in sides]
+        pixels = [np.stack([squares[way] for _, squares in batch]) for way in ways]
         shares = np.mean([_shares(*pair) for pair in zip(scorers, pixels, strict=True)], 0)
         features = scorers[0].features(pixels[0]) if with_features else None
         for row, (path, _) in enumerate(batch):
@@ -50,19 +55,53 @@ def _shares(scorer: Scorer, pixels: NDArray[np.uint8]) -> NDArray[np.float32]:
     return softmax(plain if augmented is None else augmented, axis=1)
 
 
-def _read(
-    paths: Iterable[Path], on_error: Callable[[CifarLabError], None], sides: set[int]
-) -> Iterator[tuple[Path, dict[int, NDArray[np.uint8]]]]:
+def _image_files(
+    paths: Iterable[Path], on_error: Callable[[CifarLabError], None]
+) -> Iterator[Path]:
     for given in paths:
-        found = filter(is_image_name, files_below(given, on_error)) if given.is_dir() else [given]
-        count = 0
-        for path in found:
-            count += 1
-            try:
-                image = open_image(path, path)
-            except CifarLabError as error:
-                on_error(error)
-            else:
-                yield path, {side: as_square(image, side) for side in sides}
-        if not count:
+        if not given.is_dir():
+            yield given
+            continue
+        files = list(files_below(given, on_error))
+        if others := [str(path) for path in files if not is_image_name(path)]:
+            aside(f"Skipped {plural(len(others), 'file')} of other kinds.{listed(others)}")
+        if len(others) == len(files):
             on_error(CifarLabError(f"{given} holds no images. Check the path."))
+        yield from filter(is_image_name, files)
+
+
+def _read(
+    files: list[Path], on_error: Callable[[CifarLabError], None], ways: set[Options]
+) -> Iterator[tuple[Path, dict[Options, NDArray[np.uint8]]]]:
+    """Each image as each model's training read its own."""
+    shared_white = cache(lambda: _white_of_all(files))
+
+    def square(image: Decoded, path: Path, way: Options) -> NDArray[np.uint8]:
+        white = None
+        if isinstance(image, np.ndarray) and white_of(image) > (
+            white := way.white or shared_white()
+        ):
+            aside(f"{path} has values above {white:,}, the model's white, which are clipped.")
+        pixels = as_square(as_rgb(image, white), way.side, way.resize)
+        if is_flat(pixels):
+            aside(f"The model sees nothing but one colour in {path}.")
+        return pixels
+
+    for path in files:
+        try:
+            image = decode(path, path)
+        except CifarLabError as error:
+            on_error(error)
+        else:
+            yield path, {way: square(image, path, way) for way in ways}
+
+
+def _white_of_all(files: list[Path]) -> int:
+    """For a model that was trained on 8 bits alone: the scale that these would have in training."""
+    white = 1
+    for path in files:
+        with suppress(CifarLabError):  # it is named in its turn
+            if isinstance(image := decode(path, path), np.ndarray):
+                white = max(white, white_of(image))
+    aside(f"Images of more than 8 bits share one scale, on which {white:,} is white.")
+    return white

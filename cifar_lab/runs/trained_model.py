@@ -3,12 +3,15 @@
 import warnings
 from typing import Any
 
+import numpy as np
 import torch
+from PIL import Image
 from torch import Tensor, nn
 
 from cifar_lab.config.schema import Config
 from cifar_lab.config.schema.data import SIDE
 from cifar_lab.data.preparation import Normalization, Normalize
+from cifar_lab.data.readers.decoding import as_square
 from cifar_lab.data.transforms import rescale
 from cifar_lab.errors import CifarLabError
 from cifar_lab.models.features import features_before_head
@@ -18,7 +21,10 @@ _DARKEST = 3.0  # normalised pixels stay below this, and hardly a photograph doe
 
 
 class TrainedModel(nn.Module):
-    """Maps RGB images of shape (count, side, side, 3), with values from 0 to 255, to logits."""
+    """Maps RGB images of shape (count, height, width, 3), with values from 0 to 255, to logits.
+
+    Images of another size are brought to the model's as its training did, by `data.resize`.
+    """
 
     def __init__(
         self, network: nn.Module, config: Config, record: dict[str, Any], steps: int
@@ -46,10 +52,20 @@ class TrainedModel(nn.Module):
 
     def preprocess(self, images: Tensor) -> Tensor:
         _check_pixels(images)
-        if self.image_size != SIDE:
-            images = rescale(images, self.image_size)
-        prepared = self.normalize(images.permute(0, 3, 1, 2))
+        height, width, stored = *images.shape[1:3], max(SIDE, self.image_size)
+        if height != width or not (SIDE <= height <= stored or height == self.image_size):
+            images = _as_files_are_read(images, stored, self.config.data.resize)
+        prepared = self.normalize(rescale(images, self.image_size).permute(0, 3, 1, 2))
         return prepared if self.channels_last else prepared.contiguous()
+
+
+def _as_files_are_read(images: Tensor, side: int, resize: str) -> Tensor:
+    """By Pillow itself, so no gradient passes."""
+    pixels = images.detach().expand(-1, -1, -1, 3).float().round().clamp(0, 255).byte().cpu()
+    squares = [as_square(Image.fromarray(image), side, resize) for image in pixels.numpy()]
+    return torch.from_numpy(np.array(squares, np.uint8).reshape(-1, side, side, 3)).to(
+        images.device
+    )
 
 
 def _check_pixels(images: Tensor) -> None:

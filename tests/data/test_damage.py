@@ -72,7 +72,11 @@ def repickle(path, **changes):
         ("folders", lambda r: (r / "train/cat/x.png").write_text("?"), "x.png: it is not an image"),
         ("folders", lambda r: (r / "test/cat").rename(r / "test/lynx"), "lynx is a class that"),
         ("folders", lambda r: (r / "test/loose.png").touch(), "loose.png has no label"),
-        ("folders", lambda r: (r / "train/Cat").mkdir(), "differ only in case"),
+        (
+            "folders",
+            lambda r: (r / "train/Cat").mkdir(),
+            "differ only in case. Set data.letter_case",
+        ),
         ("folders", lambda r: (r / "train/empty").mkdir(), "empty holds no images"),
         ("parquet", lambda r: next(r.glob("test*")).rename(r / "test-0-of-2.parquet"), "have 2"),
     ],
@@ -86,8 +90,8 @@ def test_faults_are_named(tmp_path, layout, harm, message):
 
 def test_unlabelled_parquet_rows_are_named(tmp_path):
     clean = sample()
-    hidden = Contents(clean.train, Split(clean.test.images, np.full(7, -1)), clean.classes)
-    with pytest.raises(CifarLabError, match=r"test-0.*row 0 has the label -1"):
+    hidden = Contents(clean.train, Split(clean.test.images, np.arange(-1, 6)), clean.classes)
+    with pytest.raises(CifarLabError, match=r"test-0.*row 0 has the label -1.*Label it"):
         load(layouts.parquet(tmp_path / "copy", hidden))
 
 

@@ -13,7 +13,7 @@ from cifar_lab import compose
 from cifar_lab.data.dataset import Contents, make_dataset
 from cifar_lab.data.load import load_again, load_dataset
 from cifar_lab.data.readers import npy
-from cifar_lab.data.readers.images import open_image
+from cifar_lab.data.readers.decoding import decode
 from cifar_lab.errors import CifarLabError
 from tests.data import layouts
 from tests.data.layouts import CLEAN, assert_same, load, sample
@@ -31,7 +31,7 @@ def test_class_folders_without_a_split_get_a_stratified_one(tmp_path):
     photos = shutil.copytree(root / "train", tmp_path / "elsewhere" / "photos")
     found = load(photos)
     assert np.bincount(found.test.labels).tolist() == [5, 5]
-    assert sorted([*found.train.index, *found.test.index]) == list(range(50))
+    assert sorted([*found.file_rows, *found.test.index]) == list(range(50))
     assert "10 of its 50 images are held out" in found.notices[0]
     for place in (root, root / "train", photos.parent):
         assert_same(load(place, "folder"), found)
@@ -60,7 +60,9 @@ def test_kaggles_test_images_have_no_labels_and_indices_follow_its_table(kaggle)
     found = load(kaggle)
     assert_same(found, UNSPLIT)
     assert "test has no labels" in found.notices[0]
-    assert np.array_equal(sample().train.images[found.train.index], found.train.images)
+    assert np.array_equal(
+        sample().train.images[found.file_rows[found.train.index]], found.train.images
+    )
 
 
 SAVED_AS = {
@@ -74,6 +76,10 @@ SAVED_AS = {
     "other names": lambda text: text.replace("id,label", "Picture,Species"),
     "file names": lambda text: text.replace(",", ".png,").replace("id.png", "File name"),
     "paths": lambda text: text.strip().replace("\n", "\n.\\train\\"),
+    "Excel's hint": lambda text: "sep=|\r\n" + text.replace(",", "|"),
+    "a title": lambda text: "Labels\nof May, checked\n\n" + text.replace(",", ";"),
+    "a padded title": lambda text: "My labels,\n,\n" + text.replace("id,label", "Photo,Species"),
+    "NumPy's heading": lambda text: "# " + text,
     "swapped": lambda text: "\n".join(",".join(x.split(",")[::-1]) for x in text.splitlines()),
 }
 
@@ -92,6 +98,13 @@ def test_a_table_as_people_save_it(kaggle, form):
         (b"3,cat", "Row 22 .* as row 4 does"),
         (b"21,", "Row 22 .* has no label"),
         (b"21,-1", "Row 22 .* has the label -1"),
+        (b"21,NA", "Row 22 .* has the label NA, which stands for a missing one"),
+        (b"21,#N/A", "Row 22 .* missing one"),
+        (b"21,nan", "Row 22 .* missing one"),
+        (b"21,'-1", "Row 22 .* has the label -1,"),
+        (b"21,cat, black", "Row 22 .* more cells"),
+        (b"21,['cat']", "Row 22 .* Give it one label"),
+        (b"21,Cat", r"cat \(Row .* and Cat \(Row 22 .*data.letter_case=keep"),
         (b"21,caf\xe9", "not UTF-8"),
         (b'21,"cat', "is not CSV"),
     ],
@@ -246,12 +259,12 @@ def test_every_unreadable_image_is_named_and_a_setting_skips_them(tmp_path):
         found = load_with(root, "data.skip_unreadable=true")
         assert_same(found)
         assert "second.jpg" in found.notices[0]
-        assert (found.train.index.min(), found.train.index.max()) == (1, 21)
+        assert (found.file_rows.min(), found.file_rows.max()) == (1, 21)
 
 
 def test_a_photograph_of_102_megapixels(tmp_path):
     Image.new("L", (11_648, 8736), 90).save(tmp_path / "large.jpg")
-    assert open_image(tmp_path / "large.jpg", "").getpixel((0, 0)) == (90, 90, 90)
+    assert decode(tmp_path / "large.jpg", "").getpixel((0, 0)) == 90
 
 
 def test_small_images_keep_their_size_and_fingerprint_unless_another_differs(tmp_path):

@@ -11,7 +11,7 @@ from cifar_lab.data.dataset import make_dataset
 from cifar_lab.data.load import load_dataset
 from cifar_lab.data.preparation import measure_normalization
 from cifar_lab.data.readers import folders
-from cifar_lab.data.readers.images import as_square, open_image
+from cifar_lab.data.readers.decoding import as_rgb, as_square, decode
 from cifar_lab.errors import CifarLabError
 from tests.data import layouts
 from tests.data.layouts import CLEAN, HUNDRED, WRITERS, assert_same, load, sample
@@ -66,15 +66,17 @@ def test_two_copies_are_ambiguous(tmp_path):
         load(tmp_path)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
-def test_untidy_batches(tmp_path, encoding):
+def test_untidy_batches(tmp_path):
     folder = layouts.binary(tmp_path / "copy", sample())
     names = folder / "batches.meta.txt"
-    names.write_bytes(names.read_text().title().replace("\n", " \r\n").encode(encoding))
+    names.write_bytes(names.read_text().title().replace("\n", " \r\n").encode("utf-8-sig"))
     for path in list(folder.iterdir()):
         path.with_name(f"._{path.name}").write_text("litter")
         path.rename(path.with_name(path.name.upper()))
     assert_same(load(folder))
+    names.with_name(names.name.upper()).write_text("\n".join(CLEAN.classes), "utf-16")
+    with pytest.raises(CifarLabError, match="META.TXT is not UTF-8"):
+        load(folder)
 
 
 def test_untidy_class_folders_are_left_untouched(tmp_path):
@@ -100,7 +102,7 @@ def test_classes_follow_the_data_and_other_sizes_get_a_notice(tmp_path):
     Image.new("RGB", (64, 48), (9, 8, 7)).save(root / "train" / "a" / "large.png")
     found = load(root, "folder")
     assert found.description == "images of 3 classes (not CIFAR-10)"
-    assert found.notices == ("1 of the 28 images were resized to 32 px.",)
+    assert found.notices[0].startswith("1 of the 28 images were resized to 32 px.")
     assert (found.train.images == (9, 8, 7)).all((1, 2, 3)).sum() == 1
 
 
@@ -117,15 +119,15 @@ def test_classes_follow_the_data_and_other_sizes_get_a_notice(tmp_path):
 )
 def test_image_modes(tmp_path, image, colour):
     image.save(tmp_path / "image.png")
-    pixels = as_square(open_image(tmp_path / "image.png", ""), 32)
+    pixels = as_square(as_rgb(decode(tmp_path / "image.png", ""), 65_535), 32, "crop")
     assert pixels.shape == (32, 32, 3)
     assert (pixels == colour).all()
 
 
 def test_the_cache_is_used_until_a_file_changes(tmp_path, monkeypatch):
     monkeypatch.setenv("CIFAR_LAB_CACHE", str(tmp_path / "cache"))
-    decodings, decode = [], folders.decode_listing
-    monkeypatch.setattr(folders, "decode_listing", lambda *x: decodings.append(x) or decode(*x))
+    decodings, real = [], folders.decode_listing
+    monkeypatch.setattr(folders, "decode_listing", lambda *x: decodings.append(x) or real(*x))
     root = layouts.folders(tmp_path / "copy", sample())
     assert_same(load(root), load(root))
     assert len(decodings) == 1

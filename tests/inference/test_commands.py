@@ -11,8 +11,10 @@ import pytest
 import torch
 from PIL import Image
 
+from cifar_lab import predict
 from cifar_lab.errors import CifarLabError
 from cifar_lab.inference.evaluation import evaluate
+from cifar_lab.inference.labelling import label_files
 from cifar_lab.inference.onnx import export_onnx
 from cifar_lab.runs.model import load_model
 from tests.data import layouts
@@ -85,9 +87,11 @@ def test_predict_labels_what_it_can_and_names_the_rest(trained, tmp_path):
 
 
 def test_predict_stops_when_its_reader_has_left(trained, tmp_path):
+    image = next(trained.path.parent.glob("data/test/b/*.png"))
     reading, writing = os.pipe()
     os.close(reading)
-    arguments = [sys.executable, "-m", "cifar_lab.predict", trained.path, tmp_path / "absent.png"]
+    arguments = [sys.executable, "-m", "cifar_lab.predict", trained.path, *[image] * 9]
+    arguments.append(tmp_path / "absent.png")
     done = subprocess.run(arguments, stdout=writing, stderr=subprocess.PIPE)
     os.close(writing)
     assert (done.returncode, done.stderr) == (1, b"")  # it never came to the absent file
@@ -114,3 +118,64 @@ def test_the_data_is_found_from_another_folder(trained, tmp_path, monkeypatch):
     done = train(tmp_path, *MLP, "data=folder", "data.root=data")
     monkeypatch.chdir(tmp_path)
     assert np.array_equal(evaluate(done.load_model()).logits, done.predictions.logits)
+
+
+def run_predict(monkeypatch, *arguments):
+    monkeypatch.setattr(sys, "argv", ["predict", *map(str, arguments)])
+    with pytest.raises(SystemExit) as ended:
+        predict.main()
+    assert ended.value.code == 1
+
+
+@pytest.mark.parametrize("option", ["--csv", "--features"])
+@pytest.mark.parametrize("paths", [["typo"], ["empty"], ["bad.png"], ["good.png", "typo"]])
+def test_a_mistyped_path_leaves_a_good_file_alone(trained, tmp_path, monkeypatch, option, paths):
+    (tmp_path / "empty").mkdir()
+    (tmp_path / "bad.png").touch()
+    Image.fromarray(CONTENTS.test.images[0]).save(tmp_path / "good.png")
+    (kept := tmp_path / "kept").write_text("an hour's work")
+    run_predict(monkeypatch, trained.path, *(tmp_path / x for x in paths), option, kept)
+    assert kept.read_text() == "an hour's work"
+
+
+def test_predict_reads_avif_and_names_what_it_does_not(trained, tmp_path, monkeypatch, capsys):
+    Image.fromarray(CONTENTS.test.images[0]).save(tmp_path / "new.avif")
+    (tmp_path / "phone.HEIC").write_bytes(b"\0\0\0\x18ftypheic")
+    (tmp_path / "camera.nef").touch()
+    run_predict(monkeypatch, trained.path, tmp_path)
+    printed = capsys.readouterr()
+    assert [line.split("\t")[0] for line in printed.out.splitlines()[1:]] == [
+        f"{tmp_path}/new.avif"
+    ]
+    assert "phone.HEIC: its format is not read" in printed.err
+    assert "camera.nef" in printed.err
+
+
+@pytest.mark.parametrize(("resize", "side"), [("crop", 32), ("squash", 40), ("pad", 16)])
+def test_every_use_treats_an_image_as_training_did(tmp_path, resize, side):
+    noise, wide = np.random.RandomState(0), []
+    for number in range(24):
+        small = Image.fromarray(noise.randint(40, 216, (4, 8), np.uint8))
+        wide.append(np.asarray(small.resize((96, 48))) // (1 + 3 * (number % 2)))
+        path = tmp_path / "data" / ("train", "test")[number > 15] / "ab"[number % 2]
+        path.mkdir(parents=True, exist_ok=True)
+        Image.fromarray(wide[-1].astype(np.uint16) * 4).save(path / f"{number}.png")
+    data = ("data=folder", f"data.root={tmp_path / 'data'}", "data.batch_size=4", "data.val_size=0")
+    done = train(tmp_path / "run", *MLP, *data, f"data.resize={resize}", f"data.image_size={side}")
+    model, scored = done.load_model(), done.predictions
+    assert model.white == 1023
+    in_file_order = np.argsort(scored.source_index)
+    logits = scored.logits[in_file_order]
+    images = np.stack([*wide[16::2], *wide[17::2]])[..., None].repeat(3, axis=3)
+    with torch.no_grad():
+        assert np.allclose(model(torch.from_numpy(images)), logits, atol=1e-5)
+
+    dark = tmp_path / "data" / "test" / "b"  # alone, these would get a scale of their own
+    confidence = [label.guesses[0][1] for label in label_files([model], [dark], pytest.fail)]
+    assert confidence == pytest.approx(scored.confidence[in_file_order][4:], 1e-5)
+
+    export_onnx(model, tmp_path / "model.onnx")
+    session = onnxruntime.InferenceSession(tmp_path / "model.onnx")
+    gap = abs(session.run(None, {"images": images})[0] - logits).max()
+    assert gap < 0.02 * np.ptp(logits, axis=0).max()
+    assert session.get_modelmeta().custom_metadata_map["white"] == "1023"

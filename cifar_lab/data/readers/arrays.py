@@ -16,7 +16,14 @@ from cifar_lab.data.readers.names import entries, plain_name
 from cifar_lab.data.readers.npy import StoredArray, arrays_in
 from cifar_lab.data.readers.pixels import as_bytes, channels_last, scale_of
 from cifar_lab.data.readers.source import Options, Source
-from cifar_lab.data.readers.tables import in_class_order, label_name, numbering
+from cifar_lab.data.readers.tables import (
+    MISSING,
+    class_names,
+    class_numbers,
+    in_class_order,
+    label_name,
+    listed_classes,
+)
 from cifar_lab.errors import CifarLabError
 
 Pair = tuple[StoredArray, StoredArray]
@@ -32,7 +39,7 @@ def find(folder: Path, options: Options) -> list[Source]:
 def find_file(file: Path, options: Options) -> list[Source]:
     """A .npy file stands for its folder, which has its other half."""
     if file.suffix.lower() == ".npy":
-        return find(file.parent, options)
+        return [Source("arrays", file.parent, partial(_read_beside, file, options), is_loose=True)]
     read = partial(_read, file, [file], options)
     return [Source("arrays", file, read)] if file.suffix.lower() == ".npz" else []
 
@@ -45,10 +52,18 @@ def read_pairs(
     origin: Path, pairs: dict[str, Pair], names: tuple[str, ...], options: Options
 ) -> Contents:
     """`names` are those of the classes, if known."""
-    labels = {split: read_labels(pair[1]) for split, pair in pairs.items()}
-    classes = names or in_class_order(next(iter(labels.values())))
-    are_positions = names and all(pair[1].dtype.kind not in "US" for pair in pairs.values())
-    known = numbering([*map(str, range(len(names)))] if are_positions else classes)
+    # Among listed classes, a label finds its own by any spelling.
+    naming = replace(options, letter_case="keep") if names else options
+    labels = {split: _named_labels(pair[1], naming) for split, pair in pairs.items()}
+    every = {label for own in labels.values() for label in own}
+    classes = names or in_class_order(every if options.test_only else next(iter(labels.values())))
+    are_text = any(pair[1].dtype.kind in "US" for pair in pairs.values())
+    are_positions = names and not are_text
+    known = class_numbers(
+        every, [*map(str, range(len(names)))] if are_positions else classes, options
+    )
+    no_class = r"-\d+" if are_text else r"-\d+|-?\d*\.\d+|nan"
+    known = {name: number for name, number in known.items() if not re.fullmatch(no_class, name)}
     stack = ImageStack(sum(images.shape[0] for images, _ in pairs.values()), options, origin)
     for split, (images, stored_labels) in pairs.items():
         if images.shape[0] != len(labels[split]):
@@ -57,7 +72,7 @@ def read_pairs(
                 f"{len(labels[split]):,} labels. Give one for each."
             )
         for row, name in enumerate(labels[split]):
-            if name not in known or re.fullmatch(r"-\d+|-?\d*\.\d+|nan", name):
+            if name not in known:
                 raise CifarLabError(
                     f"Row {row} of {stored_labels} has the label {name}, which is not one of the "
                     "classes. Correct it, or remove that image."
@@ -72,7 +87,7 @@ def read_pairs(
 
 
 def read_labels(stored: StoredArray) -> list[str]:
-    """Numbers, names, a column of either, or one-hot rows."""
+    """Numbers, names as they are written, a column of either, or one-hot rows."""
     values = stored.whole()
     if values.ndim == 2 and values.shape[1] > 1:
         is_one_hot = values.dtype.kind in "biuf" and np.isin(values, (0, 1)).all()
@@ -81,10 +96,44 @@ def read_labels(stored: StoredArray) -> list[str]:
         values = values.argmax(1)
     values = values.astype(np.int64) if values.dtype == bool else values
     distinct, which = np.unique(values.ravel(), return_inverse=True)
-    names = [
-        label_name(x.decode(errors="replace") if isinstance(x, bytes) else str(x)) for x in distinct
-    ]
+    names = [x.decode(errors="replace") if isinstance(x, bytes) else str(x) for x in distinct]
+    names = [*map(label_name, names)] if values.dtype.kind == "f" else names
     return [names[index] for index in which]
+
+
+def _named_labels(stored: StoredArray, options: Options) -> list[str]:
+    labels = read_labels(stored)
+    rows = {label: row for row, label in reversed([*enumerate(labels)])}
+    places = {
+        label: f"Row {rows[label]} of {stored}" for label in sorted(rows, key=rows.__getitem__)
+    }
+    for label, place in places.items():
+        if label.strip() in MISSING and options.rules > 2:
+            raise CifarLabError(
+                f"{place} has the label {label!r}, which stands for a missing one. Label it or "
+                "remove that image, or if that is a class, spell it another way."
+            )
+    names = class_names(places, options)
+    return [names[label] for label in labels]
+
+
+def _read_beside(file: Path, options: Options) -> Contents:
+    """Of two sets in one folder, such as v4_data and v6_data, read the one that `file` is of."""
+
+    def words(path: Path) -> set[str]:
+        return set(re.findall(r"[a-z]+|\d+", plain_name(path.stem)))
+
+    files = array_files(file.parent)
+    arrays = [StoredArray(x) for x in {file, *files} if x.suffix.lower() == ".npy"]
+    roles = {array.path: _role(array, 2) for array in arrays if array.shape or array.path == file}
+    rivals = [x for x in roles if x != file and roles[x] == roles[file]]
+    foreign = set().union(*map(words, rivals)) - words(file)
+    files = [x for x in files if x not in rivals and not words(x) & foreign]
+    if options.test_only:  # score the named images, whatever their split
+        files = [x for x in files if x in roles and roles[x][0] in ("", roles[file][0])]
+    shared = {x: len(words(x) & words(file)) for x in files if x in roles}
+    beaten = {x for x in shared for y in shared if roles[x] == roles[y] and shared[x] < shared[y]}
+    return _read(file.parent, [x for x in files if x not in beaten], options)
 
 
 def _read(origin: Path, files: list[Path], options: Options) -> Contents:
@@ -111,7 +160,10 @@ def _read(origin: Path, files: list[Path], options: Options) -> Contents:
             "and one of their labels, such as y_train."
         )
     listed = roles.get(("", "names of the classes"))
-    contents = read_pairs(origin, pairs, tuple(read_labels(listed)) if listed else (), options)
+    names = read_labels(listed) if listed else []
+    if options.rules == 2:
+        names = [class_names({name: listed}, options)[name] for name in names]
+    contents = read_pairs(origin, pairs, listed_classes(names, options), options)
     return replace(contents, notices=(*notices, *contents.notices))
 
 

@@ -1,6 +1,5 @@
 """CIFAR's own layouts: batches as pickles or as binary records, for 10 or 100 classes."""
 
-import codecs
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -131,8 +130,7 @@ def _class_names(layout: Layout, file: File | None, where: object) -> tuple[str,
     content = file.read()
     try:
         if layout.binary:
-            wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-            lines = content.decode("utf-16" if wide else "utf-8-sig").splitlines()
+            lines = content.decode("utf-8-sig").splitlines()
             listed: Any = [line for line in lines if line.strip()]
         else:
             meta = load_dictionary(content)
@@ -142,6 +140,8 @@ def _class_names(layout: Layout, file: File | None, where: object) -> tuple[str,
         names = tuple(plain_name(n.decode() if isinstance(n, bytes) else n) for n in listed)
         if not names or len(set(names)) < len(names):
             raise ValueError("its class names are missing or repeated")
+    except UnicodeError:
+        raise CifarLabError(f"{file.place} is not UTF-8 text. Save it as UTF-8.") from None
     except ValueError as error:
         raise _damaged(file, error) from error
     return names

@@ -11,37 +11,51 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from filelock import BaseFileLock, FileLock
 
 from cifar_lab.data.dataset import Contents, Split
 from cifar_lab.errors import CifarLabError
-from cifar_lab.files import cache_folder, reading, writing_atomically
+from cifar_lab.files import cache_folder, reading, remove_staged_files, writing, writing_atomically
 
-_DECODER_VERSION = 4  # raise it when the same files would decode to other contents
+_DECODER_VERSION = 5  # raise it when the same files would decode to other contents
+_PATIENCE = 120  # seconds to wait for another writer
+_UNUSABLE = (
+    OSError, ValueError, KeyError, EOFError, RuntimeError, zipfile.BadZipFile, CifarLabError,
+)  # fmt: skip
 _SPLITS, _PARTS = ("train", "test"), [part.name for part in fields(Split)]
 
 
 def cached(
-    source: Path, files: Sequence[Path], decode: Callable[[], Contents], how: object
+    source: Path,
+    files: Sequence[Path],
+    decode: Callable[[], Contents],
+    how: object,
+    further: Sequence[Path] = (),
 ) -> Contents:
-    """`how` is whatever else the decoding depends on."""
+    """`how` is whatever else the decoding depends on. `decode` may add files to `further`."""
     name = hashlib.sha256(os.fsencode(source.resolve()) + ascii(how).encode()).hexdigest()[:24]
     entry = cache_folder() / "decoded" / f"{name}.npz"
     signature = _signature(files)
+    if any(entry.parent.glob(".*.staged")):  # a writer holds the lock, unless it was killed
+        with suppress(OSError, NotImplementedError), _lock(timeout=0):
+            remove_staged_files(entry.parent)
     # A missing, stale or damaged entry is simply made again.
     with (
-        suppress(OSError, ValueError, KeyError, EOFError, RuntimeError, zipfile.BadZipFile),
+        suppress(*_UNUSABLE),
         entry.open("rb") as stream,
         np.load(stream) as saved,
     ):
         header = json.loads(saved["header"].item())
-        if header["signature"] == signature:
+        names, stamp = header["further"]
+        if header["signature"] == signature and stamp == _signature([*map(Path, names)]):
             train, test = (_saved_split(saved, split) for split in _SPLITS)
             classes, notices = tuple(header["classes"]), tuple(header["notices"])
-            return Contents(train, test, classes, notices, header["source_count"])
+            return Contents(train, test, classes, notices, header["source_count"], header["white"])
 
     contents = decode()
     header = {"signature": signature, "classes": contents.classes, "notices": contents.notices}
-    header["source_count"] = contents.source_count
+    header |= {"source_count": contents.source_count, "white": contents.white}
+    header["further"] = [*map(str, further)], _signature(further)
     arrays: dict[str, Any] = {
         f"{split}_{part}": values
         for split in _SPLITS
@@ -49,12 +63,16 @@ def cached(
         if (values := getattr(getattr(contents, split), part, None)) is not None
     }
     try:
-        with writing_atomically(entry) as file:
+        with writing(entry), _lock(timeout=_PATIENCE), writing_atomically(entry) as file:
             np.savez(file, header=json.dumps(header), **arrays)
-    except CifarLabError as error:
+    except (CifarLabError, NotImplementedError) as error:
         notice = f"The decoded images are not cached; $CIFAR_LAB_CACHE moves the cache. {error}"
         return replace(contents, notices=(*contents.notices, notice))
     return contents
+
+
+def _lock(timeout: float) -> BaseFileLock:
+    return FileLock(cache_folder() / "decoded.lock", timeout)
 
 
 def _saved_split(saved: Any, split: str) -> Split | None:

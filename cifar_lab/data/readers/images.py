@@ -1,73 +1,50 @@
-"""Images of any size and mode, as squares of RGB."""
+"""A data set's images, gathered in one array, with a notice of all that was done to them."""
 
-import warnings
 import zlib
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import Image
 
 from cifar_lab.config.schema.data import SIDE
 from cifar_lab.console import progress_bar
 from cifar_lab.data.dataset import Contents, Split, check_bytes, digest_of
+from cifar_lab.data.readers.decoding import Decoded, as_rgb, as_square, decode, is_flat, white_of
 from cifar_lab.data.readers.source import Options
+from cifar_lab.data.readers.tables import are_numbers
 from cifar_lab.errors import CifarLabError
 from cifar_lab.text import plural
 
-# A fixed list, because Pillow would hand some other formats to outside programs.
-_FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
-_ENDINGS = (
-    ".png", ".jpg", ".jpeg", ".jfif", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm", ".pgm",
-)  # fmt: skip
-_FAULTS_NAMED = 10
+_NAMED = 10
 Encoded = tuple[Path | BinaryIO, str, int]
 """An image's file, where that is in words, and its label."""
 
 
-def is_image_name(path: Path) -> bool:
-    return path.name.lower().endswith(_ENDINGS)
+def gather(
+    fill: Callable[["ImageStack"], None],
+    count: int,
+    classes: tuple[str, ...],
+    options: Options,
+    origin: object,
+) -> Contents:
+    """`fill` adds the images. It is called again if their scale turns out too small."""
+    fill(stack := ImageStack(count, options, origin))
+    if stack.has_two_scales:
+        fill(stack := ImageStack(count, replace(options, white=stack.white), origin))
+    return stack.finish(classes)
 
 
-def open_image(source: Path | BinaryIO, place: object) -> Image.Image:
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", Image.DecompressionBombWarning)
-            with Image.open(source, formats=_FORMATS) as checked:
-                checked.verify()  # decoding alone ignores the checksums of a PNG's pixels
-            with Image.open(source, formats=_FORMATS) as opened:
-                if opened.width * opened.height > (Image.MAX_IMAGE_PIXELS or np.inf):
-                    opened.draft(None, (1024, 1024))  # a JPEG can be decoded at an eighth
-                return as_rgb(ImageOps.exif_transpose(opened))
-    except Exception as error:  # Pillow's decoders raise many kinds
-        causes = {
-            UnidentifiedImageError: "it is not an image",
-            Image.DecompressionBombError: "it is past the limit of 178 megapixels",
-        }
-        raise CifarLabError(f"Cannot read {place}: {causes.get(type(error), error)}.") from error
-
-
-def as_rgb(image: Image.Image) -> Image.Image:
-    """Transparency shows white."""
-    if image.mode.startswith("I"):  # 16-bit grey, which Pillow would clip and not scale
-        image = Image.fromarray((np.asarray(image) >> 8).clip(0, 255).astype(np.uint8))
-    elif image.mode == "F":
-        raise ValueError("floating-point pixels have no agreed range")
-    if image.has_transparency_data:
-        white = Image.new("RGBA", image.size, "white")
-        image = Image.alpha_composite(white, image.convert("RGBA"))
-    return image.convert("RGB")
-
-
-def as_square(image: Image.Image, side: int) -> NDArray[np.uint8]:
-    """Other shapes are cropped to their central square."""
-    return np.asarray(image if image.size == (side, side) else ImageOps.fit(image, (side, side)))
+def listed(lines: Sequence[str]) -> str:
+    more = [f"And {len(lines) - _NAMED:,} more."] * (len(lines) > _NAMED)
+    return "".join(f"\n  {line}" for line in [*lines[:_NAMED], *more])
 
 
 class ImageStack:
-    """Gathers all images of a data set in one array, split after split.
+    """Takes the images split after split.
 
     Small images of one size keep it, and are enlarged batch by batch. That saves memory, and keeps
     their fingerprint and order the same at any `data.image_size`.
@@ -82,29 +59,50 @@ class ImageStack:
         """Of the current split: each image's label, position and checksum."""
         self._splits: dict[str, tuple[int, list[tuple[int, int, int]]]] = {}
         self._counts: dict[str, int] = {}
-        self._faults: list[str] = []
         self._digests = np.empty(count, np.uint64)
+        self._faults: list[str] = []
+        self._blank: list[str] = []
+        self._wiped = 0
+        """Those of the blank images that are not blank in their files."""
+        self._excess: list[float] = []
+        """Of each image that is not square, the share that lies outside its central square."""
+        self._clipped: list[str] = []
+        self._brightest: tuple[int, str] = (0, "")
+        self.white: int | None = None
+        self.has_two_scales = False
 
     def start_split(self, name: str, count: int) -> None:
         self._rows = []
         self._splits[name], self._counts[name] = (self._filled, self._rows), count
 
-    def add(self, image: Image.Image, label: int, position: int) -> None:
+    def add(self, decoded: Decoded, label: int, position: int, place: str) -> None:
+        if isinstance(decoded, np.ndarray):
+            self._follow_range(white_of(decoded), place)
+        image = as_rgb(decoded, self.white)
         self._make_room(image.size)
         self._resized += image.size != self._pixels.shape[1:3]
-        self._pixels[self._filled] = as_square(image, self._pixels.shape[1])
-        self._note(image, label, position)
+        if image.width != image.height:
+            self._excess.append(1 - min(image.size) / max(image.size))
+        square = as_square(image, self._pixels.shape[1], self._options.resize)
+        self._pixels[self._filled] = square
+        if is_flat(square):
+            self._blank.append(place)
+            self._wiped += not is_flat(np.asarray(decoded))
+        own = square if image.size == square.shape[:2] else np.asarray(image)
+        self._note(decoded if isinstance(decoded, np.ndarray) else own, own, label, position)
 
     def add_array(self, pixels: NDArray[np.uint8], labels: list[int], position: int) -> None:
         """(count, height, width, 1 or 3), from this position on."""
         self._make_room((pixels.shape[2], pixels.shape[1]))
         fits = pixels.shape[1:3] == self._pixels.shape[1:3]
-        for offset, image in enumerate(np.broadcast_to(pixels, (*pixels.shape[:3], 3))):
+        for row, image in enumerate(np.broadcast_to(pixels, (*pixels.shape[:3], 3)), position):
             if fits:
                 self._pixels[self._filled] = image
-                self._note(self._pixels[self._filled], labels[offset], position + offset)
+                own = self._pixels[self._filled]
+                self._note(own, own, labels[row - position], row)
             else:
-                self.add(Image.fromarray(image), labels[offset], position + offset)
+                place = f"row {row} of {self._origin}"
+                self.add(Image.fromarray(image), labels[row - position], row, place)
 
     def decode_split(self, sources: Iterable[Encoded], count: int, name: str) -> None:
         self.start_split(name, count)
@@ -112,26 +110,14 @@ class ImageStack:
             tracked = bar.track(sources, count, description=f"Decoding {name}")
             for position, (source, place, label) in enumerate(tracked):
                 try:
-                    image = open_image(source, place)
+                    image = decode(source, place, self._options.rules)
                 except CifarLabError as error:
                     self._faults.append(str(error))
                 else:
-                    self.add(image, label, position)
+                    self.add(image, label, position, place)
 
     def finish(self, classes: tuple[str, ...]) -> Contents:
-        side, faults = self._pixels.shape[1], self._faults
-        resized = f"{self._resized:,} of the {self._filled:,} images were resized to {side} px."
-        notices = [resized] if self._resized else []
-        named = "".join(f"\n  {fault}" for fault in faults[:_FAULTS_NAMED])
-        if len(faults) > _FAULTS_NAMED:
-            named += f"\n  And {len(faults) - _FAULTS_NAMED:,} more."
-        if faults and not self._options.skip_unreadable:
-            raise CifarLabError(
-                f"{plural(len(faults), 'image')} cannot be read. Replace or remove them, or set "
-                f"data.skip_unreadable=true.{named}"
-            )
-        if faults:
-            notices.append(f"Skipped {plural(len(faults), 'unreadable image')}.{named}")
+        self._check()
         splits = {
             name: Split(
                 self._pixels[first : first + len(rows)],
@@ -140,13 +126,73 @@ class ImageStack:
             )
             for name, (first, rows) in self._splits.items()
         }
-        count = self._counts.get(next(iter(splits)), 0)
-        return Contents(splits.get("train"), splits.get("test"), classes, tuple(notices), count)
+        if classes and are_numbers(classes) and self._options.rules > 2:  # by value, in any layout
+            order = sorted(range(len(classes)), key=lambda label: int(classes[label]))
+            classes = tuple(classes[label] for label in order)
+            for split in splits.values():
+                split.labels[:] = np.argsort(order)[split.labels]
+        count, notices = self._counts.get(next(iter(splits)), 0), tuple(self._notices())
+        train, test = splits.get("train"), splits.get("test")
+        return Contents(train, test, classes, notices, count, self.white)
 
-    def _note(self, pixels: Any, label: int, position: int) -> None:
-        """`pixels` are as they came, so their checksum is the same at any size."""
-        self._rows.append((label, position, zlib.crc32(np.ascontiguousarray(pixels).data)))
-        self._digests[self._filled] = digest_of(pixels)
+    def _check(self) -> None:
+        if self._faults and not self._options.skip_unreadable:
+            raise CifarLabError(
+                f"{plural(len(self._faults), 'image')} cannot be read. Replace or remove them, or "
+                f"set data.skip_unreadable=true.{listed(self._faults)}"
+            )
+        if self._filled < 2 or self._options.rules == 2:
+            return
+        are_alike = len(self._blank) == self._filled and len({*self._digests[: self._filled]}) == 1
+        if are_alike or self._wiped > max(1, self._filled // 10):
+            raise CifarLabError(
+                f"{len(self._blank):,} of the {self._filled:,} images of {self._origin} are blank "
+                "once decoded. Transparency shows white, so save white shapes on a dark ground. "
+                "If the crop misses them, set data.resize=pad."
+                + (f" Or {self._brightest[1]} may be far brighter." if self.white else "")
+                + listed(self._blank)
+            )
+
+    def _notices(self) -> Iterable[str]:
+        if self._resized:
+            side = self._pixels.shape[1]
+            resized = f"{self._resized:,} of the {self._filled:,} images were resized to {side} px."
+            yield resized + (self._squaring() if self._excess else "")
+        if self.white:
+            yield (
+                f"Images of more than 8 bits share one scale, on which {self.white:,} is white. "
+                f"The brightest include {self._brightest[1]}."
+            )
+        for lines, text in (
+            (self._clipped, "Values above that scale are clipped in {}."),
+            (self._blank, "There is nothing but one colour in {}."),
+            (self._faults, "Skipped {} that cannot be read."),
+        ):
+            if lines:
+                yield text.format(plural(len(lines), "image")) + listed(lines)
+
+    def _squaring(self) -> str:
+        count = plural(len(self._excess), "image")
+        if self._options.resize != "crop":
+            return f" data.resize={self._options.resize} made {count} square."
+        return (
+            f" Cropping {count} to a square cut off {np.mean(self._excess):.0%} on average and "
+            f"{max(self._excess):.0%} at most. data.resize=pad or squash keeps it all."
+        )
+
+    def _follow_range(self, needed: int, place: str) -> None:
+        if needed > self._brightest[0]:
+            self._brightest = needed, place
+        white = self._options.white or self._brightest[0]
+        self.has_two_scales |= self.white not in (None, white)
+        self.white = white
+        self._clipped += [place] * (needed > white)
+
+    def _note(self, values: Any, rgb: Any, label: int, position: int) -> None:
+        """Both are at the image's own size. Its `values` are also the same at any scale."""
+        checked = np.ascontiguousarray(values if self._options.rules > 2 else rgb)
+        self._rows.append((label, position, zlib.crc32(checked.data)))
+        self._digests[self._filled] = digest_of(values)
         self._filled += 1
 
     def _make_room(self, size: tuple[int, int]) -> None:
@@ -158,5 +204,5 @@ class ImageStack:
         check_bytes(self._count * side * side * 3, self._origin)
         self._pixels = np.empty((self._count, side, side, 3), np.uint8)
         for row in range(self._filled):
-            self._pixels[row] = as_square(Image.fromarray(so_far[row]), side)
+            self._pixels[row] = as_square(Image.fromarray(so_far[row]), side, "crop")
         self._resized = self._filled

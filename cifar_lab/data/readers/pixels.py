@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from cifar_lab.errors import CifarLabError
 
-_OVERSHOOT = 0.25  # bicubic resizing leaves floats a little outside 0 to 1
+OVERSHOOT = 0.25  # bicubic resizing leaves floats a little outside 0 to 1
 
 
 def channels_last(images: NDArray[Any], place: object) -> NDArray[Any]:
@@ -26,7 +26,7 @@ def channels_last(images: NDArray[Any], place: object) -> NDArray[Any]:
 
 def scale_of(dtype: np.dtype[Any], lowest: float, highest: float, place: object) -> int:
     """The factor that brings pixels with these extremes to the range from 0 to 255."""
-    if dtype.kind in "fb" and -_OVERSHOOT <= lowest <= highest <= 1 + _OVERSHOOT:
+    if dtype.kind in "fb" and -OVERSHOOT <= lowest <= highest <= 1 + OVERSHOOT:
         return 255
     if not 0 <= lowest <= highest <= 255:
         raise CifarLabError(

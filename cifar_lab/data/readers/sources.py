@@ -13,6 +13,7 @@ _WHOLE_FOLDERS: tuple[Finder, ...] = (archives.find_batches, huggingface.find)
 """Where one of these finds data, there is nothing else to look for."""
 _AMONG_OTHERS: tuple[Finder, ...] = (archives.find_archives, folders.find, arrays.find)
 _QUICKEST_FIRST = ("python", "binary", "parquet", "folders", "arrow", "arrays", "archive")
+_NOT_READ = (".mat", ".h5", ".hdf5", ".pt", ".pth", ".pkl", ".json", ".xlsx", ".xls", ".tfrecord")
 
 
 def find_sources(root: Path, options: Options) -> list[Source]:
@@ -22,6 +23,11 @@ def find_sources(root: Path, options: Options) -> list[Source]:
         return []
     if root.suffix.lower() in (".parquet", ".arrow"):
         return huggingface.find(root.parent, options)
+    if root.suffix.lower() in _NOT_READ:
+        raise CifarLabError(
+            f"{root} is of a kind that is not read. Save its images and labels with numpy.savez, "
+            "or name a torch Dataset that reads it: data._target_=torchvision.datasets.SVHN."
+        )
     by_file = arrays.find_file(root, options) or folders.find_table(root, options)
     return by_file or [archives.archive_source(root, options)]
 

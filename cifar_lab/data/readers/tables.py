@@ -146,14 +146,16 @@ def label_name(cell: str) -> str:
     return plain_name(cell) if number is None else str(number)
 
 
-def class_names(places: Mapping[str, object], options: Options) -> dict[str, str]:
+def class_names(
+    places: Mapping[str, object], options: Options, are_folders: bool = False
+) -> dict[str, str]:
     """The class's name for each label of one table, array or folder, given with its place.
 
     Names are in lower case, and a column of floats has whole numbers. Two labels become one class
     only by `data.letter_case=ignore`.
     """
     if options.rules == 2:
-        return {label: _former_name(label) for label in places}
+        return {x: plain_name(x) if are_folders else _former_name(x) for x in places}
     keeps_case = options.letter_case == "keep" or options.test_only  # the model's classes decide
     are_whole = all(whole_number(label) is not None for label in places)
     names, firsts = {}, dict[str, str]()
@@ -211,6 +213,20 @@ def numbering(classes: Sequence[str]) -> dict[str, int]:
     counts = Counter(plain)
     loose = {name: number for number, name in enumerate(plain) if counts[name] == 1}
     return loose | {name: number for number, name in enumerate(classes)}
+
+
+def class_numbers(
+    labels: Collection[str], classes: Sequence[str], options: Options
+) -> dict[str, int]:
+    """For those of a data set's labels that are among its classes, in any spelling."""
+    distinct = list(set(labels))
+    is_strict = options.letter_case == "keep" and not options.test_only
+    return {
+        label: number
+        for label, number in zip(distinct, match_classes(distinct, classes), strict=True)
+        if number is not None
+        and not (is_strict and classes[number] != label and whole_number(label) is None)
+    }
 
 
 def match_classes(names: Sequence[str], classes: Sequence[str]) -> list[int | None]:

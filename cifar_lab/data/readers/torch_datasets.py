@@ -2,6 +2,7 @@
 
 import operator
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,10 +15,11 @@ from cifar_lab.config.targets import Target, explaining
 from cifar_lab.console import progress_bar
 from cifar_lab.data.dataset import MAX_CLASSES, Contents
 from cifar_lab.data.randomness import keeping_random_states, seed_generators
-from cifar_lab.data.readers.images import ImageStack, as_rgb
-from cifar_lab.data.readers.names import plain_name
+from cifar_lab.data.readers.decoding import from_pillow
+from cifar_lab.data.readers.images import ImageStack, gather
 from cifar_lab.data.readers.pixels import as_bytes, channels_last, scale_of
 from cifar_lab.data.readers.source import Options
+from cifar_lab.data.readers.tables import listed_classes
 from cifar_lab.errors import CifarLabError
 
 
@@ -31,12 +33,10 @@ def read_torch_datasets(config: OwnDataConfig, root: Path, options: Options) -> 
         }
         what = f"data._target_={config.target} cannot give (image, label) by position"
         with explaining(what, "Use a Dataset with a length."):
-            stack = ImageStack(sum(map(len, datasets.values())), options, config.target)
-            names = tuple(plain_name(str(x)) for x in getattr(datasets["train"], "classes", ()))
-            for split, dataset in datasets.items():
-                stack.start_split(split, len(dataset))
-                _read(dataset, stack, len(names) or MAX_CLASSES, f"{config.name}'s {split} images")
-    contents = stack.finish(names)
+            names = listed_classes([*map(str, getattr(datasets["train"], "classes", ()))], options)
+            fill = partial(_read, datasets, len(names) or MAX_CLASSES, config)
+            count = sum(map(len, datasets.values()))
+            contents = gather(fill, count, names, options, config.target)
     return contents if names else _with_numbers_for_names(contents)
 
 
@@ -61,16 +61,19 @@ def _choices(config: OwnDataConfig) -> dict[str, dict[str, Any]]:
     return {"train": {}}
 
 
-def _read(dataset: Any, stack: ImageStack, classes: int, title: str) -> None:
-    with progress_bar() as bar:
-        for position in bar.track(range(len(dataset)), description=f"Reading {title}"):
-            image, label = dataset[position]
-            place = f"Item {position} of {title}"
-            if not 0 <= (label := operator.index(label)) < classes:
-                raise CifarLabError(f"{place} has the label {label}, not 0 to {classes - 1}.")
-            if isinstance(image, Image.Image):
-                stack.add(as_rgb(image), label, position)
-            else:
-                pixels = channels_last(np.asarray(image)[None], place)
-                scale = scale_of(pixels.dtype, pixels.min(), pixels.max(), place)
-                stack.add_array(as_bytes(pixels, scale), [label], position)
+def _read(datasets: dict[str, Any], classes: int, config: OwnDataConfig, stack: ImageStack) -> None:
+    for split, dataset in datasets.items():
+        stack.start_split(split, len(dataset))
+        title = f"{config.name}'s {split} images"
+        with progress_bar() as bar:
+            for position in bar.track(range(len(dataset)), description=f"Reading {title}"):
+                image, label = dataset[position]
+                place = f"Item {position} of {title}"
+                if not 0 <= (label := operator.index(label)) < classes:
+                    raise CifarLabError(f"{place} has the label {label}, not 0 to {classes - 1}.")
+                if isinstance(image, Image.Image):
+                    stack.add(from_pillow(image, config.rules), label, position, place)
+                else:
+                    pixels = channels_last(np.asarray(image)[None], place)
+                    scale = scale_of(pixels.dtype, pixels.min(), pixels.max(), place)
+                    stack.add_array(as_bytes(pixels, scale), [label], position)
