@@ -143,3 +143,41 @@ def test_the_features_are_what_the_head_takes(trained, tmp_path):
     assert features.shape == (30, 16)
     torch.testing.assert_close(model.features(images), features)
     torch.testing.assert_close(model.network.head(features), model(images))
+
+
+def test_numbers_for_named_classes_must_count_from_0_and_their_meaning_is_shown(
+    trained, tmp_path, capsys
+):
+    model, test = trained.load_model(), contents().test
+    np.savez(tmp_path / "from_1.npz", x=test.images, y=test.labels % 9 + 1)
+    with pytest.raises(CifarLabError, match=r"labels 1 to 9.* 0 airplane, 1 automobile"):
+        evaluate(model, str(tmp_path / "from_1.npz"))
+    np.savez(tmp_path / "from_0.npz", x=test.images, y=test.labels % 9)
+    evaluate(model, str(tmp_path / "from_0.npz"))
+    printed = capsys.readouterr()
+    assert "0 airplane, 1 automobile" in " ".join((printed.out + printed.err).split())
+
+
+class Letters:
+    """As EMNIST's, its classes differ in case alone."""
+
+    classes = ("A", "B", "a", "b")
+
+    def __init__(self, train):
+        sample = layouts.sample(self.classes, train=60, test=20)
+        self.split = sample.train if train else sample.test
+
+    def __len__(self):
+        return len(self.split)
+
+    def __getitem__(self, index):
+        return self.split.images[index], self.split.labels[index]
+
+
+def test_classes_that_differ_in_case_alone_stay_apart(tmp_path):
+    done = train(tmp_path / "run", *MLP, f"data._target_={__name__}.Letters")
+    model, test = done.load_model(), Letters(train=False).split
+    assert model.classes == Letters.classes
+    assert np.array_equal(evaluate(model, trust_code=True).labels, done.predictions.labels)
+    np.savez(tmp_path / "named.npz", x=test.images, y=np.array(Letters.classes)[test.labels])
+    assert np.array_equal(evaluate(model, str(tmp_path / "named.npz")).labels, test.labels)
