@@ -233,10 +233,10 @@ photos:
   output: |
     | Start | Held-out photos | The other images | Range over seeds |
     |---|---|---|---|
-    | `init_from=RUN_DIR` | 81.1% | 76.7% | 76.0% to 77.1% |
-    | From scratch, the default network | 53.3% | 55.2% | 53.8% to 57.0% |
-    | From scratch, `+experiment=fast90` | 62.8% | 60.1% | 59.5% to 60.5% |
-  machine: 2 cores of Intel Xeon (AVX512)
+    | `init_from=RUN_DIR` | 78.3% | 75.6% | 75.1% to 76.5% |
+    | From scratch, the default network | 54.4% | 55.5% | 54.6% to 56.0% |
+    | From scratch, `+experiment=fast90` | 65.0% | 61.1% | 60.4% to 61.6% |
+  machine: 1 core of AMD EPYC (AVX2)
 finetune:
   command: python -m cifar_lab.train +experiment=finetune data.subset=5000 data.val_size=0 | grep "^Test acc"
   output: |

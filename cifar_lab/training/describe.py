@@ -119,7 +119,9 @@ def _optimizer(plan: Plan) -> str:
     name = _in_words(config, config.name) if isinstance(config, Component) else config.name
     groups = {key: getattr(config, key).lr for key in ("filters", "matrices", "biases")}
     own = ", ".join(f"{key} {lr * plan.lr_scale:g}" for key, lr in groups.items() if lr)
-    return f"{name}, peak learning rate {plan.peak_lr:g}" + (f" ({own})" if own else "")
+    rate = plan.peak_lr
+    peak = "at its own learning rate" if rate is None else f"peak learning rate {rate:g}"
+    return f"{name}, {peak}" + (f" ({own})" if own else "")
 
 
 def _schedule(plan: Plan) -> Iterator[str]:
