@@ -1,5 +1,6 @@
 """All that is checked before a run has a directory."""
 
+import time
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -11,6 +12,7 @@ from cifar_lab.config.schema import Config
 from cifar_lab.config.settings import with_setting
 from cifar_lab.errors import require_extra
 from cifar_lab.imports import quick_imports
+from cifar_lab.kernels.ahead import build_kernels
 from cifar_lab.models.measures import flops_per_image
 from cifar_lab.training.initial_weights import starting_network
 from cifar_lab.training.memory import state_bytes
@@ -46,8 +48,11 @@ def preflight(prepared: PreparedRun, checkpoint: Path | None) -> tuple[PreparedR
     check_network(network, prepared.plan, len(classes))
     if config.trainer.channels_last and not takes_channels_last(network, config):
         network.to(memory_format=torch.contiguous_format)
-        prepared = _without_channels_last(prepared)
-    size = _size_of(network, prepared)
+        prepared = _without(prepared, "trainer.channels_last", _NO_CHANNELS_LAST)
+    if prepared.plan.hardware.winograd:
+        prepared = _with_kernels_built(prepared, network)
+    with quick_imports():  # the count of flops is the first to load torch._dynamo
+        size = _size_of(network, prepared)
     prepared = fit_into_memory(prepared, network)
 
     # Only these need Lightning, whose import a process that merely starts ranks can spare.
@@ -68,11 +73,21 @@ def _size_of(network: nn.Module, prepared: PreparedRun) -> Size:
     )
 
 
-def _without_channels_last(prepared: PreparedRun) -> PreparedRun:
-    config = with_setting(prepared.config, "trainer.channels_last", False)
+def _with_kernels_built(prepared: PreparedRun, network: nn.Module) -> PreparedRun:
+    """Now, so that the plan says what will run. The time still counts as the run's."""
+    config, started = prepared.config, time.perf_counter()
+    samples = [noise_images(config, 2, side) for side in config.data.sides]
+    if failure := build_kernels(network, samples, prepared.plan.micro_batch):
+        prepared = _without(prepared, "trainer.winograd", failure)
+    hardware = replace(prepared.plan.hardware, build_seconds=time.perf_counter() - started)
+    return replace(prepared, plan=replace(prepared.plan, hardware=hardware))
+
+
+def _without(prepared: PreparedRun, setting: str, notice: str) -> PreparedRun:
+    config = with_setting(prepared.config, setting, False)
     # Ranks and resumes go by the saved setting, and without the kernels `auto` may be bf16.
     plan = replace(prepared.plan, config=config, hardware=resolve_hardware(config.trainer))
-    return replace(prepared, plan=plan, notices=(*prepared.notices, _NO_CHANNELS_LAST))
+    return replace(prepared, plan=plan, notices=(*prepared.notices, notice))
 
 
 def _has_own_parts(config: Config) -> bool:

@@ -3,6 +3,7 @@
 import csv
 import shutil
 from collections import defaultdict
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -338,7 +339,7 @@ def test_the_cifars_stay_as_published_with_their_few_copies(real_data):
     usual = select(configs[1], hundred)
     assert (len(usual.train), len(usual.val), usual.record()) == (45_000, 5_000, {})
     for seen in (NOTHING.with_images(part.train, usual.train) for part in (ten, hundred)):
-        selection = select(configs[1], load_dataset(configs[1], seen))
+        selection = select(configs[1], replace(hundred, seen=seen))
         assert len(selection.val) > 4_990
         assert set(selection.val) <= set(usual.val)
 
