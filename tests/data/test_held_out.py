@@ -381,10 +381,13 @@ def test_a_stored_runs_images_are_worked_out_where_its_data_is_at_hand(frozen_ph
         held_out = {*val["source_index"], *test["source_index"]}
     files = sorted(frozen_photos.glob("*/*"))
     learned = {file.read_bytes() for n, file in enumerate(files) if n not in held_out}
-    _, val, test = sides(*on(frozen_photos, f"init_from={job}", "data.split_seed=1"))
+    checkpoint = checkpoint_of(job)
+    checkpoint["cifar_lab"]["config"]["data"]["root"] = str(tmp_path / "gone")
+    torch.save(checkpoint, moved := tmp_path / "moved.ckpt")
+    _, val, test = sides(*on(frozen_photos, f"init_from={moved}", "data.split_seed=1"))
     assert (bool(val), bool(test)) == (True, True)
     assert not learned & {(frozen_photos / name).read_bytes() for name in val | test}
-    notices = chosen(*on(photos(tmp_path, 10), f"init_from={job}"))[1].notices
+    notices = chosen(*on(photos(tmp_path / "other", 10), f"init_from={moved}"))[1].notices
     assert "It is unknown which images" in notices[0]
 
 
