@@ -1,6 +1,7 @@
 import os
 
 os.environ["OMP_NUM_THREADS"] = "1"  # equal rounding everywhere, and a core for each test process
+os.environ["OMP_WAIT_POLICY"] = "passive"  # where a test asks for more threads than it has cores
 os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
 os.environ["WANDB_ERROR_REPORTING"] = "false"
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each command would compile the package again
@@ -11,15 +12,20 @@ from pathlib import Path
 import pytest
 
 pytest.register_assert_rewrite("tests.helpers")
-gc.set_threshold(50_000)  # at the default, collecting takes about a tenth of the tests' time
+gc.disable()  # until the imports are over
 ACCELERATOR = os.environ.get("CIFAR_LAB_TEST_ACCELERATOR", "cuda")
 
 
 @pytest.fixture(autouse=True, scope="session")
 def private_folders(tmp_path_factory):
-    """No test sees the user's data or cache."""
+    """No test sees the user's data or cache. The workers of a session share their kernels."""
+    cache, session = tmp_path_factory.mktemp("cache"), tmp_path_factory.getbasetemp()
+    kernels = (session.parent if "PYTEST_XDIST_WORKER" in os.environ else session) / "kernels"
+    kernels.mkdir(exist_ok=True)
+    (cache / "kernels").symlink_to(kernels)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("CIFAR_LAB_CACHE", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("CIFAR_LAB_CACHE", str(cache))
+        patch.setattr(os, "fsync", os.fstat)  # no test cuts the power, so none waits for the disk
         patch.setenv("no_proxy", "127.0.0.1")
         patch.delenv("CIFAR_LAB_DATA", raising=False)
         yield
@@ -31,6 +37,12 @@ def real_data():
     if not root:
         pytest.skip("set CIFAR_LAB_TEST_DATA to a copy of CIFAR-10 to run this")
     return Path(root)
+
+
+def pytest_collection_finish():
+    gc.freeze()
+    gc.set_threshold(50_000)  # at the default, collecting takes about a tenth of the tests' time
+    gc.enable()
 
 
 def pytest_runtest_setup(item):

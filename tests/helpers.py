@@ -15,6 +15,7 @@ from cifar_lab.config.plan import make_plan
 from cifar_lab.data.selection import validation_size
 from cifar_lab.errors import Interrupted
 from cifar_lab.training import run
+from tests.warm import run_warm
 
 ROOT = Path(__file__).resolve().parents[1]
 # Five steps an epoch, for two epochs.
@@ -67,7 +68,10 @@ def own(setting, target, /, **arguments):
     return [f"{setting}.{key}={value}" for key, value in settings.items()]
 
 
-def command(module, *arguments, env=None, cwd=ROOT, **options):
+def command(module, *arguments, env=None, cwd=ROOT, fresh=False, **options):
+    """A command in a process of its own; with `fresh`, one that has imported nothing."""
+    if not (fresh or env or options) and sys.platform == "linux":
+        return run_warm([module, *map(str, arguments)], cwd, timeout=400)
     return subprocess.run(
         [sys.executable, "-m", module, *map(str, arguments)],
         capture_output=True,

@@ -13,7 +13,7 @@ from tests.helpers import MLP, ROOT, TINY, command, probe
 
 
 def test_the_demo_learns_and_prints_plain_lines_alone(tmp_path):
-    done = command("cifar_lab.train", "+experiment=demo", cwd=tmp_path)
+    done = command("cifar_lab.train", "+experiment=demo", cwd=tmp_path, fresh=True)
     assert (done.returncode, done.stderr) == (0, "")
     assert "\x1b" not in done.stdout
     assert done.stdout.count("| val ") == 3

@@ -49,7 +49,9 @@ WRONG = f"{PLAIN} loss._target_=tests.ideas.loss_with_a_cpu_tensor"
     reason="needs torch 2.14 built for CUDA, and no real GPU",
 )
 def test_no_tensor_is_on_the_wrong_device_and_the_host_waits_only_where_it_must():
-    done = command("tests.gpu.pretend", *(recipe[0] for recipe in RECIPES.values()), WRONG)
+    done = command(
+        "tests.gpu.pretend", *(recipe[0] for recipe in RECIPES.values()), WRONG, fresh=True
+    )
     assert done.returncode == 0, done.stderr
     *outcomes, wrong = json.loads(done.stdout)
     assert "cuda:0" in wrong["error"].splitlines()[-1]
