@@ -74,6 +74,7 @@ def compose_noting(
 def apply_values(tree: DictConfig, values: list[Override], given: Sequence[Override]) -> None:
     """End a composition that left out the `values`, as if it had had all that were `given`."""
     ConfigLoaderImpl._apply_overrides_to_config(values, tree)
+    tree.hydra.runtime.cwd = os.fspath(Path.cwd())
     task = [override for override in given if not override.is_hydra_override()]
     tree.hydra.overrides.task = [override.input_line for override in task]
     tree.hydra.overrides.hydra = [o.input_line for o in given if o.is_hydra_override()]

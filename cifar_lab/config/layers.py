@@ -2,7 +2,6 @@
 
 import pickle
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from hydra.core.global_hydra import GlobalHydra
@@ -16,6 +15,7 @@ from cifar_lab.config.overrides import parse
 
 COMMAND_LINE = "the command line"
 SCHEMA = "schema_defaults"
+_BUILT_IN = f"file://{CONF_DIR}"
 _MERGED: dict[tuple[object, ...], bytes] = {}
 
 
@@ -55,19 +55,18 @@ def _merged_files(config_name: str, choices: tuple[str, ...]) -> tuple[DictConfi
     """Merging takes Hydra 0.15 s, so the jobs of a sweep share it where only conf/ is read."""
     sources = tuple(map(repr, GlobalHydra.instance().config_loader().get_sources()))
     files = hash(tuple(file.read_bytes() for file in CONF_DIR.rglob("*.yaml") if file.is_file()))
-    key = (config_name, choices, sources, files, Path.cwd())
+    key = (config_name, choices, sources, files)
     if key in _MERGED:
         return pickle.loads(_MERGED[key])  # our own, and far quicker than a deepcopy
-    layers = []
+    layers, places = [], set()
 
     def note(name: str, result: ConfigResult) -> None:
+        places.add("" if name == SCHEMA or result.provider == "hydra" else result.path)
         if not name.startswith("hydra/"):
-            layers.append(Layer(name, _plain(result.config), result.path == f"file://{CONF_DIR}"))
+            layers.append(Layer(name, _plain(result.config), result.path == _BUILT_IN))
 
     tree = compose_noting(config_name, choices, note)
-    if not tree.hydra.searchpath and all(
-        each.is_built_in or each.name == SCHEMA for each in layers
-    ):
+    if places <= {"", _BUILT_IN}:
         _MERGED[key] = pickle.dumps((tree, layers))
     return tree, layers
 

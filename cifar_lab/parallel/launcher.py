@@ -24,7 +24,7 @@ from cifar_lab.files import writing
 from cifar_lab.parallel.child import Order, serve
 from cifar_lab.parallel.signals import STOP_SIGNALS, StopRequest
 
-POLL_SECONDS = 0.05
+POLL_SECONDS = 0.02
 _PRELOADED = ["cifar_lab.parallel.forkserver", "cifar_lab.training.fit", "cifar_lab.runs.plots"]
 _CONTEXT: Any = multiprocessing.get_context("forkserver" if sys.platform == "linux" else "spawn")
 
@@ -119,7 +119,8 @@ def wait_for_all(children: Sequence[Child], stop: StopRequest) -> None:
         for child in children:
             child.pass_on(stop)
         time.sleep(POLL_SECONDS)
-    time.sleep(POLL_SECONDS)  # word of the first death may arrive just after that of its victim
+    if any(codes):
+        time.sleep(0.05)  # word of the first death may arrive just after that of its victim
     endings = [child.ending() for child in children if child.exit_code is not None]
     for _, error in sorted(endings, key=lambda ending: ending[0]):
         if error is not None:

@@ -30,6 +30,7 @@ MOMENTS = {
     "scaling": (f"--rounds 1 --steps 2 {SMALL} data.batch_size=4", "Hogwild"),
     "soak": ("--kills 1", "Survived 1 kills"),
     "speed": (f"--rounds 1 --models simple_cnn -- {SMALL} data.train_size=3000", "simple_cnn"),
+    "start": ("--commit HEAD --rounds 1", "This checkout"),
     "trial": (f"fast90 --held-out 40 'Brief: {BRIEF}'", "| Brief |"),
 }
 
@@ -42,7 +43,7 @@ def test_every_benchmark_has_its_moment():
 @pytest.mark.smoke
 @pytest.mark.parametrize("name", MOMENTS)
 def test_a_benchmark_runs(tmp_path, name):
-    if name in ("recipe", "release") and not (ROOT / ".git").exists():
+    if name in ("recipe", "release", "start") and not (ROOT / ".git").exists():
         pytest.skip("needs a git checkout")
     arguments, words = MOMENTS[name]
     done = command(
