@@ -5,7 +5,7 @@ import torch
 from torch import Tensor, nn
 
 from cifar_lab.kernels.batch_norm import batch_norm, kernels_for, normalize
-from cifar_lab.kernels.operators import LAST, is_transformed
+from cifar_lab.kernels.operators import LAST, is_dispatched, is_transformed
 from cifar_lab.kernels.stem import convolve_stem
 from cifar_lab.kernels.winograd import convolve
 
@@ -95,7 +95,7 @@ def _are_ordinary(*tensors: Tensor | None) -> bool:
     """Plain fp32 tensors, with nothing that watches or rewrites torch's operators."""
     if torch.compiler.is_compiling() or torch.jit.is_tracing() or torch.is_autocast_enabled("cpu"):
         return False
-    if is_transformed() or torch._C._len_torch_dispatch_stack() or tensors[0] is None:
+    if is_transformed() or is_dispatched() or tensors[0] is None:
         return False
     return not torch.overrides.has_torch_function(tensors) and all(
         type(t) in (Tensor, nn.Parameter)

@@ -43,6 +43,11 @@ def is_transformed() -> bool:
     return forward_mode or torch._C._are_functorch_transforms_active()
 
 
+def is_dispatched() -> bool:
+    """Whether a TorchDispatchMode, such as a counter of flops, watches torch's operators."""
+    return torch._C._len_torch_dispatch_stack() > 0
+
+
 def needs_torch(grad_output: Tensor) -> bool:
     """Whether a backward pass is itself differentiated, or mapped over many gradients."""
     is_batched = torch._C._functorch.is_legacy_batchedtensor(grad_output)

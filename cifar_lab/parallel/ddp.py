@@ -38,17 +38,19 @@ class RankEnvironment(LightningEnvironment):
 
 class StartedDDPStrategy(DDPStrategy):
     def __init__(self, ranks: RankGroup, find_unused_parameters: bool) -> None:
-        super().__init__(find_unused_parameters=find_unused_parameters)
-        self.ranks = ranks
+        super().__init__()
+        self.ranks, self._finds_unused = ranks, find_unused_parameters
         self._trainable: list[bool] = []
         self._parameters: list[Tensor] = []
 
-    def _configure_launcher(self) -> None:
-        """No launcher: even an idle one would change the number of threads."""
+    @property
+    def launcher(self) -> None:
+        """None: even an idle one would change the number of threads."""
 
     def _setup_model(self, model: nn.Module) -> DistributedDataParallel:
         """Not on Lightning's side stream, which is for CUDA graphs and makes backward wait."""
-        return DistributedDataParallel(model, self.determine_ddp_device_ids(), **self._ddp_kwargs)
+        devices = self.determine_ddp_device_ids()
+        return DistributedDataParallel(model, devices, find_unused_parameters=self._finds_unused)
 
     def configure_ddp(self) -> None:
         super().configure_ddp()
