@@ -6,13 +6,13 @@ from cifar_lab.config.choices import CONF_DIR
 from cifar_lab.config.compose import ConfigLoader, compose
 from cifar_lab.config.settings import (
     COMMAND_KEYS,
-    is_recipe,
     is_under,
     listed_values,
     schema_fields,
     spell,
 )
 from cifar_lab.config.targets import Target
+from cifar_lab.runs.identity import is_recipe
 
 INTRODUCTION = """# Settings
 

@@ -9,7 +9,7 @@ import torch
 from cifar_lab import Classifier, compose, fit, sweep
 from cifar_lab.config.settings import flatten, saved_settings, spell
 from cifar_lab.runs import compare, load_run, load_runs
-from cifar_lab.sweeps.jobs import config_hash, known_hashes
+from cifar_lab.runs.migration import earlier_job_names
 from tests.helpers import ROOT, checkpoint_of, largest_gap, resume, snapshot, weights_of
 
 FIXTURES = ROOT / "tests" / "fixtures"
@@ -23,12 +23,12 @@ def test_a_released_experiment_keeps_its_settings_and_its_hash(choice):
     config, then = compose(*choice.split()), flatten(EXPERIMENTS[choice]["config"])
     now = flatten(saved_settings(config))
     assert {key: spell(now[key]) for key in then} == {k: spell(v) for k, v in then.items()}
-    assert config_hash(config) == EXPERIMENTS[choice]["hash"]
+    assert EXPERIMENTS[choice]["hash"] in earlier_job_names(config)
 
 
 @pytest.mark.parametrize("overrides", COMMANDS["hashes"])
 def test_an_old_command_finds_its_job(overrides):
-    assert COMMANDS["hashes"][overrides] in known_hashes(compose(*overrides.split()))
+    assert COMMANDS["hashes"][overrides] in earlier_job_names(compose(*overrides.split()))
 
 
 @pytest.mark.parametrize("overrides", [key for key in WEIGHTS if "resmlp" in key])
@@ -61,7 +61,7 @@ def test_an_old_run_with_muon_and_averaging_ends_as_it_would_have(tmp_path):
     assert (
         done.summary["format_version"]
         == checkpoint_of(directory)["cifar_lab"]["format_version"]
-        == 2
+        == 3
     )
 
 

@@ -27,7 +27,7 @@ from cifar_lab.config.inheritance import remove_null_entries, settle_targets
 from cifar_lab.config.init_from import take_architecture
 from cifar_lab.config.layers import SCHEMA, Layer, compose_in_layers
 from cifar_lab.config.overrides import key_of, literal, tidy
-from cifar_lab.config.saved import resumed_config
+from cifar_lab.config.saved import SUMMARY_FILE, resumed_config
 from cifar_lab.config.schema import Config
 from cifar_lab.config.settings import assign, differing_keys, flatten, is_under, parse_config
 from cifar_lab.config.user_files import LimitedFileSource, UserFolderSource, as_experiment
@@ -167,7 +167,11 @@ class ConfigLoader:
             own_keys = [str(key) for key in tree if key != "hydra"]
             settings = _resolved(OmegaConf.masked_copy(tree, own_keys))
         notices = settle_targets(settings, layers, _typed_groups(tidied))
-        take_architecture(settings, layers, _typed_groups(tidied))
+        is_left_to_us = not any("code_from" in x.settings for x in layers if x.name != SCHEMA)
+        if is_left_to_us and (self.config_path / SUMMARY_FILE).is_file():  # the repeat of a run
+            settings["code_from"] = str(self.config_path.absolute())
+        if take_architecture(settings, layers, _typed_groups(tidied)) and is_left_to_us:
+            settings["code_from"] = settings.get("code_from") or settings["init_from"]
         if _sets(layers, "model", "gradient_checkpointing"):
             assign(settings, "trainer.fit_memory", False)
         if settings.get("name") is None:

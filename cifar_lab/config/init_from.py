@@ -15,25 +15,31 @@ _DEFAULTS = (SCHEMA, "model/simple_cnn")
 _HOW_TO_TRAIN = ModelConfig.model_fields.keys() - {"name", "target"}
 
 
-def take_architecture(settings: dict[str, Any], layers: Sequence[Layer], chosen: set[str]) -> None:
-    """Change the settings in place, where the user has made no choice of their own."""
+def take_architecture(settings: dict[str, Any], layers: Sequence[Layer], chosen: set[str]) -> bool:
+    """Change the settings in place, where the user has made no choice of their own.
+
+    Return whether the network is now that run's.
+    """
     source = settings.get("init_from")
     saved = _settings_of(user_path(source)) if isinstance(source, str) and source else {}
     if not isinstance(old := saved.get("model"), dict):
-        return
+        return False
     asked = [layer for layer in layers if layer.name not in _DEFAULTS]
     model = {key: value for layer in asked for key, value in layer.section("model").items()}
+    is_taken = False
     if "model" in chosen or "_target_" in model:
         if settings["model"].get("_target_") != old.get("_target_"):
-            return
+            return False
     elif settings["model"].get("_target_") != old.get("_target_"):
         if not settings.get("trust_code"):
             require_own_code(old, source, "add trust_code=true")
         kept = {k: v for k, v in settings["model"].items() if k in _HOW_TO_TRAIN or k in model}
         settings["model"] = {k: v for k, v in old.items() if k not in _HOW_TO_TRAIN} | kept
+        is_taken = True
     size = saved.get("data", {}).get("image_size")
     if size and not any("image_size" in layer.section("data") for layer in asked):
         settings["data"]["image_size"] = size
+    return is_taken
 
 
 def _settings_of(path: Path) -> dict[str, Any]:

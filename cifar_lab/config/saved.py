@@ -15,7 +15,7 @@ from cifar_lab.config.yaml_limits import LOADER, check_yaml, check_yaml_stream
 from cifar_lab.errors import CifarLabError
 from cifar_lab.files import write_atomically
 
-CONFIG_FILE = "config.yaml"
+CONFIG_FILE, SUMMARY_FILE = "config.yaml", "summary.json"
 
 
 def write_settings(directory: Path, config: Config) -> None:

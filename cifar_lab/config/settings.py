@@ -1,4 +1,4 @@
-"""Settings as plain data: dotted keys, checking against the schema, and what makes a recipe."""
+"""Settings as plain data: dotted keys, and checking against the schema."""
 
 import json
 from collections.abc import Iterator, Mapping
@@ -13,30 +13,9 @@ from cifar_lab.errors import CifarLabError, did_you_mean
 
 # These say what to do with a run, not what the run is, so they are not saved with it.
 COMMAND_KEYS = (
-    "resume", "trust_code", "dry_run", "sweep", "search", "trainer.fast_dev_run",
-    "trainer.max_time", "trainer.fit_memory",
+    "resume", "resume_changed", "trust_code", "code_from", "dry_run", "sweep", "search",
+    "trainer.fast_dev_run", "trainer.max_time", "trainer.fit_memory",
 )  # fmt: skip
-BUDGET_KEYS = ("trainer.max_epochs", "trainer.max_steps")
-_TRAINER_RECIPE_KEYS = (
-    *BUDGET_KEYS,
-    "trainer.limit_train_batches",
-    "trainer.limit_val_batches",
-    "trainer.limit_test_batches",
-    "trainer.overfit_batches",
-    "trainer.gradient_clip_val",
-    "trainer.gradient_clip_algorithm",
-)
-_OUTSIDE_RECIPE = (
-    *COMMAND_KEYS,
-    "name",
-    "trainer",
-    "logger",
-    "data.root",  # the fingerprint identifies the data, wherever it lies
-    "data.download",
-    "data.rules",  # what they do shows in the fingerprint and the selection
-    "model.gradient_checkpointing",
-    "evaluation.batch_size",
-)
 _ONLY_FOR = {
     ("shapes",): ("data.train_size", "data.test_size"),
     ("sgd", "muon"): ("optimizer.momentum", "optimizer.nesterov"),
@@ -53,11 +32,6 @@ _ONLY_FOR = {
 
 def is_under(key: str, *prefixes: str) -> bool:
     return any(key == prefix or key.startswith(f"{prefix}.") for prefix in prefixes)
-
-
-def is_recipe(key: str) -> bool:
-    """Whether a setting bears on what is learned or scored, and so is fixed for a run's life."""
-    return key in _TRAINER_RECIPE_KEYS or not is_under(key, *_OUTSIDE_RECIPE)
 
 
 def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
@@ -104,12 +78,6 @@ def saved_settings(config: Config, with_defaults: bool = True) -> dict[str, Any]
     for key in COMMAND_KEYS:
         assign(excluded, key, True)
     return config.model_dump(exclude=excluded, exclude_defaults=not with_defaults)
-
-
-def recipe_of(config: Config) -> dict[str, Any]:
-    """The recipe as dotted keys, which by themselves would lose the order of the transforms."""
-    recipe = {k: v for k, v in flatten(saved_settings(config)).items() if is_recipe(k)}
-    return recipe | {"data.augment.transforms": list(config.data.augment.transforms)}
 
 
 def idle_settings(config: Config) -> Iterator[str]:

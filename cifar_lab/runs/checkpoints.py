@@ -11,7 +11,7 @@ import torch
 from cifar_lab.errors import CifarLabError
 from cifar_lab.files import user_path, write_atomically
 from cifar_lab.runs.directory import check_version, checkpoint_path
-from cifar_lab.runs.migration import from_format_1, migrated_settings
+from cifar_lab.runs.migration import migrated_checkpoint
 
 OWN_KEY = "cifar_lab"
 """Where a Lightning checkpoint holds the config, the data's record and the run's progress."""
@@ -48,11 +48,7 @@ def read_checkpoint(path: Path) -> dict[str, Any]:
         ) from error
     own = checkpoint.get(OWN_KEY) if isinstance(checkpoint, dict) else None
     check_version(own.get("format_version") if isinstance(own, dict) else None, path)
-    if checkpoint[OWN_KEY]["format_version"] == 1:
-        from_format_1(checkpoint, checkpoint[OWN_KEY])
-    if "config" in (record := checkpoint[OWN_KEY]):
-        record["config"] = migrated_settings(record["config"])
-    return checkpoint
+    return migrated_checkpoint(checkpoint, checkpoint[OWN_KEY], path)
 
 
 class DamagedCheckpointError(CifarLabError):

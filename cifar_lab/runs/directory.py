@@ -10,18 +10,19 @@ from typing import Any, Literal
 
 from filelock import BaseFileLock, FileLock, SoftFileLock, Timeout
 
-from cifar_lab.config.saved import CONFIG_FILE
+from cifar_lab.config.saved import CONFIG_FILE, SUMMARY_FILE
 from cifar_lab.errors import CifarLabError
 from cifar_lab.files import write_atomically, writing
+from cifar_lab.runs.migration import migrated_summary
 
-FORMAT_VERSION = 2
-SUMMARY_FILE = "summary.json"
+FORMAT_VERSION = 3
 METRICS_FILE = "metrics.csv"
 PREDICTIONS_FILE = "predictions.npz"
 HELD_OUT_FILE = "val_predictions.npz"
 CURVES_FILE = "curves.png"
 LOG_FILE = "train.log"
 CHECKPOINTS = "checkpoints"
+CODE = "code"
 _LOCK_FILE = ".lock"
 Weights = Literal["final", "last", "best", "averaged"]
 
@@ -119,7 +120,7 @@ def read_summary(directory: Path) -> dict[str, Any]:
     except (OSError, ValueError) as error:
         raise CifarLabError(f"Cannot read {path}: {error}") from error
     check_version(summary.get("format_version") if isinstance(summary, dict) else None, path)
-    return summary
+    return migrated_summary(summary, directory)
 
 
 def write_summary(directory: Path, summary: dict[str, Any]) -> None:

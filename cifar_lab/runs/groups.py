@@ -10,15 +10,15 @@ import pandas
 
 from cifar_lab.config.settings import is_under, spell
 from cifar_lab.runs.ensemble import average_predictions
-from cifar_lab.runs.names import IMMATERIAL
+from cifar_lab.runs.identity import matters
 from cifar_lab.runs.predictions import Predictions, read_predictions
 from cifar_lab.runs.run import Run
 from cifar_lab.runs.statistics import Estimate, estimate
 from cifar_lab.runs.summary import is_share
 from cifar_lab.runs.table import setting_columns
+from cifar_lab.runs.versions import ABSENT, labels_of
 from cifar_lab.text import plural
 
-ABSENT = "-"
 _MET = ("precision", "test_images", "data", "selection")
 """What the runs really met, which the same settings do not make the same."""
 _MOST_COLUMNS = 3
@@ -46,7 +46,7 @@ class Group:
 
     @cached_property
     def scored_on(self) -> tuple[Any, ...]:
-        return tuple(self.rows[["fingerprint", "test_images"]].fillna(0).iloc[0])
+        return tuple(self.rows[["tested_on", "test_images"]].fillna(0).iloc[0])
 
     def by_seed(self, figure: str) -> dict[int, float]:
         pairs = zip(self.rows["seed"], self.rows[figure], strict=True)
@@ -115,7 +115,7 @@ def sort_key(spelled: str) -> tuple[bool, float, str]:
 
 
 def _differing_settings(runs: pandas.DataFrame) -> pandas.DataFrame:
-    keys = [key for key in setting_columns(runs) if not is_under(key, *IMMATERIAL)]
+    keys = [key for key in setting_columns(runs) if matters(key) and key != "seed"]
     keys.sort(key=lambda key: (not key.endswith(".name"), not key.endswith("._target_")))
     values = runs[[*keys, "precision", "test_images"]].map(_spell_cell)
     if "loss._target_" in values:  # the built-in loss has no target; it sorts first, as a baseline
@@ -123,6 +123,7 @@ def _differing_settings(runs: pandas.DataFrame) -> pandas.DataFrame:
     values = values.assign(
         data=runs["data"] + " " + runs["fingerprint"], selection=runs["selection"]
     )
+    values = labels_of(list(runs["identity"]), values)
     return values.loc[:, values.nunique() > 1].copy()
 
 

@@ -1,16 +1,90 @@
-"""Checkpoints of earlier formats, brought up to date as they are read. No file is changed."""
+"""Runs and sweeps of earlier formats, brought up to date as they are read. No file is changed."""
 
+import hashlib
+import json
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
+from cifar_lab.config.choices import CONF_DIR, choices_in
+from cifar_lab.config.inheritance import name_of
+from cifar_lab.config.saved import read_settings
+from cifar_lab.config.schema import Config
+from cifar_lab.config.settings import saved_settings, with_setting
+from cifar_lab.config.trust import outside_code
+from cifar_lab.runs.code import PLATFORM
 
-def migrated_settings(settings: dict[str, Any]) -> dict[str, Any]:
+UNKNOWN = "not recorded"
+"""In place of a digest. It equals no other."""
+_GROWTH = re.compile(r"grows from (\S+) to (\S+) steps.*?Resuming after step (\S+) ", re.DOTALL)
+
+
+def stored_settings(directory: Path) -> dict[str, Any]:
+    return _migrated_settings(read_settings(directory))
+
+
+def migrated_summary(summary: dict[str, Any], directory: Path) -> dict[str, Any]:
+    if summary["format_version"] < 3 and "data" in summary:
+        summary["identity"] = _identity(read_settings(directory), directory)
+    return summary
+
+
+def migrated_checkpoint(
+    checkpoint: dict[str, Any], record: dict[str, Any], path: Path
+) -> dict[str, Any]:
+    if record["format_version"] == 1:
+        _from_format_1(checkpoint, record)
+    if record["format_version"] < 3 and "config" in record:
+        record["config"] = _migrated_settings(record["config"])
+        record["identity"] = _identity(record["config"], path.parent.parent)
+    return checkpoint
+
+
+def earlier_job_names(config: Config) -> Iterator[str]:
+    """The hashes under which formats 1 and 2 kept a sweep's job or a search's study."""
+    yield _hash(config)
+    if config.model.name == name_of(config.model.target):  # format 1 left another model's name
+        for name in ("custom", *choices_in([CONF_DIR], "model")):
+            yield _hash(with_setting(config, "model.name", name))
+
+
+def _hash(config: Config) -> str:
+    settings = saved_settings(config, with_defaults=False)
+    settings.pop("name", None)
+    for key in ("download", "rules"):
+        settings.get("data", {}).pop(key, None)
+    settings.get("logger", {}).pop("curves", None)
+    settings = {k: v for k, v in settings.items() if v or k not in ("trainer", "logger")}
+    # Pydantic takes a limit of 1 for the default of 1.0.
+    limits = {k: v for k, v in config.trainer if k.startswith("limit_") and type(v) is int}
+    order = [list(transforms)] if len(transforms := config.data.augment.transforms) > 1 else []
+    text = json.dumps([settings, limits, *order], sort_keys=True)
+    return hashlib.sha256(text.encode()).hexdigest()[:10]
+
+
+def _migrated_settings(settings: dict[str, Any]) -> dict[str, Any]:
     """Formats 1 and 2 read and split images by other rules, which their runs keep."""
     if isinstance(data := settings.get("data"), dict):
         return settings | {"data": {"rules": 2} | data}
     return settings
 
 
-def from_format_1(checkpoint: dict[str, Any], record: dict[str, Any]) -> None:
+def _identity(settings: dict[str, Any], directory: Path) -> dict[str, Any]:
+    """They recorded no code and no file. Only the log tells of a budget that grew."""
+    has_code = any(re.split("[.:]", t)[0] not in PLATFORM for t in outside_code(settings))
+    growths = []
+    with suppress(OSError):
+        growths = _GROWTH.findall((directory / "train.log").read_text("utf-8", "replace"))
+    return {
+        "code": {"code": UNKNOWN} if has_code else {},
+        "files": {"init_from": {"digest": UNKNOWN}} if settings.get("init_from") else {},
+        "history": ["extended from {} to {} steps at step {}".format(*each) for each in growths],
+    }
+
+
+def _from_format_1(checkpoint: dict[str, Any], record: dict[str, Any]) -> None:
     """Format 1 had no scheduler state, and fixed fields for the sums that it kept."""
     progress = record["progress"]
     steps = progress["steps"]

@@ -7,13 +7,16 @@ import torch
 from torch import Tensor, nn
 
 from cifar_lab.config.networks import build_network
-from cifar_lab.config.schema import CLASSIFIER
+from cifar_lab.config.schema import CLASSIFIER, Config
 from cifar_lab.config.settings import parse_config
 from cifar_lab.config.targets import Target
 from cifar_lab.config.trust import require_own_code
+from cifar_lab.data.randomness import keeping_random_states, seed_generators
 from cifar_lab.errors import CifarLabError
 from cifar_lab.runs.checkpoints import OWN_KEY, network_weights, read_checkpoint, resolve_checkpoint
-from cifar_lab.runs.directory import Weights
+from cifar_lab.runs.copies import as_trained
+from cifar_lab.runs.directory import Weights, read_summary
+from cifar_lab.runs.identity import Identity, run_of, targets_of
 from cifar_lab.runs.trained_model import TrainedModel
 
 
@@ -37,9 +40,13 @@ def load_model(
             f"{path} is of a Classifier that was not made from a config. "
             "Load it with Classifier.load_from_checkpoint(path, network=...)."
         )
-    config = parse_config(record["config"])
+    identity = Identity.stored(parse_config(record["config"]), record)
+    run = run_of(path)
+    if run and (problem := read_summary(run).get("loading_problem")):
+        raise CifarLabError(f"{path} does not load as it was trained: {problem}")
+    config = identity.with_copies(identity.config, run) if run else identity.config
+    sections = {"model", "module"} if record["needs_module"] else {"model"}
     if not trust_code:
-        sections = {"model", "module"} if record["needs_module"] else {"model"}
         built = config.model_dump(include=sections)
         require_own_code(built, path, "add --trust-code (in Python, trust_code=True)")
     chosen = network_weights(checkpoint, {"averaged": True, "last": False}.get(weights))
@@ -48,13 +55,22 @@ def load_model(
         network: Any = kind.load_from_checkpoint(path, trust_code=trust_code)
         network.average = None if weights == "last" else network.average
     else:
-        with torch.random.fork_rng(devices=[]):
-            model, sizes = config.model, (len(record["data"]["classes"]), config.data.image_size)
-            network = build_network(model.target, model.arguments, *sizes, fetch=False)
+        with as_trained(identity.code, path, targets_of(config, sections)).in_use():
+            network = plain_network(config, len(record["data"]["classes"]))
         load_weights(network, chosen, path)
         if record["channels_last"]:
             network.to(memory_format=torch.channels_last)
-    return TrainedModel(network, config, record, checkpoint["global_step"]).eval()
+    model = TrainedModel(network, config, record, checkpoint["global_step"]).eval()
+    model.checkpoint = path  # type: ignore[assignment]
+    return model
+
+
+def plain_network(config: Config, classes: int) -> nn.Module:
+    """From the run's seed, since a network may keep random values outside its state dict."""
+    with keeping_random_states():
+        seed_generators(config.seed)
+        model, side = config.model, config.data.image_size
+        return build_network(model.target, model.arguments, classes, side, fetch=False)
 
 
 def load_weights(network: nn.Module, weights: dict[str, Tensor], origin: object) -> None:

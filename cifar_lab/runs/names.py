@@ -7,14 +7,9 @@ from typing import Any
 import yaml
 
 from cifar_lab.config.choices import CONF_DIR
-from cifar_lab.config.settings import flatten, is_under, saved_settings, spell
+from cifar_lab.config.settings import flatten, saved_settings, spell
+from cifar_lab.runs.identity import matters
 
-IMMATERIAL = (
-    "name", "seed", "data.root", "data.download", "data.rules",
-    "logger", "trainer.enable_progress_bar",
-    "trainer.launcher", "trainer.ddp.log_rank_losses", "trainer.ddp.timeout_seconds",
-)  # fmt: skip
-"""These change neither the result nor, to speak of, its cost."""
 _MOST_OVERRIDES = 3
 
 
@@ -59,4 +54,4 @@ def _composed(experiment: str | None) -> dict[str, str]:
 
 def _spelled(settings: Mapping[str, Any]) -> dict[str, str]:
     flat = flatten(settings)
-    return {key: spell(flat[key]) for key in flat if not is_under(key, "defaults", *IMMATERIAL)}
+    return {k: spell(flat[k]) for k in flat if matters(k) and k not in ("defaults", "seed")}

@@ -94,6 +94,13 @@ def cautions(groups: list[Group], metric: str) -> list[str]:
             metric.startswith(("val_", "val/", "best_val_"))
             and any(key in groups[0].differing for key in _CHOOSE_VALIDATION)
         ),
+        "Code or a file changed between these runs, and v1 is its oldest version. The folder code/ "
+        "of each run has the one that it used.": any(
+            "(newest)" in text for group in groups for text in group.differing.values()
+        ),
+        "A run that was changed on the way is grouped apart; see its history.": (
+            "history" in groups[0].differing
+        ),
         "The file of data.subset or data.labels changed between runs, so they are grouped apart.": (
             "selection" in groups[0].settings
         ),

@@ -3,17 +3,20 @@
 import io
 import math
 import os
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from cifar_lab.config.saved import read_settings
+from cifar_lab.config.schema import Config
 from cifar_lab.config.settings import parse_config
 from cifar_lab.errors import CifarLabError
 from cifar_lab.files import user_path
+from cifar_lab.runs.copies import as_trained
 from cifar_lab.runs.directory import METRICS_FILE, Weights, is_alive, read_summary
-from cifar_lab.runs.migration import migrated_settings
+from cifar_lab.runs.identity import Identity, targets_of
+from cifar_lab.runs.migration import stored_settings
 from cifar_lab.runs.names import name_of_run
 from cifar_lab.runs.predictions import Predictions, read_predictions
 
@@ -32,11 +35,25 @@ class Run:
 
     @cached_property
     def config(self) -> dict[str, Any]:
-        return migrated_settings(read_settings(self.path))
+        return stored_settings(self.path)
 
     @cached_property
     def summary(self) -> dict[str, Any]:
         return read_summary(self.path)
+
+    @cached_property
+    def identity(self) -> Identity:
+        return Identity.stored(parse_config(self.config), self.summary)
+
+    @cached_property
+    def settings(self) -> Config:
+        """The checked config. It names the run's own copy of a file that has changed or is gone."""
+        return self.identity.with_copies(self.identity.config, self.path)
+
+    def own_code(self, trust_code: bool, *sections: str) -> AbstractContextManager[None]:
+        """Within the block, those sections' targets are the code that the run was trained with."""
+        targets = targets_of(self.settings, sections) if trust_code else []
+        return as_trained(self.identity.code, self.path, targets).in_use()
 
     @property
     def name(self) -> str:
@@ -83,10 +100,13 @@ class Run:
 
     def load_dataset(self, data_root: str | None = None, trust_code: bool = False) -> "Dataset":
         """The run's data, read again and never downloaded."""
+        from cifar_lab.data.ancestry import inherited
         from cifar_lab.data.load import load_again
 
         fingerprint = self.summary["data"]["fingerprint"]
-        return load_again(parse_config(self.config).data, fingerprint, data_root, trust_code)
+        with self.own_code(trust_code, "data"):
+            data, seen = self.settings.data, inherited(self.settings, self.path)
+            return load_again(data, fingerprint, data_root, trust_code, seen).in_index_order()
 
     def load_model(self, weights: Weights = "final", trust_code: bool = False) -> "TrainedModel":
         """The network with its preprocessing, in eval mode on the CPU. This imports torch."""

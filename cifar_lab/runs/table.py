@@ -12,13 +12,13 @@ from cifar_lab.config.schema import Config
 from cifar_lab.config.settings import flatten, is_under, saved_settings, spell
 from cifar_lab.errors import CifarLabError
 from cifar_lab.files import user_path
-from cifar_lab.runs.directory import CHECKPOINTS, LOG_FILE, SUMMARY_FILE
+from cifar_lab.runs.directory import CHECKPOINTS, CODE, LOG_FILE, SUMMARY_FILE
 from cifar_lab.runs.run import Run
 from cifar_lab.runs.summary import FIGURES, is_figure
 
 FACTS = (
     "path", "status", "error", "started", "data", "fingerprint", "hardware", "strategy", "devices",
-    "precision", "name", "named", "selection", "outside_data",
+    "precision", "name", "named", "selection", "tested_on", "outside_data", "identity",
 )  # fmt: skip
 """`named` is false where the config has no name, and `name` is our guess."""
 _DEFAULTS = flatten(saved_settings(Config()))
@@ -48,7 +48,7 @@ def _find(root: Path) -> Iterator[Path]:
     if not root.is_dir():
         raise CifarLabError(f"{root} is not a directory. Name a run, or a folder with runs below.")
     for folder, children, files in os.walk(root):
-        children.sort()
+        children[:] = sorted(set(children) - ({CODE} if SUMMARY_FILE in files else set()))
         has_traces = LOG_FILE in files or CHECKPOINTS in children
         if SUMMARY_FILE in files or (CONFIG_FILE in files and has_traces):
             yield Path(folder)
@@ -80,10 +80,12 @@ def _results(run: Run) -> dict[str, Any]:
     figures = {k: float(v) for k, v in summary.items() if is_figure(k) and v is not None}
     copied = ("error", "started", "strategy", "devices", "precision", "outside_data")
     row = figures | {key: summary.get(key) for key in copied} | {"status": run.status}
+    row["identity"] = run.identity
     if "data" in summary or run.status == "finished":
         data = summary["data"]
         row["data"], row["hardware"] = data["description"], summary["hardware"]["name"]
         row["fingerprint"] = data["fingerprint"]["train"][:8] + data["fingerprint"]["test"][:8]
+        row["tested_on"] = data.get("test_set", data["fingerprint"]["test"])[:16]
         row["selection"] = data.get("selection", "")[:8]
     if summary.get("train_seconds") and summary["steps"]:
         epochs = summary["steps"] / summary["steps_per_epoch"]

@@ -28,9 +28,9 @@ def run_on_cluster(
     tree = loader.hydra_settings([*fixed, *quiet, f"hydra.sweep.dir={sweep_dir}"])
     tasks = tree.hydra.launcher.get("tasks_per_node", 1) * tree.hydra.launcher.get("nodes", 1)
     if tasks == 1:  # the job's one task starts its ranks
-        jobs = [
-            replace(j, config=with_setting(j.config, "trainer.launcher", "local")) for j in jobs
-        ]
+        configs = (with_setting(job.config, "trainer.launcher", "local") for job in jobs)
+        pairs = zip(jobs, configs, strict=True)
+        jobs = [replace(job, identity=replace(job.identity, config=c)) for job, c in pairs]
     console.say(f"Launching {plural(len(jobs), 'job')}; their output is in {sweep_dir}")
     with loader.hydra() as hydra:
         context = HydraContext(hydra.config_loader(), Callbacks(tree))

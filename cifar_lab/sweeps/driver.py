@@ -1,8 +1,8 @@
 """A multirun from its overrides to its closing table."""
 
 import shlex
+from collections import Counter
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -15,7 +15,7 @@ from cifar_lab.errors import CifarLabError, require_extra
 from cifar_lab.parallel.signals import StopRequest
 from cifar_lab.runs import Run
 from cifar_lab.runs.directory import create_unique, locked
-from cifar_lab.sweeps.jobs import SweepJob, config_hash, keeps_nothing, make_job
+from cifar_lab.sweeps.jobs import Placing, SweepJob, keeps_nothing, make_job
 from cifar_lab.sweeps.local import run_locally
 from cifar_lab.sweeps.progress import SweepProgress, check_each
 from cifar_lab.sweeps.space import Space
@@ -40,28 +40,28 @@ def sweep(loader: ConfigLoader, overrides: Sequence[str]) -> Path:
 
     destination = first.sweep_dir
     # Every job is checked before the first one starts.
-    job_at = partial(make_job, loader, space.fixed, sweep_dir=destination.path)
+    job_at = partial(make_job, loader, space.fixed)
     grid = [job_at({})] if searches else check_each(job_at, list(space.grid()), "job")
     if keeps_nothing(base):
+        grid = Placing(destination.path).place(grid)
         with StopRequest().listening() as stop:
             _fail_if_any(run_locally(grid, 1, stop, SweepProgress(len(grid), 1)), len(grid))
         return destination.path
     path = create_unique(destination.path) if destination.from_clock else destination.path
-    grid = [replace(job, directory=path / job.directory.name) for job in grid]
     done: dict[Path, SweepJob] = {}
     failed: list[SweepJob] = []
 
     progress = SweepProgress(base.search.trials, base.sweep.jobs)
 
     def execute(jobs: Sequence[SweepJob], earlier_trials: int = 0) -> None:
-        jobs = list({config_hash(job.config): job for job in jobs}.values())  # equal ones run once
+        jobs = list({job.directory: job for job in jobs}.values())  # equal ones run once
         done.update({job.directory: job for job in jobs})
         due = [job for job in jobs if job.status != "finished"]
         if len(due) < len(jobs):
-            console.say(
-                f"Skipping {plural(len(jobs) - len(due), 'finished job')}. If your code or data "
-                "has changed since, use another hydra.sweep.dir."
-            )
+            console.say(f"Skipping {plural(len(jobs) - len(due), 'finished job')}.")
+        for why, count in Counter(job.stale for job in due if job.stale).items():
+            again = f"Running {plural(count, 'job')} again, and keeping the earlier runs"
+            console.say(f"{again}: {'; '.join(why)}.")
         progress.done = earlier_trials + len(jobs) - len(due)
         if not searches:
             progress.total = len(jobs)
@@ -80,7 +80,7 @@ def sweep(loader: ConfigLoader, overrides: Sequence[str]) -> Path:
             if searches:
                 conclusion = run_search(space, base, path, execute)
             else:
-                execute(grid)
+                execute(Placing(path).place(grid))
                 conclusion = f"To compare: python -m cifar_lab.report {shlex.quote(str(path))}"
         finally:
             console.say(f"\n{_table(list(done.values()), with_test=not searches)}\n")

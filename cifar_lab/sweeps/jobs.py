@@ -1,25 +1,28 @@
-"""One job of a sweep: its directory, which follows from its config, and its running."""
+"""The jobs of a sweep: finding the run that each one is, and running it."""
 
-import hashlib
-import json
+import itertools
 import re
 import traceback
-from collections.abc import Iterator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Hashable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from cifar_lab import console
 from cifar_lab.config.build import check_targets
 from cifar_lab.config.compose import ConfigLoader
-from cifar_lab.config.inheritance import name_of
 from cifar_lab.config.saved import write_settings
 from cifar_lab.config.schema import Config
-from cifar_lab.config.settings import saved_settings, with_setting
+from cifar_lab.config.settings import with_setting
+from cifar_lab.data.ancestry import DataRecords
 from cifar_lab.errors import CifarLabError
 from cifar_lab.parallel.signals import StopRequest
-from cifar_lab.runs import Run
-from cifar_lab.runs.directory import FORMAT_VERSION, SUMMARY_FILE, write_summary
+from cifar_lab.runs import Run, copies
+from cifar_lab.runs.code import Code
+from cifar_lab.runs.directory import CHECKPOINTS, FORMAT_VERSION, SUMMARY_FILE, write_summary
+from cifar_lab.runs.identity import Change, Identity
+from cifar_lab.runs.migration import earlier_job_names
 
 _LONGEST_NAME = 100
 
@@ -27,9 +30,16 @@ _LONGEST_NAME = 100
 @dataclass(frozen=True)
 class SweepJob:
     swept: Mapping[str, str]
-    config: Config
+    identity: Identity
+    code: Code
     directory: Path
     notices: tuple[str, ...] = ()
+    stale: tuple[str, ...] = ()
+    """Why an earlier run of it no longer counts."""
+
+    @property
+    def config(self) -> Config:
+        return self.identity.config
 
     @property
     def title(self) -> str:
@@ -37,55 +47,101 @@ class SweepJob:
 
     @property
     def status(self) -> str:
-        try:
-            return Run(self.directory).status
-        except CifarLabError:
-            return "damaged" if (self.directory / SUMMARY_FILE).exists() else "not started"
+        return status_of(self.directory)
 
 
-def config_hash(config: Config) -> str:
-    """Defaults are left out, so that a setting which a later release adds changes no hash."""
-    settings = saved_settings(config, with_defaults=False)
-    settings.pop("name", None)
-    settings.get("data", {}).pop("download", None)  # nor does a new mirror
-    if not settings.get("trainer", True):  # it held only what is not saved
-        del settings["trainer"]
-    # Pydantic takes a limit of 1 for the default of 1.0.
-    limits = {k: v for k, v in config.trainer if k.startswith("limit_") and type(v) is int}
-    order = [list(transforms)] if len(transforms := config.data.augment.transforms) > 1 else []
-    text = json.dumps([settings, limits, *order], sort_keys=True)
-    return hashlib.sha256(text.encode()).hexdigest()[:10]
-
-
-def known_hashes(config: Config) -> Iterator[str]:
-    """Its own, and those of the first release, which left another model's name on a user's."""
-    yield config_hash(config)
-    if config.model.name == name_of(config.model.target):
-        for name in ("custom", *ConfigLoader().choices_of("model")):
-            yield config_hash(with_setting(config, "model.name", name))
-
-
-def make_job(
-    loader: ConfigLoader, fixed: Sequence[str], swept: Mapping[str, str], sweep_dir: Path
-) -> SweepJob:
+def make_job(loader: ConfigLoader, fixed: Sequence[str], swept: Mapping[str, str]) -> SweepJob:
+    """It has no directory until `place` finds or names one."""
     composed = loader.compose([*fixed, *(f"{key}={value}" for key, value in swept.items())])
-    config = composed.config
-    check_targets(config, imported_by="A sweep's jobs")
-    if config.resume not in (None, "auto"):
-        raise CifarLabError("A sweep takes no resume=. Repeat it with its hydra.sweep.dir instead.")
-    digest = config_hash(config)
-    # A wider grid may name the same job differently, so the hash alone finds it.
-    directory = next(
-        (d for known in known_hashes(config) for d in sweep_dir.glob(f"*{known}")), None
-    )
-    if directory is None:
-        parts = [
-            f"{key.removesuffix('._target_').split('.')[-1]}-{value}"
-            for key, value in swept.items()
-        ]
-        name = re.sub(r"[^A-Za-z0-9._-]+", "-", "_".join(parts))[:_LONGEST_NAME].strip("-.")
-        directory = sweep_dir / (f"{name}_{digest}" if name else digest)
-    return SweepJob(swept, with_setting(config, "resume", "auto"), directory, composed.notices)
+    if composed.config.resume not in (None, "auto") or composed.config.resume_changed:
+        raise CifarLabError(
+            "A sweep takes no resume= or resume_changed=. Repeat it with its hydra.sweep.dir."
+        )
+    config, code = copies.for_new_run(with_setting(composed.config, "resume", "auto"))
+    with code.in_use():
+        check_targets(config, imported_by="A sweep's jobs")
+    return SweepJob(swept, Identity.of(config, code), code, Path(), composed.notices)
+
+
+class Placing:
+    """Finds each job's run in a sweep's directory, or names a new directory for it."""
+
+    def __init__(self, sweep_dir: Path) -> None:
+        self._folder, self._data = sweep_dir, DataRecords()
+        self._placed: dict[Hashable, SweepJob] = {}
+        self._claimed: set[Path] = set()
+        self._by_hash: dict[str, list[Path]] = defaultdict(list)
+        for path in sorted(sweep_dir.glob("*/"), key=lambda path: (len(path.name), path.name)):
+            if found := re.search(r"(?:^|_)([0-9a-f]{10})(-\d+)?$", path.name):
+                self._by_hash[found[1]].append(path)
+        self._taken = {path for paths in self._by_hash.values() for path in paths}
+
+    def place(self, jobs: Sequence[SweepJob]) -> list[SweepJob]:
+        """Equal jobs get the same directory. A stale run is left as it is."""
+        new = {key: job for job in jobs if (key := _key_of(job)) not in self._placed}
+        found = {key: self._earlier_runs(job) for key, job in new.items()}
+        fresh = {path for runs in found.values() for path, changes in runs.items() if not changes}
+        for key, runs in found.items():
+            if own := next(
+                (p for p, changes in runs.items() if not changes and self._claim(p)), None
+            ):
+                self._placed[key] = replace(new[key], directory=own)
+                continue
+            # A run with another recipe, or one that another job has, is not this job's past.
+            past = [c for p, c in runs.items() if p not in fresh and c[0].part != "recipe"]
+            why = min(reversed(past), key=len, default=[])
+            stale = tuple(change.text for change in why)
+            self._placed[key] = replace(new[key], directory=self._new_name(new[key]), stale=stale)
+        return [self._placed[_key_of(job)] for job in jobs]
+
+    def _claim(self, path: Path) -> bool:
+        """Jobs may share a finished run, as for two copies of the same data, but no other."""
+        is_claimed = path in self._claimed
+        self._claimed.add(path)
+        return not is_claimed or status_of(path) == "finished"
+
+    def _earlier_runs(self, job: SweepJob) -> dict[Path, list[Change]]:
+        """The finished ones first, each with what sets it apart from the job."""
+        hashes = (job.identity.job, *earlier_job_names(job.config))
+        runs = [Run(path) for name in hashes for path in self._by_hash.get(name, ())]
+        runs.sort(key=lambda run: status_of(run.path) != "finished")
+        return {run.path: self._changes(job, run) for run in runs}
+
+    def _changes(self, job: SweepJob, run: Run) -> list[Change]:
+        try:
+            earlier = run.identity
+        except CifarLabError:  # resuming will mend it, or say what is wrong
+            return []
+        code = Code.find([*job.code.roots, *copies.modules_of(earlier.code)], job.code)
+        identity = replace(job.identity, code=code.digests)
+        changes = identity.changes_since(earlier)
+        if not any(run.path.glob(f"{CHECKPOINTS}/*.ckpt")) and run.status != "finished":
+            return [change for change in changes if change.part == "recipe"]  # it has no result
+        if changes:
+            return changes
+        config = with_setting(job.config, "data.rules", earlier.config.data.rules)
+        with code.in_use():
+            return identity.with_data(self._data(config, run.path)).changes_since(earlier)
+
+    def _new_name(self, job: SweepJob) -> Path:
+        keys = (key.removesuffix("._target_").split(".")[-1] for key in job.swept)
+        parts = "_".join(map("{}-{}".format, keys, job.swept.values()))
+        name = re.sub(r"[^A-Za-z0-9._-]+", "-", parts)[:_LONGEST_NAME].strip("-.")
+        name = f"{name}_{job.identity.job}".lstrip("_")
+        versions = (self._folder / (f"{name}-{n}" if n > 1 else name) for n in itertools.count(1))
+        self._taken.add(path := next(path for path in versions if path not in self._taken))
+        return path
+
+
+def _key_of(job: SweepJob) -> Hashable:
+    return job.identity.digest, job.config.data.root, job.config.data.rules
+
+
+def status_of(directory: Path) -> str:
+    try:
+        return Run(directory).status
+    except CifarLabError:
+        return "damaged" if (directory / SUMMARY_FILE).exists() else "not started"
 
 
 def keeps_nothing(config: Config) -> bool:

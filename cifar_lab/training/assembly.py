@@ -19,7 +19,8 @@ from cifar_lab.config.schema.optim import LossConfig
 from cifar_lab.config.schema.trainer import TrainerConfig
 from cifar_lab.config.settings import parse_config, saved_settings, with_setting
 from cifar_lab.config.targets import Target, explaining
-from cifar_lab.config.trust import require_own_code
+from cifar_lab.config.trust import outside_code, require_own_code
+from cifar_lab.data.ancestry import data_record, seen_record
 from cifar_lab.data.module import ImageDataModule
 from cifar_lab.data.randomness import keeping_random_states, seed_generators, seed_of
 from cifar_lab.errors import CifarLabError
@@ -29,13 +30,16 @@ from cifar_lab.models.surgery import copy_of
 from cifar_lab.optim.build import build_optimizer
 from cifar_lab.optim.scheduler import build_scheduler
 from cifar_lab.runs.checkpoints import OWN_KEY, read_checkpoint, resolve_checkpoint
+from cifar_lab.runs.copies import as_trained
+from cifar_lab.runs.identity import Identity, run_of
 from cifar_lab.runs.scoring import build_metrics
 from cifar_lab.training.initial_weights import starting_network
 from cifar_lab.training.network import new_network, takes_channels_last
+from cifar_lab.training.reloading import are_alike
 
 Module = TypeVar("Module", bound=LightningModule)
 _PIXELS_FOR_INITIALIZING = 5000 * 32 * 32
-_PROVENANCE = ("config", "data", "normalization", "arguments")
+_PROVENANCE = ("config", "data", "normalization", "arguments", "seen")
 
 
 def from_config(
@@ -91,7 +95,8 @@ def balance_classes(model: Any, config: Config, data: ImageDataModule) -> None:
 def provenance_of(config: Config, data: ImageDataModule) -> dict[str, Any]:
     return {
         "config": saved_settings(config),
-        "data": data.dataset.record() | data.selection.record(),
+        "data": data_record(data.dataset, data.selection),
+        **seen_record(config, data.dataset, data.selection),
         "normalization": asdict(data.normalization),
     }
 
@@ -107,13 +112,18 @@ def from_checkpoint(
     record, named = checkpoint[OWN_KEY], arguments
     arguments = {**record.get("arguments", {}), **named}
     if "config" in record:
-        config, classes = parse_config(record["config"]), len(record["data"]["classes"])
+        identity = Identity.stored(parse_config(record["config"]), record)
+        config, classes = identity.config, len(record["data"]["classes"])
+        if run := run_of(path):
+            config = identity.with_copies(config, run)
+        built = _built_here(kind, config, named)
         if not trust_code:
-            require_own_code(_built_here(kind, config, named), path, "add trust_code=True")
-        if "network" not in arguments:
-            arguments["network"] = new_network(config, classes)
-        arguments.setdefault("channels_last", record["channels_last"])
-        model = assemble(kind, config, classes, _uses_kernels(config), arguments)
+            require_own_code(built, path, "add trust_code=True")
+        with as_trained(identity.code, path, list(outside_code(built))).in_use():
+            if "network" not in arguments:
+                arguments["network"] = new_network(config, classes)
+            arguments.setdefault("channels_last", record["channels_last"])
+            model = assemble(kind, config, classes, _uses_kernels(config), arguments)
         model.provenance = {key: record[key] for key in _PROVENANCE if key in record}
     elif "network" in arguments:
         averages = {"average_decay": decay} if (decay := record["average_decay"]) else {}
@@ -147,10 +157,10 @@ def assemble(
         _check_takes_keywords(node, keywords)
         offers = {"num_classes": classes}
         node = {key: value for key, value in node.items() if key not in arguments}
-        layers = repr(network)
         model = build(node, "module", offers, subject=("network", network), keywords=keywords)
-    model.changed_network = model.network is not network or repr(network) != layers
-    if model.changed_network and model.average is not None:  # it may be a copy from before
+    # A subclass may have changed the network after the average was copied from it.
+    is_doubtful = model.average is not None and not _is_base(type(model))
+    if is_doubtful and not are_alike(model.network, model.average, config):
         model.average = copy_of(model.network).requires_grad_(False)
     return model
 

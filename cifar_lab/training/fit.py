@@ -11,7 +11,7 @@ from lightning.pytorch import Callback
 from lightning.pytorch.callbacks import LambdaCallback
 from lightning.pytorch.utilities import rank_zero_only
 
-from cifar_lab.config.settings import recipe_of
+from cifar_lab.data.ancestry import data_record
 from cifar_lab.data.module import ImageDataModule
 from cifar_lab.data.preparation import Normalization
 from cifar_lab.data.randomness import keeping_random_states
@@ -41,6 +41,8 @@ from cifar_lab.training.classifier import Classifier
 from cifar_lab.training.loggers import open_logger
 from cifar_lab.training.prepare import PreparedRun
 from cifar_lab.training.progress import Progress
+from cifar_lab.training.reloading import loading_problem
+from cifar_lab.training.resume import ResumePoint
 from cifar_lab.training.trainer import build_trainer, without_library_chatter
 from cifar_lab.training.tuning import tuned
 
@@ -48,11 +50,11 @@ from cifar_lab.training.tuning import tuned
 def fit_and_test(
     prepared: PreparedRun,
     directory: Path,
-    checkpoint: Path | None,
+    start: ResumePoint,
     rank_info: RankInfo,
     stop: StopRequest,
 ) -> None:
-    plan, config = prepared.plan, prepared.config
+    plan, config, checkpoint = prepared.plan, prepared.config, start.checkpoint
     with ExitStack() as stack:
         ranks = stack.enter_context(join_ranks(rank_info, plan.hardware, config.trainer.ddp))
         stack.enter_context(tuned(config.trainer, plan.hardware))
@@ -66,11 +68,12 @@ def fit_and_test(
         record = read_checkpoint(checkpoint)[OWN_KEY] if checkpoint else {}
         progress = Progress(**record.get("progress", {}))
         costs = Costs(plan, gpus, ranks, progress, started)
-        _check_agreement(prepared, progress.steps, ranks)
+        _check_ranks_agree(prepared, start, ranks)
         data = prepared.data_module(progress.steps)
         if record:  # it may have come with the first weights
             data.use_normalization(Normalization(**record["normalization"]))
         model = _model(prepared, data, is_new=checkpoint is None)
+        model.provenance |= {"identity": start.identity.record()}
 
         logged = LoggedValues(ranks, progress.steps)
         metrics = StepMetrics(plan, model, logged, progress)
@@ -110,6 +113,8 @@ def fit_and_test(
         costs.measure()
         results = summary_entries(metrics.test, "test") | {"test_images": plan.scored_test_images}
         logger.send({k: v for k, v in results.items() if v is not None}, progress.steps)
+        if ranks.is_first and (checkpoint is None or plan.scored_test_images):  # it has its weights
+            results["loading_problem"] = loading_problem(model, directory, plan, rank_info)
     if ranks.is_first:
         if predictions := model.predictions.get("test"):
             write_predictions(directory, replace(predictions, classes=data.classes))
@@ -138,18 +143,20 @@ def _keep_held_out(directory: Path, classes: tuple[str, ...], _trainer: Any, mod
         write_predictions(directory, replace(predictions, classes=classes), HELD_OUT_FILE)
 
 
-def _check_agreement(prepared: PreparedRun, steps_done: int, ranks: RankGroup) -> None:
-    """Nodes read their own data and their own command line, and might differ in silence."""
-    own = recipe_of(prepared.config) | {
-        "the data": prepared.dataset.fingerprint | prepared.selection.record(),
+def _check_ranks_agree(prepared: PreparedRun, start: ResumePoint, ranks: RankGroup) -> None:
+    """Nodes read their own code, data and command line, and might differ in silence."""
+    identity = start.identity.with_data(data_record(prepared.dataset, prepared.selection))
+    pace = {
         "the precision": prepared.plan.hardware.precision,
         "the micro-batch": prepared.plan.micro_batch,
-        "the step to resume from": steps_done,
+        "the step to resume from": start.steps_done,
     }
-    first, *others = ranks.gather(own)
-    for rank, other in enumerate(others, 1):
-        if differing := [key for key in first if other.get(key) != first[key]]:
+    (first, first_pace), *others = ranks.gather((identity, pace))
+    for rank, (other, other_pace) in enumerate(others, 1):
+        changes = [change for change in other.changes_since(first) if change.part != "history"]
+        differing = ["the data" if change.part == "data" else change.name for change in changes]
+        if differing := differing + [key for key in pace if other_pace[key] != first_pace[key]]:
             raise CifarLabError(
                 f"Ranks 0 and {rank} disagree about {', '.join(differing)}. Give every node the "
-                "same command and data, and to resume, the same run directory."
+                "same command, code and data, and to resume, the same run directory."
             )

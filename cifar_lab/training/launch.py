@@ -11,14 +11,16 @@ from cifar_lab.parallel.cluster import RankInfo
 from cifar_lab.parallel.launcher import Child, child_processes, wait_for_all
 from cifar_lab.parallel.signals import StopRequest
 from cifar_lab.runs import directory as files
+from cifar_lab.runs.code import Code
 from cifar_lab.training.memory_limits import explaining_memory_errors
 from cifar_lab.training.prepare import PreparedRun, prepare_run
+from cifar_lab.training.resume import ResumePoint
 
 
 def train_here(
     prepared: PreparedRun,
     path: Path,
-    checkpoint: Path | None,
+    start: ResumePoint,
     rank_info: RankInfo,
     stop: StopRequest,
 ) -> None:
@@ -26,11 +28,16 @@ def train_here(
         from cifar_lab.training.fit import fit_and_test
 
     with explaining_memory_errors():
-        fit_and_test(prepared, path, checkpoint, rank_info, stop)
+        fit_and_test(prepared, path, start, rank_info, stop)
 
 
 def train_in_children(
-    config: Config, hardware: Hardware, path: Path, checkpoint: Path | None, stop: StopRequest
+    config: Config,
+    hardware: Hardware,
+    path: Path,
+    start: ResumePoint,
+    code: Code,
+    stop: StopRequest,
 ) -> None:
     env = {"OMP_NUM_THREADS": str(hardware.threads)}
     with child_processes() as (children, scratch):
@@ -39,7 +46,8 @@ def train_in_children(
             arguments = {
                 "config": config,
                 "path": path,
-                "checkpoint": checkpoint,
+                "start": start,
+                "code": code,
                 "rank_info": rank_info,
             }
             children.append(Child(f"Rank {rank}", f"{__name__}:be_rank", arguments, scratch, env))
@@ -47,9 +55,18 @@ def train_in_children(
 
 
 def be_rank(
-    stop: StopRequest, config: Config, path: Path, checkpoint: Path | None, rank_info: RankInfo
+    stop: StopRequest,
+    config: Config,
+    path: Path,
+    start: ResumePoint,
+    code: Code,
+    rank_info: RankInfo,
 ) -> None:
     hide_broken_gpus()
-    with console.muted(rank_info.rank > 0), console.logging_to(path / files.LOG_FILE):
-        prepared = prepare_run(config, resolve_hardware(config.trainer))
-        train_here(prepared, path, checkpoint, rank_info, stop)
+    with (
+        console.muted(rank_info.rank > 0),
+        console.logging_to(path / files.LOG_FILE),
+        code.in_use(),
+    ):
+        prepared = prepare_run(config, resolve_hardware(config.trainer), path)
+        train_here(prepared, path, start, rank_info, stop)

@@ -15,24 +15,26 @@ from cifar_lab.config.compose import Destination, default_run_dir
 from cifar_lab.config.cuda_driver import hide_broken_gpus
 from cifar_lab.config.hardware import resolve_hardware
 from cifar_lab.config.overrides import literal
-from cifar_lab.config.saved import check_readable_when_saved, read_settings, write_settings
+from cifar_lab.config.saved import check_readable_when_saved, write_settings
 from cifar_lab.config.schema import Config
 from cifar_lab.config.settings import idle_settings, with_settings
-from cifar_lab.config.trust import outside_code
+from cifar_lab.data.ancestry import data_record, write_inherited
 from cifar_lab.errors import CifarLabError, Interrupted, OutOfTime
 from cifar_lab.files import remove_staged_files, user_path, writing
 from cifar_lab.parallel.cluster import RankInfo, external_rank
 from cifar_lab.parallel.launcher import start_importing
 from cifar_lab.parallel.signals import StopRequest
-from cifar_lab.runs import Run
+from cifar_lab.runs import Run, copies
 from cifar_lab.runs import directory as files
+from cifar_lab.runs.code import Code
+from cifar_lab.runs.identity import Identity, targets_of
 from cifar_lab.training.describe import plan_text, result_text
 from cifar_lab.training.forecast import forecast_text, is_long
 from cifar_lab.training.launch import train_here, train_in_children
 from cifar_lab.training.memory_limits import explaining_memory_errors
 from cifar_lab.training.preflight import Size, check_extras, preflight
 from cifar_lab.training.prepare import PreparedRun, prepare_run
-from cifar_lab.training.resume import ResumePoint, check_recipe, find_resume_point
+from cifar_lab.training.resume import ResumePoint, check_recipe, find_resume_point, identity_so_far
 from cifar_lab.training.starting_summary import starting_summary
 
 
@@ -80,14 +82,22 @@ def _run(
         # A cluster's other ranks may find the directory that the first has only just made.
         resuming = (leads or config.resume is not None) and _continues(config, destination)
         if resuming:
-            rules = Run(destination.path).config["data"]["rules"]
-            config = with_settings(config, {"data.rules": rules})
+            earlier = identity_so_far(destination.path)
+            config, code = copies.for_resuming(config, earlier, destination.path)
+            check_recipe(destination.path, identity := Identity.of(config, code), earlier)
+        else:
+            config, code = copies.for_new_run(config)
+            identity = Identity.of(config, code)
+        stack.enter_context(code.in_use())
         has_children = rank_info is None and hardware.processes > 1
         if has_children and not config.dry_run:
             start_importing()
         check_targets(config, imported_by="The ranks" if has_children else None)
-        prepared = prepare_run(config, hardware)
-        start = find_resume_point(destination.path, prepared) if resuming else ResumePoint()
+        prepared = prepare_run(config, hardware, destination.path if resuming else None)
+        identity = identity.with_data(data_record(prepared.dataset, prepared.selection))
+        start = ResumePoint(identity)
+        if resuming:
+            start = find_resume_point(destination.path, prepared, identity)
         if start.finished:
             console.say(
                 f"{destination.path} has already finished, so there is nothing to do. To train "
@@ -96,6 +106,8 @@ def _run(
             return Run(destination.path) if leads else None
         prepared = replace(prepared, notices=(*notices, *prepared.notices))
         prepared, size = preflight(prepared, start.checkpoint)
+        code = Code.find(code.roots, code)  # building the parts may have imported more by name
+        start = replace(start, identity=replace(start.identity, code=code.digests))
         if config.dry_run:
             if leads:
                 _announce(prepared, size, start, None)
@@ -106,18 +118,18 @@ def _run(
             stop = stack.enter_context(StopRequest().listening(at_once=rank_info is None))
         if rank_info is not None and not leads:
             with suppress(OutOfTime):
-                train_here(prepared, destination.path, start.checkpoint, rank_info, stop)
+                train_here(prepared, destination.path, start, rank_info, stop)
             return None
         stack.enter_context(suppress(OutOfTime))
-        path = stack.enter_context(_owning(destination, last_change))
-        _open_directory(path, prepared, size, start)
+        path = stack.enter_context(_owning(destination, last_change, config))
+        _open_directory(path, prepared, size, start, code)
         _announce(prepared, size, start, path)
         if has_children:
             config = prepared.config
             del prepared  # each rank reads the images for itself
-            train_in_children(config, hardware, path, start.checkpoint, stop)
+            train_in_children(config, hardware, path, start, code, stop)
         else:
-            train_here(prepared, path, start.checkpoint, rank_info or RankInfo(), stop)
+            train_here(prepared, path, start, rank_info or RankInfo(), stop)
         console.say(result_text(files.read_summary(path), config.init_from), style="bold")
     return Run(path)
 
@@ -143,7 +155,7 @@ def _destination(
 
 
 def _continues(config: Config, destination: Destination) -> bool:
-    """Whether there is a run to continue. Refuse one that is in the way, or has another recipe."""
+    """Whether there is a run to continue. Refuse one that is in the way."""
     path = destination.path
     with writing(path):
         occupied = not destination.from_clock and files.holds_run(path)
@@ -152,30 +164,31 @@ def _continues(config: Config, destination: Destination) -> bool:
             f"{path} already holds a run. Continue it with resume=auto, or choose another "
             "hydra.run.dir."
         )
-    if config.resume is None or (config.resume == "auto" and not occupied):
-        return False
-    check_recipe(path, config)
-    return True
+    return occupied or config.resume not in (None, "auto")
 
 
 @contextmanager
-def _owning(destination: Destination, last_change: object) -> Iterator[Path]:
+def _owning(destination: Destination, last_change: object, config: Config) -> Iterator[Path]:
     path = files.create_unique(destination.path) if destination.from_clock else destination.path
     with files.locked(path):
         if not destination.from_clock and files.last_change(path) != last_change:
             raise CifarLabError(f"Another process has just written to {path}. Try again.")
-        with console.logging_to(path / files.LOG_FILE), _recording_the_end(path):
+        with console.logging_to(path / files.LOG_FILE), _recording_the_end(path, config):
             yield path
 
 
-def _open_directory(path: Path, prepared: PreparedRun, size: Size, start: ResumePoint) -> None:
+def _open_directory(
+    path: Path, prepared: PreparedRun, size: Size, start: ResumePoint, code: Code
+) -> None:
     with writing(path):
         for folder in (path, path / files.CHECKPOINTS):
             remove_staged_files(folder)
         (path / files.PREDICTIONS_FILE).unlink(missing_ok=True)  # those of a shorter budget
     start.set_damaged_aside()
     write_settings(path, prepared.config)
-    files.write_summary(path, starting_summary(prepared, size, start.steps_done))
+    copies.keep(start.identity, code, path, start.steps_done)
+    write_inherited(path, prepared.config, prepared.dataset)
+    files.write_summary(path, starting_summary(prepared, size, start, code))
 
 
 def _announce(prepared: PreparedRun, size: Size, start: ResumePoint, path: Path | None) -> None:
@@ -193,7 +206,7 @@ def _announce(prepared: PreparedRun, size: Size, start: ResumePoint, path: Path 
 
 
 @contextmanager
-def _recording_the_end(path: Path) -> Iterator[None]:
+def _recording_the_end(path: Path, config: Config) -> Iterator[None]:
     # The disk may be full, and then the first error is the one to report.
     try:
         yield
@@ -201,7 +214,7 @@ def _recording_the_end(path: Path) -> Iterator[None]:
         with suppress(CifarLabError):
             files.update_summary(path, status="interrupted")
             step = files.read_summary(path)["steps"]
-            command = shlex.join(["python", "-m", "cifar_lab.train", *_resuming(path)])
+            command = shlex.join(["python", "-m", "cifar_lab.train", *_resuming(path, config)])
             why = "trainer.max_time has passed" if isinstance(stop, OutOfTime) else "Stopped"
             console.say(f"{why}; the run is saved up to step {step:,}. Continue with:\n{command}")
         raise
@@ -213,7 +226,8 @@ def _recording_the_end(path: Path) -> Iterator[None]:
         raise
 
 
-def _resuming(path: Path) -> list[str]:
+def _resuming(path: Path, config: Config) -> list[str]:
     """The user has just run this config's code, so the command that continues it trusts it."""
-    trust = ["trust_code=true"] if any(outside_code(read_settings(path))) else []
-    return [f"resume={literal(path.absolute())}", *trust]
+    run = literal(path.absolute())
+    own = [f"code_from={run}"] if config.code_from and config.trust_code else []
+    return [f"resume={run}", *(["trust_code=true", *own] if targets_of(config) else [])]

@@ -10,32 +10,36 @@ from typing import Any
 
 from cifar_lab.config.hardware import usable_cores
 from cifar_lab.config.schema import Config
+from cifar_lab.data.ancestry import data_record
+from cifar_lab.runs.code import Code
 from cifar_lab.runs.directory import FORMAT_VERSION
+from cifar_lab.runs.identity import Identity
 from cifar_lab.runs.summary import UNKNOWN_AT_THE_START
 from cifar_lab.training.preflight import Size
 from cifar_lab.training.prepare import PreparedRun
+from cifar_lab.training.resume import ResumePoint
 
 
-def starting_summary(prepared: PreparedRun, size: Size, steps_done: int) -> dict[str, Any]:
+def starting_summary(
+    prepared: PreparedRun, size: Size, start: ResumePoint, code: Code
+) -> dict[str, Any]:
     plan, hardware = prepared.plan, prepared.plan.hardware
     packages = ("cifar-lab", "torch", "torchvision", "lightning", "hydra-core", "numpy")
     return {
         "format_version": FORMAT_VERSION,
         "status": "running",
-        "steps": steps_done,
+        "steps": start.steps_done,
         "planned_steps": plan.steps,
         "steps_per_epoch": plan.steps_per_epoch,
         "parameters": size.parameters,
         "flops": size.flops,
-        "outside_data": outside_data(prepared.config),
+        "outside_data": start.identity.outside_data,
         "strategy": hardware.strategy,
         "devices": hardware.devices,
         "num_nodes": hardware.nodes,
         "precision": hardware.precision,
         **dict.fromkeys(UNKNOWN_AT_THE_START),
-        "data": prepared.dataset.record()
-        | prepared.selection.record()
-        | {"train_images": plan.train_images, "val_images": plan.val_images},
+        "data": data_record(prepared.dataset, prepared.selection),
         "hardware": {
             "accelerator": hardware.accelerator.name,
             "name": hardware.device_name,
@@ -45,18 +49,15 @@ def starting_summary(prepared: PreparedRun, size: Size, steps_done: int) -> dict
             "platform": platform.platform(),
         },
         "versions": {"python": platform.python_version()} | {p: _version(p) for p in packages},
-        "git_commit": _git_commit(),
-        "started": datetime.now(UTC).isoformat(timespec="seconds"),
+        "identity": start.identity.record(),
+        "git_commit": _own_commit(),
+        "user_git": _users_repository(code),
+        "started": datetime.now(UTC).isoformat(timespec="milliseconds"),
     }
 
 
 def outside_data(config: Config) -> str | None:
-    """A score with published weights does not compare with one from the run's images alone."""
-    arguments = config.model.arguments
-    if arguments.get("pretrained") and not config.init_from:
-        name = arguments.get("architecture") or arguments.get("model_name") or config.model.name
-        return f"the published weights of {name}"
-    return None
+    return Identity.of(config, Code()).outside_data
 
 
 def _version(package: str) -> str | None:
@@ -65,12 +66,32 @@ def _version(package: str) -> str | None:
     return None
 
 
-def _git_commit() -> str | None:
-    """cifar_lab's own commit, when it runs from a checkout; with -dirty for unsaved changes."""
+def _own_commit() -> str | None:
+    """cifar_lab's, when it runs from a checkout; with -dirty for unsaved changes."""
     checkout = Path(__file__).resolve().parents[2]
-    command = ["git", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
-    if (checkout / ".git").exists():
-        with suppress(OSError, subprocess.SubprocessError):
-            done = subprocess.run(command, cwd=checkout, capture_output=True, text=True, timeout=10)
-            return done.stdout.strip() or None
+    return _commit(checkout) if (checkout / ".git").exists() else None
+
+
+def _users_repository(code: Code) -> dict[str, Any] | None:
+    """The one that holds their code, or else the folder that they run from."""
+    if any(source.is_copy for source in code.sources.values()):
+        return None
+    files = [source.path for source in code.sources.values()]
+    folder = files[0].parent if files else Path.cwd()
+    if not (commit := _commit(folder)):
+        return None
+    are_tracked = not files or _git(folder, "ls-files", "--error-unmatch", "--", *files)
+    is_clean = bool(are_tracked) and not commit.endswith("-dirty")
+    return {"commit": commit.removesuffix("-dirty"), "clean": is_clean}
+
+
+def _commit(folder: Path) -> str | None:
+    return _git(folder, "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*")
+
+
+def _git(folder: Path, *arguments: str | Path) -> str | None:
+    with suppress(OSError, subprocess.SubprocessError):
+        command = ["git", *map(str, arguments)]
+        said = subprocess.run(command, cwd=folder, capture_output=True, timeout=10, check=True)
+        return said.stdout.decode(errors="replace").strip()
     return None

@@ -6,6 +6,7 @@ import yaml
 
 from cifar_lab.config.settings import assign
 from tests.helpers import MLP, train
+from tests.project import project  # noqa: F401
 
 
 @pytest.fixture(scope="session")

@@ -201,5 +201,6 @@ def test_the_gpu_recipe_learns_when_compiled_in_half_precision(tmp_path):
     half = ("trainer.compile=true", "trainer.precision=bf16", "trainer.emulate_precision=true")
     plain, compiled = train(tmp_path / "plain", *recipe), train(tmp_path / "half", *recipe, *half)
     assert compiled.summary["precision"] == "bf16-mixed"
-    losses = [run.metrics["train/loss"].tolist() for run in (plain, compiled)]
-    assert losses[1] == pytest.approx(losses[0], abs=0.15)
+    expected, found = (run.metrics["train/loss"].tolist() for run in (plain, compiled))
+    assert found[:3] == pytest.approx(expected[:3], abs=0.05)  # later, so small a run is chaotic
+    assert sum(found[-3:]) / 3 < found[0] - 0.3

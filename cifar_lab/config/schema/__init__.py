@@ -105,12 +105,16 @@ class Config(Section):
     """Decides the initial weights, the order of the images, their augmentation and dropout."""
     resume: Text | None = None
     """A run directory to continue; or `auto`: continue `hydra.run.dir` if it holds a run."""
+    resume_changed: bool = False
+    """Continue a run although its code has changed. Its summary and reports then say so."""
     init_from: Text | None = None
     """A run directory, or a torch or safetensors file, whose weights start this new run."""
     init_partial: bool = False
     """Let `init_from` load the tensors that fit, when others besides the head do not."""
     trust_code: bool = False
-    """Let a resumed run's config import the classes that it names from outside cifar_lab."""
+    """Let a saved run import the code that it names from outside cifar_lab, and its copy of it."""
+    code_from: Text | None = None
+    """The run whose copy of code and files is used. `--config-path` and `init_from` set it."""
     dry_run: bool = False
     """Print the plan with the expected time and memory, and train nothing."""
     metrics: dict[Name, Component] = {}

@@ -1,0 +1,313 @@
+"""The user's code in a run: finding it, knowing it by its syntax, keeping it, and importing it.
+
+A run imports the very bytes that it records, so neither an edit while it runs nor a module that a
+notebook imported earlier can make the record untrue.
+"""
+
+import ast
+import builtins
+import hashlib
+import importlib
+import inspect
+import re
+import sys
+import sysconfig
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from functools import cache, cached_property
+from importlib import metadata
+from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
+from importlib.util import resolve_name, spec_from_file_location
+from pathlib import Path
+from types import CodeType, ModuleType
+from typing import Any
+
+import psutil
+
+from cifar_lab.errors import CifarLabError
+from cifar_lab.files import reading, write_atomically
+
+SCRIPT = "__main__"
+PLATFORM = ("cifar_lab", "torch", "torchvision", "torchmetrics", "lightning")
+"""Every run stands on these. Their versions are recorded, and set no runs apart."""
+_NEVER_RUN = re.compile(r"__name__ == '__main__'|(typing\.)?TYPE_CHECKING")
+_IMPORTS_BY_TEXT = re.compile(rb"\b(import_module|__import__)\b")
+_PLAIN = (bool, int, float, str, bytes, tuple, list, dict, type(None))
+
+
+@dataclass(frozen=True)
+class Source:
+    file: str
+    """Below the folder that it is imported from, such as `nets/blocks.py`."""
+    path: Path
+    content: bytes
+    is_copy: bool = False
+
+    @classmethod
+    def read(cls, file: str, path: Path, is_copy: bool = False) -> "Source":
+        with reading(path):
+            return cls(file, path, path.read_bytes(), is_copy)
+
+    @cached_property
+    def digest(self) -> str:
+        tree = _parsed(self.content)
+        return digest_of(_syntax(tree) if tree else self.content)
+
+    def is_behind(self, module: ModuleType) -> bool:
+        """Whether an imported module is certain to have come from this code."""
+        loader = getattr(module, "__loader__", None)
+        if isinstance(loader, _Loader):
+            return (loader.source.path, loader.source.digest) == (self.path, self.digest)
+        is_same_file = Path(getattr(module, "__file__", None) or "").absolute() == self.path
+        is_fixed = self.path.suffix != ".py"  # a compiled module cannot be imported twice
+        return is_same_file and (
+            is_fixed or self.path.stat().st_ctime < psutil.Process().create_time()
+        )
+
+
+@dataclass(eq=False)
+class Code:
+    sources: dict[str, Source] = field(default_factory=dict)
+    """By the name of their module."""
+    libraries: dict[str, str] = field(default_factory=dict)
+    """The versions of the installed packages that the targets name."""
+    scripted: dict[str, str] = field(default_factory=dict)
+    """The digests of targets in a script or a notebook, which have no module to keep."""
+    roots: list[str] = field(default_factory=list)
+    """The targets that it was found from."""
+    _imported: dict[str, ModuleType] = field(default_factory=dict)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Code, (self.sources, self.libraries, self.scripted, self.roots)
+
+    @classmethod
+    def find(cls, targets: Iterable[str], known: "Code | None" = None) -> "Code":
+        """What these import paths lead to, with helpers of helpers, and without importing it.
+
+        Modules that are `known` are taken from there.
+        """
+        code, kept = cls(roots=list(targets)), known.sources if known else {}
+        kept_packages = {name.partition(".")[0] for name in kept}
+        waiting: list[str] = []
+        importlib.invalidate_caches()
+        for target in code.roots:
+            top = re.split("[.:]", target)[0]
+            if top == SCRIPT:
+                code.scripted[target] = _digest_of_scripted(target, waiting)
+            elif top not in kept_packages and (version := _library_version(top)):
+                code.libraries[top] = version
+            else:
+                waiting.append(target.replace(":", "."))
+        seen = set()
+        while waiting:
+            if (name := waiting.pop()) and name not in seen:
+                seen.add(name)
+                waiting.append(name.rpartition(".")[0])
+                if source := kept.get(name) or _users_source(name):
+                    code.sources[name] = source
+                    waiting += _imports(name, source, kept)
+        return code
+
+    @classmethod
+    def kept(cls, folder: Path, files: Iterable[str]) -> "Code":
+        """As much of these files as a run's copy holds."""
+        inside = (f for f in files if re.fullmatch(r"(\w+/)*\w+(\.[\w-]+)+", f))
+        found = (Source.read(f, folder / f, True) for f in inside if (folder / f).is_file())
+        return cls({module_of(source.file): source for source in found})
+
+    @property
+    def digests(self) -> dict[str, str]:
+        modules = {source.file: source.digest for source in self.sources.values()}
+        return dict(sorted((modules | self.scripted).items()))
+
+    def keep(self, folder: Path) -> None:
+        for source in self.sources.values():
+            write_atomically(folder / source.file, source.content)
+
+    @contextmanager
+    def in_use(self) -> Iterator[None]:
+        """Within the block, an import of one of these modules gives this code.
+
+        A run's copy leaves no trace afterwards, as another run's may have the same names.
+        """
+        if not self.sources or _IN_USE[-1] is self:
+            yield
+            return
+        has_copies = any(source.is_copy for source in self.sources.values())
+        imported = (
+            (s, sys.modules[name]) for name, s in self.sources.items() if name in sys.modules
+        )
+        others = {}
+        if has_copies or not all(source.is_behind(module) for source, module in imported):
+            others = self._exchange(self._imported)
+        _IN_USE.append(self)
+        sys.meta_path.insert(0, self)
+        try:
+            yield
+        finally:
+            sys.meta_path.remove(self)
+            _IN_USE.pop()
+            if has_copies or (others and len(_IN_USE) > 1):
+                self._imported = self._exchange(others)
+
+    def find_spec(self, name: str, *_where: Any, **_how: Any) -> ModuleSpec | None:
+        if source := self.sources.get(name):
+            loader = _Loader(name, source, self) if source.path.suffix == ".py" else None
+            return spec_from_file_location(name, source.path, loader=loader)
+        for inner, source in self.sources.items():  # a package without an __init__.py
+            if source.is_copy and inner.startswith(f"{name}."):
+                return ModuleSpec(name, None, is_package=True)
+        return None
+
+    def _exchange(self, modules: Mapping[str, ModuleType]) -> dict[str, ModuleType]:
+        """Put these into sys.modules in place of all from our packages, and return those."""
+        packages = {name.partition(".")[0] for name in self.sources}
+        names = [name for name in sys.modules if name.partition(".")[0] in packages]
+        taken = {name: sys.modules.pop(name) for name in names}
+        sys.modules.update(modules)
+        return taken
+
+
+_IN_USE: list[Code] = [Code()]
+
+
+class _Loader(SourceFileLoader):
+    def __init__(self, name: str, source: Source, code: Code) -> None:
+        super().__init__(name, str(source.path))
+        self.source, self._code = source, code
+
+    def get_code(self, fullname: str) -> CodeType:
+        return self.source_to_code(self.source.content, self.path)
+
+    def exec_module(self, module: ModuleType) -> None:
+        def import_from_the_copy(*arguments: Any, **keywords: Any) -> ModuleType:
+            with self._code.in_use():
+                return builtins.__import__(*arguments, **keywords)
+
+        if self.source.is_copy:  # its functions may import long after the model was loaded
+            vars(module)["__builtins__"] = vars(builtins) | {"__import__": import_from_the_copy}
+        super().exec_module(module)
+
+
+def module_of(file: str) -> str:
+    return file.partition(".")[0].removesuffix("/__init__").replace("/", ".")
+
+
+def digest_of(value: object) -> str:
+    return hashlib.sha256(ascii(value).encode()).hexdigest()[:16]
+
+
+def _spec_of(name: str) -> ModuleSpec | None:
+    """Where an import would find a module now. importlib's own search imports its packages."""
+    package, _, last = name.rpartition(".")
+    if package:
+        folders = getattr(_spec_of(package), "submodule_search_locations", None)
+        return PathFinder.find_spec(last, list(folders)) if folders else None
+    finders = (finder for finder in sys.meta_path if not isinstance(finder, Code))
+    found = next(filter(None, (finder.find_spec(name, None) for finder in finders)), None)
+    return found or getattr(sys.modules.get(name), "__spec__", None)
+
+
+def _folder_of(top: str) -> Path | None:
+    """The one from which a package or a single module is imported, unless it is Python's own."""
+    spec = _spec_of(top) if top.isidentifier() and top not in (SCRIPT, *PLATFORM) else None
+    if not (spec and (spec.has_location or spec.submodule_search_locations)):
+        return None
+    folder = Path(next(iter(spec.submodule_search_locations or [str(spec.origin)]))).parent
+    pythons = (Path(sysconfig.get_path("stdlib")), Path(sys.base_prefix, "DLLs"))
+    return None if folder in pythons or folder.name == "lib-dynload" else folder
+
+
+def _holds_installed(folder: Path) -> bool:
+    return folder.name in ("site-packages", "dist-packages") or any(folder.glob("*.dist-info"))
+
+
+def _library_version(top: str) -> str | None:
+    if not ((folder := _folder_of(top)) and _holds_installed(folder)):
+        return None
+    with suppress(metadata.PackageNotFoundError):
+        return metadata.version(top)
+    names = metadata.packages_distributions().get(top, ())  # slow, so it comes second
+    return ", ".join(map(metadata.version, names)) or "unknown"
+
+
+def _users_source(name: str) -> Source | None:
+    folder = _folder_of(name.partition(".")[0])
+    spec = _spec_of(name) if folder and not _holds_installed(folder) else None
+    if not (spec and spec.origin and (path := Path(spec.origin).absolute()).is_file()):
+        return None
+    packages = name.split(".")[: None if spec.submodule_search_locations else -1]
+    stem = "__init__" if spec.submodule_search_locations else name.rpartition(".")[2]
+    return Source.read("/".join([*packages, stem + "".join(path.suffixes)]), path)
+
+
+@cache
+def _parsed(content: bytes) -> ast.Module | None:
+    with suppress(SyntaxError, ValueError):  # importing it will say what is wrong
+        return ast.parse(content)
+    return None
+
+
+def _syntax(node: Any) -> Any:
+    """Without positions and docstrings, and without the empty fields that new Pythons add."""
+    if isinstance(node, list):
+        is_text = (isinstance(n, ast.Expr) and isinstance(n.value, ast.Constant) for n in node)
+        return [_syntax(n) for n, skip in zip(node, is_text, strict=True) if not skip]
+    if not isinstance(node, ast.AST):
+        return node
+    fields = [(name, _syntax(value)) for name, value in ast.iter_fields(node)]
+    return type(node).__name__, [(name, v) for name, v in fields if v is not None and v != []]
+
+
+def _imports(name: str, source: Source, kept: Iterable[str]) -> Iterator[str]:
+    """The modules that it may import, those within its functions too."""
+    package = name if source.file.endswith("/__init__.py") else name.rpartition(".")[0]
+    nodes: list[Any] = list(filter(None, [_parsed(source.content)]))
+    while nodes:
+        node = nodes.pop()
+        is_guard = isinstance(node, ast.If) and _NEVER_RUN.fullmatch(ast.unparse(node.test))
+        nodes += node.orelse if is_guard else ast.iter_child_nodes(node)
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            with suppress(ImportError):
+                base = resolve_name("." * node.level + (node.module or ""), package)
+                yield from (f"{base}.{alias.name}" for alias in node.names)
+    if _IMPORTS_BY_TEXT.search(source.content):  # only what has happened tells which
+        yield from kept
+        folder = source.path.parents[source.file.count("/")]
+        for other, module in list(sys.modules.items()):
+            file = inspect.getattr_static(module, "__file__", None)
+            if isinstance(file, str) and file.startswith(str(folder)):
+                yield other
+
+
+def _digest_of_scripted(target: str, modules: list[str]) -> str:
+    """By its bytecode, and all in the script that it uses. It adds to `modules` what it imports."""
+    script, seen = vars(sys.modules[SCRIPT]), set()
+
+    def described(thing: Any) -> Any:
+        if isinstance(thing, _PLAIN):
+            items = thing.items() if isinstance(thing, dict) else thing
+            return list(map(described, items)) if isinstance(thing, tuple | list | dict) else thing
+        if id(thing) in seen:
+            return None
+        seen.add(id(thing))
+        if isinstance(thing, CodeType):
+            used = [script[name] for name in thing.co_names if name in script]
+            return thing.co_code, thing.co_names, described([*thing.co_consts, *used])
+        thing = getattr(thing, "fget", None) or inspect.unwrap(thing)
+        if isinstance(thing, ModuleType) or getattr(thing, "__module__", None) != SCRIPT:
+            modules.append(getattr(thing, "__module__", None) or getattr(thing, "__name__", ""))
+            return getattr(thing, "__name__", type(thing).__name__)
+        if inspect.isfunction(thing):
+            cells = inspect.getclosurevars(thing).nonlocals
+            return described([thing.__code__, thing.__defaults__, thing.__kwdefaults__, cells])
+        kind = thing if isinstance(thing, type) else type(thing)
+        members = [v for k, v in vars(kind).items() if callable(v) or not k.startswith("__")]
+        return described([*kind.__bases__, *members])
+
+    if (name := re.split("[.:]", f"{target}.")[1]) not in script:
+        raise CifarLabError(f"There is no {target} here. Define it first, or move it to a module.")
+    return digest_of(described(script[name]))
