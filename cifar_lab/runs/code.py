@@ -237,6 +237,8 @@ def _users_source(name: str) -> Source | None:
     spec = _spec_of(name) if folder and not _holds_installed(folder) else None
     if not (spec and spec.origin and (path := Path(spec.origin).absolute()).is_file()):
         return None
+    if isinstance(spec.loader, _Loader):  # a copy that is in use
+        return spec.loader.source
     packages = name.split(".")[: None if spec.submodule_search_locations else -1]
     stem = "__init__" if spec.submodule_search_locations else name.rpartition(".")[2]
     return Source.read("/".join([*packages, stem + "".join(path.suffixes)]), path)

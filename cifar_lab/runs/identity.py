@@ -156,7 +156,10 @@ class Identity:
     @property
     def job(self) -> str:
         """What a sweep looks a job up by: the settings, apart from any text that may be a path."""
-        return digest_of(_chosen(self.settings(dict.fromkeys(paths_in(self.config), ""))))[:10]
+        return self.settings_hash(paths_in(self.config))
+
+    def settings_hash(self, without: Iterable[str]) -> str:
+        return digest_of(_chosen(self.settings(dict.fromkeys(without, ""))))[:10]
 
     def changes_since(self, earlier: "Identity") -> list[Change]:
         """All that keeps an earlier run from being this one. Hardware settings do not count."""

@@ -195,8 +195,8 @@ def test_splits_that_do_not_follow_the_seed_stay_apart(copy, tmp_path, runs, siz
     assert compare(load_runs(tmp_path)).table["n"].tolist() == sizes
 
 
-def test_another_version_of_a_named_library_is_another_run(project, monkeypatch):
-    monkeypatch.syspath_prepend(site := project / "site")
+def test_another_version_of_a_named_library_is_another_run(project):
+    sys.path.insert(0, str(site := project / "site"))
     (about := site / "losslib-1.0.dist-info").mkdir(parents=True)
     (site / "losslib.py").write_text("from torch.nn import CrossEntropyLoss as Loss")
     for version in ("1.0", "1.1"):
