@@ -50,7 +50,16 @@ class SweepJob:
         return status_of(self.directory)
 
 
-def make_job(loader: ConfigLoader, fixed: Sequence[str], swept: Mapping[str, str]) -> SweepJob:
+known_hashes = earlier_job_names
+
+
+def config_hash(config: Config) -> str:
+    return next(earlier_job_names(config))
+
+
+def make_job(
+    loader: ConfigLoader, fixed: Sequence[str], swept: Mapping[str, str], folder: Path | None = None
+) -> SweepJob:
     """It has no directory until `place` finds or names one."""
     composed = loader.compose([*fixed, *(f"{key}={value}" for key, value in swept.items())])
     if composed.config.resume not in (None, "auto") or composed.config.resume_changed:
@@ -60,7 +69,8 @@ def make_job(loader: ConfigLoader, fixed: Sequence[str], swept: Mapping[str, str
     config, code = copies.for_new_run(with_setting(composed.config, "resume", "auto"))
     with code.in_use():
         check_targets(config, imported_by="A sweep's jobs")
-    return SweepJob(swept, Identity.of(config, code), code, Path(), composed.notices)
+    job = SweepJob(swept, Identity.of(config, code), code, Path(), composed.notices)
+    return Placing(folder).place([job])[0] if folder else job
 
 
 class Placing:
