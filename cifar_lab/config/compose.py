@@ -10,19 +10,15 @@ from typing import Any, Self, cast
 
 import hydra
 import yaml
-from hydra._internal.sources_registry import SourcesRegistry
 from hydra.core.config_store import ConfigStore
 from hydra.core.global_hydra import GlobalHydra
 from hydra.core.hydra_config import HydraConfig
-from hydra.core.plugins import Plugins
-from hydra.core.singleton import Singleton
-from hydra.core.utils import JobRuntime
 from hydra.errors import HydraException
-from hydra.version import VersionBase
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from cifar_lab.config.choices import CONF_DIR, DEFAULT_GROUPS, GROUPS, choices_in
+from cifar_lab.config.hydra_internals import own_hydra
 from cifar_lab.config.inheritance import remove_null_entries, settle_targets
 from cifar_lab.config.init_from import take_architecture
 from cifar_lab.config.layers import SCHEMA, Layer, compose_in_layers
@@ -104,22 +100,8 @@ class ConfigLoader:
         for folder in (self.config_dir, self.config_path):
             if folder is not None and not folder.is_dir():
                 raise CifarLabError(f"There is no config folder {folder}. Check the path.")
-        kinds = (GlobalHydra, HydraConfig, JobRuntime, VersionBase)
-        singletons = Singleton._instances
-        callers: dict[type, Any] = {
-            kind: singletons.pop(kind) for kind in kinds if kind in singletons
-        }
-        Plugins.instance()  # its first use registers Hydra's own sources
-        sources = SourcesRegistry.instance().types
-        own_source, sources["file"] = sources["file"], LimitedFileSource
-        try:
-            hydra.initialize_config_dir(str(self.config_path.resolve()), "train", "1.3")
-            yield GlobalHydra.instance()
-        finally:
-            sources["file"] = own_source
-            for kind in kinds:
-                singletons.pop(kind, None)
-            singletons.update(callers)
+        with own_hydra(self.config_path, LimitedFileSource) as instance:
+            yield instance
 
     def tidy(self, overrides: Sequence[str]) -> list[str]:
         tidied = [tidy(override, self.choices_of) for override in overrides]

@@ -5,14 +5,13 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from hydra._internal.callbacks import Callbacks
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.plugins import Plugins
-from hydra.types import HydraContext
 from omegaconf import DictConfig
 
 from cifar_lab import console
 from cifar_lab.config.compose import ConfigLoader
+from cifar_lab.config.hydra_internals import launcher_context
 from cifar_lab.config.settings import with_setting
 from cifar_lab.errors import CifarLabError, Interrupted
 from cifar_lab.parallel.signals import StopRequest
@@ -33,7 +32,7 @@ def run_on_cluster(
         jobs = [replace(job, identity=replace(job.identity, config=c)) for job, c in pairs]
     console.say(f"Launching {plural(len(jobs), 'job')}; their output is in {sweep_dir}")
     with loader.hydra() as hydra:
-        context = HydraContext(hydra.config_loader(), Callbacks(tree))
+        context = launcher_context(hydra, tree)
         task = partial(_task, jobs, tasks == 1)
         launcher = Plugins.instance().instantiate_launcher(context, task, tree)
         shared = list(tree.hydra.overrides.task)

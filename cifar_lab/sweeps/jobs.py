@@ -21,7 +21,7 @@ from cifar_lab.parallel.signals import StopRequest
 from cifar_lab.runs import Run, copies
 from cifar_lab.runs.code import Code
 from cifar_lab.runs.directory import CHECKPOINTS, FORMAT_VERSION, SUMMARY_FILE, write_summary
-from cifar_lab.runs.identity import Change, Identity
+from cifar_lab.runs.identity import BUDGET, Change, Identity
 from cifar_lab.runs.migration import earlier_job_names
 
 _LONGEST_NAME = 100
@@ -50,16 +50,7 @@ class SweepJob:
         return status_of(self.directory)
 
 
-known_hashes = earlier_job_names
-
-
-def config_hash(config: Config) -> str:
-    return next(earlier_job_names(config))
-
-
-def make_job(
-    loader: ConfigLoader, fixed: Sequence[str], swept: Mapping[str, str], folder: Path | None = None
-) -> SweepJob:
+def make_job(loader: ConfigLoader, fixed: Sequence[str], swept: Mapping[str, str]) -> SweepJob:
     """It has no directory until `place` finds or names one."""
     composed = loader.compose([*fixed, *(f"{key}={value}" for key, value in swept.items())])
     if composed.config.resume not in (None, "auto") or composed.config.resume_changed:
@@ -69,8 +60,7 @@ def make_job(
     config, code = copies.for_new_run(with_setting(composed.config, "resume", "auto"))
     with code.in_use():
         check_targets(config, imported_by="A sweep's jobs")
-    job = SweepJob(swept, Identity.of(config, code), code, Path(), composed.notices)
-    return Placing(folder).place([job])[0] if folder else job
+    return SweepJob(swept, Identity.of(config, code), code, Path(), composed.notices)
 
 
 class Placing:
@@ -97,10 +87,9 @@ class Placing:
             ):
                 self._placed[key] = replace(new[key], directory=own)
                 continue
-            # A run with another recipe, or one that another job has, is not this job's past.
-            past = [c for p, c in runs.items() if p not in fresh and c[0].part != "recipe"]
-            why = min(reversed(past), key=len, default=[])
-            stale = tuple(change.text for change in why)
+            # A run that another job has is not this job's past.
+            reasons = (_reasons(changes) for path, changes in runs.items() if path not in fresh)
+            stale = min(filter(None, reversed(list(reasons))), key=len, default=())
             self._placed[key] = replace(new[key], directory=self._new_name(new[key]), stale=stale)
         return [self._placed[_key_of(job)] for job in jobs]
 
@@ -141,6 +130,13 @@ class Placing:
         versions = (self._folder / (f"{name}-{n}" if n > 1 else name) for n in itertools.count(1))
         self._taken.add(path := next(path for path in versions if path not in self._taken))
         return path
+
+
+def _reasons(changes: list[Change]) -> tuple[str, ...]:
+    """None for a run that had another recipe from its start."""
+    if any(change.part == "recipe" and change.name not in BUDGET for change in changes):
+        return ()
+    return tuple(change.text for change in changes if change.part != "recipe")
 
 
 def _key_of(job: SweepJob) -> Hashable:

@@ -16,11 +16,15 @@ from optuna.trial import FrozenTrial, TrialState
 from sqlalchemy.exc import SQLAlchemyError
 from sqlalchemy.pool import NullPool
 
+from cifar_lab import console
 from cifar_lab.config.schema import Config
 from cifar_lab.errors import CifarLabError
 from cifar_lab.runs import Run
+from cifar_lab.runs.code import Code
+from cifar_lab.runs.identity import Identity
+from cifar_lab.runs.migration import earlier_job_names
 from cifar_lab.runs.summary import lower_is_better
-from cifar_lab.sweeps.jobs import SweepJob, config_hash, known_hashes, make_job
+from cifar_lab.sweeps.jobs import Placing, SweepJob, make_job
 from cifar_lab.sweeps.progress import check_each
 from cifar_lab.sweeps.space import Space
 from cifar_lab.text import plural
@@ -55,15 +59,28 @@ def run_search(
     optuna.logging.set_verbosity(optuna.logging.WARNING)
     spans = {key: _distribution(space, key) for key in space.varied}
 
-    def figures(trials: Sequence[FrozenTrial]) -> Iterator[tuple[FrozenTrial, float | None]]:
+    placing, versions = Placing(sweep_dir), dict[str, str]()
+
+    def jobs_of(trials: Sequence[FrozenTrial]) -> list[SweepJob]:
         swept = [{key: _spell(value) for key, value in trial.params.items()} for trial in trials]
-        jobs = [make_job(space.loader, space.fixed, values, sweep_dir) for values in swept]
+        return placing.place([make_job(space.loader, space.fixed, values) for values in swept])
+
+    def figures(trials: Sequence[FrozenTrial]) -> Iterator[tuple[FrozenTrial, float | None]]:
+        jobs = jobs_of(trials)
+        for file, digest in (pair for job in jobs for pair in job.identity.code.items()):
+            if versions.setdefault(file, digest) != digest:
+                raise CifarLabError(f"{file} changed during the search. Repeat the command.")
         execute(jobs, len(_trials(study, spans)) - len(trials))
         for trial, job in zip(trials, jobs, strict=True):
             yield trial, _figure(job, base.search.metric) if job.status == "finished" else None
 
     with _database(sweep_dir / STUDY_FILE) as storage:
-        study = _open_study(storage, sweep_dir, base, spans)
+        count = max(len(optuna.get_all_study_names(storage)), 1)
+        study = _open_study(storage, count, sweep_dir, base, spans)
+        told = jobs_of(study.get_trials(states=[TrialState.COMPLETE]))
+        if stale := next(filter(None, (job.stale for job in told)), None):
+            console.say(f"Beginning a new study, and keeping the earlier one: {'; '.join(stale)}.")
+            study = _open_study(storage, count + 1, sweep_dir, base, spans)
         # As in a grid, what failed runs again: the cause may have been a full disk.
         failed = [trial for trial in _trials(study, spans) if trial.state == TrialState.FAIL]
         for trial, value in figures(failed) if failed else ():
@@ -161,21 +178,22 @@ def _direction(base: Config) -> Literal["minimize", "maximize"]:
 
 
 def _open_study(
-    storage: RDBStorage, sweep_dir: Path, base: Config, spans: dict[str, Any]
+    storage: RDBStorage, number: int, sweep_dir: Path, base: Config, spans: dict[str, Any]
 ) -> optuna.Study:
     study = optuna.create_study(
         storage=storage,
-        study_name="cifar_lab",
+        study_name="cifar_lab" if number == 1 else f"cifar_lab-{number}",
         direction=_direction(base),
         load_if_exists=True,
     )
+    identity = Identity.of(base, Code())
     question = {
-        "settings": config_hash(base),
+        "settings": identity.settings_hash(without=identity.files),
         "metric": base.search.metric,
         "space": {key: distributions.distribution_to_json(span) for key, span in spans.items()},
     }
     asked = study.user_attrs.get("question", question)
-    if asked["settings"] in known_hashes(base):
+    if asked["settings"] in earlier_job_names(base):
         question["settings"] = asked["settings"]
     if study.direction.name.lower() != _direction(base) and asked["metric"] == question["metric"]:
         raise CifarLabError(f"The study in {sweep_dir} was begun in the other search.direction.")

@@ -63,7 +63,7 @@ def fit_and_test(
         stack.enter_context(keeping_random_states())
         gpus = plan.hardware.own_gpus(rank_info.local_rank)
         stack.enter_context(plan.hardware.accelerator.keeping_generators(gpus))
-        started = time.perf_counter()
+        started = time.perf_counter() - plan.hardware.build_seconds
         rank_zero_only.rank = ranks.rank  # type: ignore[attr-defined]
         record = read_checkpoint(checkpoint)[OWN_KEY] if checkpoint else {}
         progress = Progress(**record.get("progress", {}))

@@ -1,5 +1,6 @@
 """Starting the training: in this process, or in a child for each rank."""
 
+from dataclasses import replace
 from pathlib import Path
 
 from cifar_lab import console
@@ -49,6 +50,7 @@ def train_in_children(
                 "start": start,
                 "code": code,
                 "rank_info": rank_info,
+                "build_seconds": hardware.build_seconds,
             }
             children.append(Child(f"Rank {rank}", f"{__name__}:be_rank", arguments, scratch, env))
         wait_for_all(children, stop)
@@ -61,12 +63,14 @@ def be_rank(
     start: ResumePoint,
     code: Code,
     rank_info: RankInfo,
+    build_seconds: float,
 ) -> None:
     hide_broken_gpus()
+    hardware = replace(resolve_hardware(config.trainer), build_seconds=build_seconds)
     with (
         console.muted(rank_info.rank > 0),
         console.logging_to(path / files.LOG_FILE),
         code.in_use(),
     ):
-        prepared = prepare_run(config, resolve_hardware(config.trainer), path)
+        prepared = prepare_run(config, hardware, path)
         train_here(prepared, path, start, rank_info, stop)

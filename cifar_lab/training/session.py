@@ -125,7 +125,7 @@ def _run(
         _open_directory(path, prepared, size, start, code)
         _announce(prepared, size, start, path)
         if has_children:
-            config = prepared.config
+            config, hardware = prepared.config, prepared.plan.hardware
             del prepared  # each rank reads the images for itself
             train_in_children(config, hardware, path, start, code, stop)
         else:

@@ -62,6 +62,7 @@ def test_one_seed_cannot_tell_however_often_it_is_repeated(copy, tmp_path):
 
 def test_other_data_is_kept_apart(copy, original, tmp_path):
     other = original.summary["data"] | {"fingerprint": {"train": "f" * 64, "test": "f" * 64}}
+    other["test_set"] = "f" * 64
     for seed in range(2):
         copy({"seed": seed})
         copy({"seed": seed}, data=other)

@@ -119,7 +119,7 @@ def test_a_longer_budget_replans(finished, tmp_path, capsys):
         ("optimizer.lr=0.5 seed=3", r"optimizer.lr: 0.01 -> 0.5\n  seed: 0 -> 3"),
         ("optimizer.lr=0.003", "optimizer.lr"),
         ("optimizer=adam", "optimizer.name: sgd -> adam"),
-        ("model=simple_cnn", "model.name: resmlp -> simple_cnn"),
+        ("model=simple_cnn", r"model._target_: \S+ResMLP -> \S+SimpleCNN"),
         ("trainer.limit_train_batches=1", "limit_train_batches: 1.0 -> 1"),
         ("trainer.max_epochs=1", "can only grow"),
     ],
