@@ -105,6 +105,8 @@ def test_a_table_as_people_save_it(kaggle, form):
         (b"21,cat, black", "Row 22 .* more cells"),
         (b"21,['cat']", "Row 22 .* Give it one label"),
         (b"21,Cat", r"cat \(Row .* and Cat \(Row 22 .*data.letter_case=keep"),
+        (b"21,cat.", "Row 22 .* looks alike"),
+        ("21,cat\u200b".encode(), "Row 22 .* looks alike"),
         (b"21,caf\xe9", "not UTF-8"),
         (b'21,"cat', "is not CSV"),
     ],
@@ -129,6 +131,9 @@ def test_one_folder_and_one_table_with_a_split_column(tmp_path):
     (table := flat.parent / "labels.csv").write_text("\n".join(rows))
     assert_same(load(flat.parent))
     assert_same(load(table))
+    table.write_text("\n".join(row.rpartition(",")[0] for row in rows))
+    with pytest.raises(CifarLabError, match="Row 1 of .* one called label"):
+        load(table)
     table.write_text("\n".join([*rows[:-1], "test,images/test7.png,lynx"]))
     with pytest.raises(CifarLabError, match=r"Row 28 of .*labels.csv is a class that"):
         load(table)

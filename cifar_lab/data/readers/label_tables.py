@@ -102,7 +102,8 @@ def _columns(table: Table, options: Options) -> tuple[int, int | None, list[Row]
             return files, None, table.rows[1:]
     if files is not None and labels is not None:
         return files, labels, table.rows[1:]
-    if len(first) != 2 and name != TINY_IMAGENET_TABLE:
+    lacks_labels = table.column(["split"]) is not None and options.rules > 2
+    if lacks_labels or (len(first) != 2 and name != TINY_IMAGENET_TABLE):
         raise table.fault(
             table.rows[0],
             "needs a heading called file and one called label, or two columns alone. Separate "

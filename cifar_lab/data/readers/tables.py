@@ -161,11 +161,11 @@ def class_names(
     names, firsts = {}, dict[str, str]()
     for label, place in places.items():
         text = _as_written(label)
-        first = firsts.setdefault(label_name(text), label)
+        first = firsts.setdefault(label_name(text if keeps_case else _look(text)), label)
         if plain_name(first) != plain_name(text):
             raise CifarLabError(
-                f"{places[first]} has the label {first}, and {place} has {label}, which is the "
-                "same number. Spell them alike, or give one of them another name."
+                f"{places[first]} has the label {first}, and {place} has {label}, which "
+                "looks alike or is the same number. Spell them alike, or give one another name."
             )
         if _as_written(first) != text and not (keeps_case or options.letter_case):
             raise CifarLabError(
@@ -186,6 +186,12 @@ def listed_classes(names: Sequence[str], options: Options) -> tuple[str, ...]:
 
 def _as_written(name: str) -> str:
     return unicodedata.normalize("NFC", name.strip())
+
+
+def _look(name: str) -> str:
+    """Without what tells a slip of the hand from its name: wide letters, a stop, unseen marks."""
+    seen = "".join(filter(str.isprintable, unicodedata.normalize("NFKC", name)))
+    return " ".join(seen.rstrip(".").split()) or name
 
 
 def _former_name(label: str) -> str:
