@@ -89,7 +89,7 @@ def test_predict_and_export_work_at_the_runs_size(trained, tmp_path):
     assert labelled == pytest.approx(shares.tolist(), abs=2e-3)
     export_onnx(model, tmp_path / "model.onnx")
     session = onnxruntime.InferenceSession(tmp_path / "model.onnx")
-    assert session.get_inputs()[0].shape == ["batch", 48, 48, 3]
+    assert session.get_inputs()[0].shape == ["batch", "height", "width", 3]
 
 
 @pytest.mark.parametrize("name", sorted({*ConfigLoader().choices_of("model")} - {"timm"}))

@@ -136,31 +136,34 @@ def _by_index(entries: list[Entry], dataset: Dataset, config: DataConfig) -> Ite
     """The columns that an audit adds tell whether an index still means the same image."""
     train, count = dataset.train, _count(dataset, config)
     row_of = dict(zip(train.index.tolist(), range(len(train)), strict=True))
-    by_content = {}
+    unlisted = defaultdict(list)
     if "content" in entries[0].cells:
-        by_content = dict.fromkeys(map(content_mark, dataset.test.contents.tolist()), _ELSEWHERE)
-        by_content |= {content_mark(each): row for row, each in enumerate(train.contents.tolist())}
+        for row, digest in enumerate([*train.contents.tolist(), *dataset.test.contents.tolist()]):
+            unlisted[content_mark(digest)].append(row if row < len(train) else _ELSEWHERE)
     given = [cells["given_label"] for _, cells in entries if "given_label" in cells]
     labels = dict(enumerate(match_classes(given, dataset.classes)))
     for number, (place, cells) in enumerate(entries):
         index = whole_number(cells["index"])
         row = row_of.get(-1 if index is None else index, _ELSEWHERE)
-        stale = (
-            f"{place} has the index {index}, which means another image now. Audit the data again."
-        )
-        if mark := cells.get("content"):
-            if row == _ELSEWHERE or content_mark(int(train.contents[row])) != mark:
-                if mark not in by_content:
-                    raise CifarLabError(stale)
-                row = by_content[mark]
+        if "content" in cells:
+            if not (copies := unlisted[cells["content"]]):
+                raise CifarLabError(
+                    f"{place} has the index {index}, which means another image now, and its own "
+                    "is gone or listed already. Remove the row, or audit the data again."
+                )
+            copies.remove(row := row if row in copies else copies[0])
         elif index is None or not 0 <= index < count:
             why = "" if dataset.file_rows is None else f": {_how_indices_count(dataset)}"
             raise CifarLabError(
                 f"{place} has the index {cells['index']}. Give a whole number from 0 to "
                 f"{count - 1:,}{why}."
             )
-        elif number in labels and not dataset.is_published and labels[number] != train.labels[row]:
-            raise CifarLabError(stale)
+        elif number in labels and labels[number] != train.labels[row]:
+            raise CifarLabError(
+                f"{place} has the given_label {given[number]}, and training image {index} has the "
+                f"label {dataset.classes[train.labels[row]]}, so the index means another image "
+                "now. Audit the data again, or remove that column if the indices are right."
+            )
         yield row
 
 
