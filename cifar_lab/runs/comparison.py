@@ -2,23 +2,24 @@
 
 import math
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 import pandas
 
+from cifar_lab.config.schema import Config
+from cifar_lab.config.settings import flatten, saved_settings
 from cifar_lab.errors import CifarLabError, did_you_mean
 from cifar_lab.runs import notes
 from cifar_lab.runs.groups import Group, group_runs, sort_key
 from cifar_lab.runs.run import Run
-from cifar_lab.runs.statistics import Estimate, difference, seeds_needed
+from cifar_lab.runs.samples import sample_of
+from cifar_lab.runs.statistics import Estimate, Sample, difference, seeds_needed
 from cifar_lab.runs.summary import COSTS, FIGURES, is_figure, is_share, lower_is_better
 from cifar_lab.runs.table import setting_columns
 from cifar_lab.text import plural
-
-_OF_PREDICTIONS = ("test_accuracy", "test_accuracy_tta", "test_loss", "test_calibration_error")
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,11 @@ class Comparison:
         """The number of differences with an interval, for which the verdicts are corrected."""
         return sum(not math.isnan(self._gap(group).standard_error) for group in self.groups)
 
+    def interval(self, group: Group) -> tuple[float, float]:
+        """The 95% interval of a group's mean."""
+        limits = (0, 1) if is_share(self.metric) else None
+        return self._sample(group).estimate().interval(limits=limits)
+
     def leading(self, count: int) -> list[Group]:
         """The baseline and the best of the others, in the table's order."""
         sign = 1 if lower_is_better(self.metric) else -1
@@ -55,32 +61,38 @@ class Comparison:
     def _rows(self) -> list[dict[str, Any]]:
         return [self._row(group) for group in self.groups]
 
+    @cached_property
+    def _samples(self) -> dict[int, tuple[Sample, float]]:
+        return {id(group): sample_of(group, self.metric) for group in self.groups}
+
+    def _sample(self, group: Group) -> Sample:
+        return self._samples[id(group)][0]
+
     def _gap(self, group: Group) -> Estimate:
         if group is self.baseline or group.scored_on != self.baseline.scored_on:
             return Estimate(0, math.nan)
-        return difference(group.by_seed(self.metric), self.baseline.by_seed(self.metric))
+        return difference(self._sample(group), self._sample(self.baseline))
 
     def _row(self, group: Group) -> dict[str, Any]:
         own, gap = group.estimate(self.metric), self._gap(group)
         limits, count = (-1, 1) if is_share(self.metric) else None, max(self.comparisons, 1)
-        (low, high), alone = group.interval(self.metric), gap.interval(1, limits)
+        (low, high), alone = self.interval(group), gap.interval(1, limits)
         corrected = gap.interval(count, limits)
         verdict, needed = self._verdict(group, *corrected), math.nan
         if verdict == "within noise":
-            scores, of_baseline = (g.by_seed(self.metric) for g in (group, self.baseline))
-            needed = seeds_needed(scores, of_baseline, count)
+            needed = seeds_needed(self._sample(group), self._sample(self.baseline), count)
         speeds = [g.estimate("images_per_second").mean for g in (group, self.baseline)]
         row = (
             group.settings
             | {"n": own.n, "mean": own.mean, "deviation": own.deviation}
             | {"low": low, "high": high, "difference": gap.mean}
             | {"difference_low": alone[0], "difference_high": alone[1]}
-            | {"pairs": gap.n if gap.paired else 0, "verdict": verdict}
+            | {"pairs": gap.pairs, "verdict": verdict}
             | {figure: group.estimate(figure).mean for figure in ("test_accuracy_tta", *COSTS)}
             | {"speed_up": speeds[0] / speeds[1], "precision": group.rows["precision"].iloc[0]}
             | {"corrected_low": corrected[0], "corrected_high": corrected[1]}
             | {"corrected_p": gap.p_value(count), "seeds_needed": needed}
-            | {"ensemble": _ensemble_score(group, self.metric), "name": group.name}
+            | {"ensemble": self._samples[id(group)][1], "name": group.name}
             | {figure: group.estimate(figure).mean for figure in ("parameters", "flops")}
         )
         return row | {key: value for key, value in group.differing.items() if key not in row}
@@ -100,14 +112,20 @@ def compare(
 ) -> Comparison:
     """Group a table from `load_runs` over seeds.
 
-    `metric` is a figure of the summary, or a column of metrics.csv, whose last value counts.
+    `metric` is a figure of the summary, a column of numbers that you added to the table, or a
+    column of metrics.csv, whose last value counts.
     `baseline` is such as "name=fast90 optimizer.lr=0.1"; by default it is the first group.
     """
     finished = runs[runs["status"] == "finished"].sort_values("started", kind="stable")
     left_out = notes.left_out(runs[runs["status"] != "finished"])
     if finished.empty:
         raise CifarLabError("\n".join(["There is no finished run to compare.", *left_out]))
-    groups, of_grouping = group_runs(_with_metric(finished.reset_index(drop=True), metric))
+    finished = finished.reset_index(drop=True)
+    values = _values(finished, metric)
+    if metric in setting_columns(finished):  # a user's column, such as `loss`, splits no group
+        finished = finished.drop(columns=metric)
+    groups, of_grouping = group_runs(finished.copy())  # the copy joins pandas' many blocks
+    groups = [replace(group, rows=group.rows.assign(**{metric: values})) for group in groups]
     comparison = Comparison(metric, groups, _baseline(groups, baseline), left_out + of_grouping)
     comparison.notes.extend(notes.on_names(groups, comparison.baseline))
     comparison.notes.extend(notes.on_trained_weights(groups))
@@ -117,31 +135,29 @@ def compare(
     return comparison
 
 
-def _with_metric(runs: pandas.DataFrame, metric: str) -> pandas.DataFrame:
-    """The table holds the summaries' figures. Anything else is read from each run."""
-    if metric in FIGURES and metric != "test_calibration_error":
-        return runs
+def _values(runs: pandas.DataFrame, metric: str) -> pandas.Series:
+    """The table holds the summaries' figures and the user's. Others are read from each run."""
     opened = [Run(path) for path in runs["path"]]
-    values = [run.figure(metric) for run in opened]
-    if metric in setting_columns(runs) or (metric not in FIGURES and all(map(math.isnan, values))):
+    is_setting = metric in setting_columns(runs) and (
+        metric in flatten(saved_settings(Config()))
+        or any(metric in flatten(run.config) for run in opened)
+    )
+    if metric in runs and metric != "test_calibration_error" and not is_setting:
+        values = pandas.to_numeric(runs[metric], errors="coerce").astype(float)
+        if (wrong := runs[metric][runs[metric].notna() & ~np.isfinite(values)]).size:
+            raise CifarLabError(
+                f"The column {metric} holds {wrong.iloc[0]}. Compare one of finite numbers."
+            )
+        return values
+    values = pandas.Series([run.figure(metric) for run in opened])
+    if is_setting or (metric not in FIGURES and values.isna().all()):
         columns = (c for run in opened for c in run.metrics.dropna(axis=1, how="all").columns[2:])
         known = list(dict.fromkeys([*filter(is_figure, runs.columns), *columns]))
         raise CifarLabError(
             f"There is no metric {metric}.{did_you_mean(metric, known)} "
             f"The choices are: {', '.join(known)}."
         )
-    return runs.copy().assign(**{metric: values})  # the copy joins pandas' many blocks
-
-
-def _ensemble_score(group: Group, metric: str) -> float:
-    if len(group.rows) < 2 or metric not in _OF_PREDICTIONS:
-        return math.nan
-    try:
-        ensemble = group.ensemble()
-    except CifarLabError:  # the summaries compare without predictions.npz
-        return math.nan
-    scores = ensemble.scores() if np.isfinite(ensemble.logits).all() else {}
-    return scores.get(metric.removeprefix("test_"), math.nan)
+    return values
 
 
 def _baseline(groups: list[Group], wanted: str | None) -> Group:

@@ -91,7 +91,7 @@ def metric(comparison: Comparison) -> Figure:
     for row, group in enumerate(groups):
         values = group.rows[comparison.metric] * scale
         axes.plot(values, [row] * len(values), ".", color="0.55", zorder=3)
-        axes.plot([end * scale for end in group.interval(comparison.metric)], [row, row], "C0")
+        axes.plot([end * scale for end in comparison.interval(group)], [row, row], "C0")
         axes.plot(values.mean(), row, "|", color="C0", ms=14)
     axes.set(xlabel=label)
     _name_rows(figure, comparison, groups, "Each run, and the mean with its 95% interval")
