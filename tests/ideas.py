@@ -272,3 +272,89 @@ def loss_with_a_cpu_tensor(logits, targets):
 
 def loss_that_reads(logits, targets):
     return functional.cross_entropy(logits, targets) / max(1, logits.max().item())
+
+
+class Bold(torch.optim.SGD):
+    """Like Prodigy, it wants rates of its own."""
+
+    def __init__(self, params, lr=0.5, weight_decay=0.25):
+        super().__init__(params, lr, weight_decay=weight_decay)
+
+
+class Reticent(Bold):
+    def __init__(self, params, **options):
+        super().__init__(params, **options)
+
+
+class TwoMinded(torch.optim.SGD):
+    """Like schedulefree's, it trains other weights than it offers, and the way back rounds."""
+
+    def __init__(self, params, lr=0.01):
+        super().__init__(params, lr)
+        for group in self.param_groups:
+            group["training"] = False
+
+    def train(self):
+        self._switch(True, 1 / 0.7)
+
+    def eval(self):
+        self._switch(False, 0.7)
+
+    def step(self, closure=None):
+        assert self.param_groups[0]["training"]
+        return super().step(closure)
+
+    def _switch(self, training, factor):
+        for group in self.param_groups:
+            for parameter in group["params"] if group["training"] != training else ():
+                parameter.data *= factor if parameter in self.state else 1
+            group["training"] = training
+            self.state.update({p: self.state[p] for p in group["params"]})
+
+
+class Logs(Callback):
+    def __init__(self, hook, column, by_logger=False):
+        def log(trainer, module, *_):
+            (trainer.logger.log_metrics if by_logger else module.log_dict)({column: 1.0})
+
+        setattr(self, hook, log)
+
+
+class AlsoScores(Classifier):
+    def __init__(self, network, column, replaces=False, **kwargs):
+        super().__init__(network, **kwargs)
+        self.column, self.replaces = column, replaces
+
+    def test_step(self, batch, batch_idx):
+        self.log(self.column, 0.75)
+        if not self.replaces:
+            super().test_step(batch, batch_idx)
+
+
+class Ending(nn.Module):
+    def __init__(self, num_classes, ending):
+        super().__init__()
+        self.layer, self.ending = nn.Linear(3072, num_classes), ending
+
+    def forward(self, images):
+        logits = self.layer(images.flatten(1))
+        return {
+            "softmax": logits.softmax(1),
+            "log_softmax": logits.log_softmax(1),
+            "sigmoid": logits.sigmoid(),
+            "by_hand": logits.exp() / logits.exp().sum(1, keepdim=True),
+            "in_eval": logits if self.training else logits.softmax(1),
+        }[self.ending]
+
+
+class Softened(Classifier):
+    def forward(self, images):
+        return super().forward(images).softmax(1)
+
+
+def weighted_loss(logits, targets):
+    return functional.cross_entropy(logits, targets, torch.arange(1.0, 11))
+
+
+def divided_sum(logits, targets):
+    return functional.cross_entropy(logits, targets, reduction="sum") / len(targets)

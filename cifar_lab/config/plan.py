@@ -33,12 +33,19 @@ class Plan:
         return self.config.data.batch_size // _chunks(self.config, self.hardware)
 
     @property
+    def loss_batch(self) -> int:
+        """The images of one call of the loss. dp joins its devices' logits before that."""
+        return self.micro_batch * (self.hardware.devices if self.hardware.strategy == "dp" else 1)
+
+    @property
     def lr_scale(self) -> float:
         return lr_scale(self.config)
 
     @property
-    def peak_lr(self) -> float:
-        return self.config.optimizer.lr * self.lr_scale
+    def peak_lr(self) -> float | None:
+        """None where a user's optimizer chooses it, and its signature does not tell."""
+        lr = self.config.optimizer.lr
+        return lr and lr * self.lr_scale
 
     @property
     def scored_val_images(self) -> int:

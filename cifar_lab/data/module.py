@@ -1,7 +1,7 @@
 """The LightningDataModule: all images as uint8 on the training device, and no loader workers."""
 
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any, Self
@@ -12,9 +12,11 @@ from lightning.pytorch import LightningDataModule
 from torch import Tensor
 from torch.nn import functional
 
-from cifar_lab.config.compose import compose
+from cifar_lab.config.compose import Settings, compose
 from cifar_lab.config.plan import Plan
 from cifar_lab.config.schema import Config
+from cifar_lab.config.settings import parse_config
+from cifar_lab.config.trust import require_own_code
 from cifar_lab.data.augment import AugmentedEpoch, StoredImages
 from cifar_lab.data.batch import Batch
 from cifar_lab.data.dataset import Dataset
@@ -47,6 +49,22 @@ class Batches:
         return self.generate()
 
 
+def as_config(settings: Settings, built: Sequence[str], trust_code: bool) -> Config:
+    """A dictionary may be a saved run's, so code in the sections that are `built` needs trust."""
+    if not isinstance(settings, Mapping):
+        return settings
+    if not trust_code:
+        # Composing may import what any section names.
+        named = {key: settings.get(key) for key in built} if _is_whole(settings) else settings
+        require_own_code(named, "The config", "add trust_code=True")
+    return parse_config(settings) if _is_whole(settings) else compose(settings)
+
+
+def _is_whole(settings: Mapping[str, Any]) -> bool:
+    sections = ("seed", "model", "data", "optimizer", "scheduler", "loss", "evaluation", "trainer")
+    return isinstance(settings, dict) and all(key in settings for key in sections)
+
+
 class ImageDataModule(LightningDataModule):
     """Batches for any LightningModule. Ranks and accumulation split `batch_size` between them."""
 
@@ -77,8 +95,8 @@ class ImageDataModule(LightningDataModule):
         self._normalizers: dict[torch.device, Normalize] = {}
 
     @classmethod
-    def from_config(cls, config: Config) -> Self:
-        return cls(config=config)
+    def from_config(cls, config: Settings, *, trust_code: bool = False) -> Self:
+        return cls(config=as_config(config, ["data"], trust_code))
 
     @classmethod
     def for_run(

@@ -1,10 +1,11 @@
 """Transforms that take one image at a time and draw their own random numbers."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from cifar_lab.config.build import build_callable
 from cifar_lab.config.schema.data import AugmentConfig
@@ -18,6 +19,10 @@ _POLICIES = {
     "rand": "torchvision.transforms.v2.RandAugment",
 }
 _LARGEST_FLOAT = 8.0  # noise may carry a pixel past 1, but not this far
+# How far outside 0 to 1 an image's pixels may lie on average. Noise of deviation 0.3 on a black
+# image stays below this, and a normalised image is far above.
+_MOST_CLAMPED = 0.15
+_NO_NORMALIZE = "Leave Normalize out: cifar_lab normalises after the transforms"
 
 
 def build_transforms(config: AugmentConfig) -> dict[str, Transform]:
@@ -34,11 +39,46 @@ def apply_transforms(
     images = list(pixels.cpu().contiguous())
     with keeping_random_states():
         for key, transform in transforms.items():
-            with explaining(f"data.augment.{key} cannot take a tensor", "Use one for tensors."):
+            prepared = _prepared(transform, key)
+            with _explaining_inputs(key):
                 for index, seed in enumerate(seeds[key].tolist()):
                     seed_generators(seed)
-                    images[index] = _as_pixels(transform(images[index]), pixels.shape[1:], key)
+                    images[index] = _as_pixels(prepared(images[index]), pixels.shape[1:], key)
     return torch.stack(images).to(pixels.device, memory_format=torch.channels_last)
+
+
+def _prepared(transform: Transform, key: str) -> Transform:
+    kinds = list(_kinds_in(transform))
+    if any(getattr(kind, "__name__", "").lower() == "normalize" for kind in kinds):
+        raise CifarLabError(f"data.augment.{key} normalises its images. {_NO_NORMALIZE}.")
+    if any(str(getattr(kind, "__module__", "")).startswith("kornia.") for kind in kinds):
+        return lambda image: transform(image[None] / 255).squeeze(0)  # it takes batches of floats
+    return transform
+
+
+def _kinds_in(transform: Any) -> Iterator[object]:
+    """The classes and functions of a transform, and of those that it chains."""
+    yield from (*type(transform).__mro__, getattr(transform, "func", transform))
+    members = getattr(transform, "transforms", None)
+    if not isinstance(members, list | tuple):
+        members = list(transform.children()) if isinstance(transform, nn.Module) else []
+    for member in members:
+        yield from _kinds_in(member)
+
+
+@contextmanager
+def _explaining_inputs(key: str) -> Iterator[None]:
+    with explaining(f"data.augment.{key} cannot take a tensor", "Use one for tensors."):
+        try:
+            yield
+        except (TypeError, ValueError, RuntimeError) as error:
+            if not any(word in str(error) for word in ("uint8", "Byte")):
+                raise
+            raise CifarLabError(
+                f"data.augment.{key} cannot take uint8: {str(error).splitlines()[0].rstrip('.')}. "
+                "Name a function that gives it floats: def adapted(image): return "
+                "transform(image[None] / 255)[0]"
+            ) from error
 
 
 def _as_pixels(image: Any, shape: torch.Size, key: str) -> Tensor:
@@ -54,5 +94,10 @@ def _as_pixels(image: Any, shape: torch.Size, key: str) -> Tensor:
         raise CifarLabError(
             f"data.augment.{key} must return uint8, or floats from 0 to 1, and returned "
             f"{image.dtype} up to {image.max():.0f}. Divide by 255."
+        )
+    if not (image - image.clamp(0, 1)).abs().mean() <= _MOST_CLAMPED:
+        raise CifarLabError(
+            f"data.augment.{key} must return floats from 0 to 1, and returned {image.min():.2f} to "
+            f"{image.max():.2f}. {_NO_NORMALIZE}. If it only adds noise, end it with clamp(0, 1)."
         )
     return (image.float() * 255).round().clamp(0, 255).byte()

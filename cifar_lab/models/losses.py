@@ -1,10 +1,13 @@
-"""Cross-entropy with class weights, as a plain mean over the images."""
+"""Losses that are a plain mean over the images, and so the same however a batch is split."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+
+from cifar_lab.errors import CifarLabError
 
 
 class WeightedCrossEntropy(nn.Module):
@@ -32,3 +35,23 @@ class WeightedCrossEntropy(nn.Module):
             logits, targets, self.weight, reduction="none", label_smoothing=self.label_smoothing
         )
         return each.mean()
+
+
+def check_splittable(
+    weight: Tensor | None = None, ignore_index: int = -100, reduction: str = "mean", **_others: Any
+) -> None:
+    """Refuse those arguments of torch's losses whose result depends on the micro-batch."""
+    if reduction == "sum":
+        fault, remedy = "is a sum over the images", "Use reduction=mean, and a higher optimizer.lr"
+    elif reduction == "mean" and weight is not None:
+        fault = "divides by the sum of its images' `weight`"
+        remedy = "Use the built-in loss with loss.class_weights"
+    elif reduction == "mean" and ignore_index >= 0:
+        fault = "divides by the number of images that `ignore_index` leaves"
+        remedy = "Use the built-in loss with a 0 in loss.class_weights"
+    else:
+        return
+    raise CifarLabError(
+        f"The loss {fault}, so it would depend on how devices and accumulation split the batch. "
+        f"{remedy}; or use one device and trainer.accumulate_grad_batches=1."
+    )

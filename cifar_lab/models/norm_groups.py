@@ -5,7 +5,8 @@ move once, by the mean of what the groups would have done to them. So no split o
 either the statistics or their running averages.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -47,13 +48,8 @@ class NormGroups:
 
     def finish_step(self, network: nn.Module, mean_of_ranks: Callable[[Tensor], Tensor]) -> None:
         buffers = _buffers(_norms(network))
-        if not buffers:
+        if not (buffers and self._changes):
             return
-        if not self._changes:
-            raise CifarLabError(
-                "model.norm_batch had no effect, as the module called self.network itself. "
-                "Call super().forward(images) instead, or drop the setting."
-            )
         by_group = [_flat(changes).to(buffers[0].device) for changes in self._changes]
         mean = mean_of_ranks(torch.stack(by_group).mean(0))
         for buffer, change in zip(buffers, mean.split([b.numel() for b in buffers]), strict=True):
@@ -68,6 +64,41 @@ class NormGroups:
             self._changes.append(list(torch._foreach_sub(after, before)))
             torch._foreach_copy_(after, before)
         return output
+
+
+class Bypasses:
+    """Refuses a step in which a subclass trains the network's BatchNorm outside the groups."""
+
+    def __init__(self, network: nn.Module) -> None:
+        self._network, self._is_grouped, self._was_grouped = network, False, False
+        # Groups leave the counts as they were, so these show a call of any part of the network.
+        self._counts = self._count()
+        # A function, unlike a bound method, goes with a copy of the network and watches that too.
+        self._hook = network.register_forward_pre_hook(lambda called, _: self._check(called))
+
+    @contextmanager
+    def grouped(self) -> Iterator[None]:
+        self._is_grouped = self._was_grouped = True
+        try:
+            yield
+        finally:
+            self._is_grouped = False
+
+    def finish(self) -> None:
+        self._hook.remove()
+        if not self._was_grouped or self._count() != self._counts:
+            self._check(self._network)
+
+    def _count(self) -> int:
+        counts = (getattr(norm, "num_batches_tracked", None) for norm in _norms(self._network))
+        return int(sum(count for count in counts if count is not None))
+
+    def _check(self, network: nn.Module) -> None:
+        if not self._is_grouped and any(norm.training for norm in _norms(network)):
+            raise CifarLabError(
+                "model.norm_batch has no effect where the module calls self.network, or a part or "
+                "a copy of it. Call super().forward(images) instead, or drop the setting."
+            )
 
 
 def in_groups(norm: nn.Module, forward: Forward, images: Tensor, count: int) -> Tensor:

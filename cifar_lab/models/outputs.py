@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
+from cifar_lab.errors import CifarLabError
+
 
 def logits_of(output: Any) -> Any:
     """The output's `logits`, or the first of several; else the output, for the caller to check."""
@@ -16,6 +18,20 @@ def logits_of(output: Any) -> Any:
     if hasattr(output, "logits"):
         return output.logits
     return output[0] if isinstance(output, tuple | list) and output else output
+
+
+def check_logits(logits: Tensor, source: str) -> None:
+    """Refuse probabilities, of which the loss and the scores would take the softmax again."""
+    last = logits.grad_fn.name() if logits.grad_fn else ""
+    ending = next((name for name in ("Softmax", "Sigmoid") if last.startswith(name)), None)
+    if not ending and logits.is_cpu and logits.shape[-1] > 1:  # no GPU is made to wait
+        add_up = (logits.detach().float().sum(-1) - 1).abs() < 1e-5
+        ending = "Softmax" if add_up.all() and (logits >= 0).all() else None
+    if ending:
+        raise CifarLabError(
+            f"{source} returns probabilities, and must return logits. "
+            f"Remove the {ending.lower()} at its end."
+        )
 
 
 def concatenate(outputs: Sequence[Any]) -> Any:

@@ -1,6 +1,6 @@
 """Optimizers from their config, with learning rates and decay by group of parameters."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,7 +9,12 @@ from torch import nn
 from torch.optim import Optimizer
 
 from cifar_lab.config.build import build
-from cifar_lab.config.schema.optim import GroupConfig, OptimizerConfig, OwnOptimizerConfig
+from cifar_lab.config.schema.optim import (
+    GroupConfig,
+    LearningRates,
+    OptimizerConfig,
+    OwnOptimizerConfig,
+)
 from cifar_lab.errors import CifarLabError
 
 Group = dict[str, Any]
@@ -56,10 +61,10 @@ def build_optimizer(
     compute_dtype: torch.dtype = torch.float32,
 ) -> Optimizer:
     """`fused` is the user's wish, and `may_fuse` whether the Trainer allows it."""
-    groups = _parameter_groups([p for p in parameters if p.requires_grad], config, lr_scale)
-    rates = {"lr": config.lr * lr_scale, "weight_decay": config.weight_decay}
+    trainable = [parameter for parameter in parameters if parameter.requires_grad]
     if isinstance(config, OwnOptimizerConfig):
-        return _build_own(config, groups, rates)
+        return _build_own(config, trainable, lr_scale)
+    groups, rates = _parameter_groups(trainable, config, lr_scale), _rates(config, lr_scale)
     choice = BUILT_IN[config.name]
     for group in groups:
         group.update(choice.filters(config) if group["name"] == "filters" else {})
@@ -77,12 +82,15 @@ def state_copies(config: OptimizerConfig | OwnOptimizerConfig) -> int | None:
 
 
 def _build_own(
-    config: OwnOptimizerConfig, groups: list[Group], rates: Mapping[str, float]
+    config: OwnOptimizerConfig, trainable: list[nn.Parameter], lr_scale: float
 ) -> Optimizer:
+    # A rate that the optimizer chooses itself can be scaled only once it is built.
+    before, after = (lr_scale, 1.0) if config.lr else (1.0, lr_scale)
+    groups, rates = _parameter_groups(trainable, config, before), _rates(config, before)
     if all(getattr(config, name) == GroupConfig() for name in _GROUPS):
         # Some optimizers, such as LBFGS, take one group alone.
         groups = [{"params": [p for group in groups for p in group["params"]], **rates}]
-    decays = any(group["weight_decay"] for group in groups)
+    decays = any(group.get("weight_decay") for group in groups)
     keywords = {name: value for name, value in rates.items() if value}
     optimizer = build(
         config.node, "optimizer", rates, subject=("params", groups), keywords=keywords
@@ -91,6 +99,10 @@ def _build_own(
         raise CifarLabError(f"optimizer._target_={config.target} must make a torch optimizer.")
     if decays and "weight_decay" not in optimizer.defaults:
         raise CifarLabError(f"{config.target} has no weight decay. Set optimizer.weight_decay=0.")
+    for group in optimizer.param_groups:
+        if group.get("lr") is None:
+            raise CifarLabError(f"{config.target} has no rate of its own. Set optimizer.lr.")
+        group["lr"] = group["lr"] * after
     return optimizer
 
 
@@ -99,13 +111,16 @@ def _parameter_groups(
 ) -> list[Group]:
     groups = []
     for name in _GROUPS:
-        own: GroupConfig = getattr(config, name)
-        members = [parameter for parameter in trainable if _group_of(parameter) == name]
-        lr = (own.lr or config.lr) * lr_scale
-        decay = config.weight_decay if own.weight_decay is None else own.weight_decay
-        if members:
-            groups.append({"name": name, "params": members, "lr": lr, "weight_decay": decay})
+        if members := [parameter for parameter in trainable if _group_of(parameter) == name]:
+            rates = _rates(config, lr_scale) | _rates(getattr(config, name), lr_scale)
+            groups.append({"name": name, "params": members, **rates})
     return groups
+
+
+def _rates(config: LearningRates | GroupConfig, lr_scale: float) -> dict[str, float]:
+    """Those that are set."""
+    rates = {"lr": config.lr and config.lr * lr_scale, "weight_decay": config.weight_decay}
+    return {name: value for name, value in rates.items() if value is not None}
 
 
 def _group_of(parameter: nn.Parameter) -> str:

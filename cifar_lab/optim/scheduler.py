@@ -38,6 +38,32 @@ class PlannedLR(LRScheduler):
         return {key: value for key, value in super().state_dict().items() if key != "_schedule"}
 
 
+class TimmLR(LRScheduler):
+    """One of timm's schedulers, which are told the epoch and the step, and keep no state."""
+
+    def __init__(self, scheduler: Any, steps_per_epoch: int) -> None:
+        if "Plateau" in type(scheduler).__name__:
+            raise CifarLabError(
+                f"{type(scheduler).__name__} would get no metric. "
+                "Use torch.optim.lr_scheduler.ReduceLROnPlateau."
+            )
+        self._scheduler, self._steps_per_epoch = scheduler, steps_per_epoch
+        super().__init__(scheduler.optimizer)
+
+    def get_lr(self) -> list[Any]:
+        self._scheduler.step(self.last_epoch // self._steps_per_epoch)
+        self._scheduler.step_update(self.last_epoch)
+        return [group["lr"] for group in self.optimizer.param_groups]
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"last_epoch": self.last_epoch}
+
+
+def as_torch_scheduler(scheduler: Any, steps_per_epoch: int) -> Any:
+    is_timms = hasattr(scheduler, "step_update") and not isinstance(scheduler, LRScheduler)
+    return TimmLR(scheduler, steps_per_epoch) if is_timms else scheduler
+
+
 def build_scheduler(
     optimizer: Optimizer,
     total_steps: int,
@@ -50,9 +76,16 @@ def build_scheduler(
         node = config.node
     offers = dict.fromkeys(("planned_steps", "total_steps", "T_max"), total_steps)
     offers["steps_per_epoch"] = steps_per_epoch
-    scheduler = build(node, "scheduler", offers, subject=("optimizer", optimizer))
+    if any(value in ("planned_steps", "steps_per_epoch") for value in node.values()):
+        offers["t_in_epochs"] = False  # timm's would take those steps for epochs
+    built = build(node, "scheduler", offers, subject=("optimizer", optimizer))
+    scheduler = as_torch_scheduler(built, steps_per_epoch)
     if not isinstance(scheduler, LRScheduler):
-        raise CifarLabError(f"scheduler._target_={node['_target_']} must make a torch scheduler.")
+        raise CifarLabError(
+            f"scheduler._target_={node['_target_']} must make one of torch's or timm's schedulers. "
+            "For any other, name a function such as: def adapted(optimizer): return "
+            "LambdaLR(optimizer, lambda step: factor_at(step))"
+        )
     return scheduler
 
 

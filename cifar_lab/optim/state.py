@@ -1,7 +1,8 @@
-"""Loading an optimizer's state on other hardware, and after its groups have changed."""
+"""An optimizer's state: loading it on other hardware or with added groups, and its two modes."""
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -10,6 +11,7 @@ from torch.optim import Optimizer
 from cifar_lab.errors import CifarLabError
 
 _UP_TO_THE_HARDWARE = ("fused", "foreach", "capturable")
+_KEPT = "weights_in_training"
 
 
 def load_across_hardware(optimizer: Optimizer) -> None:
@@ -38,6 +40,48 @@ def add_saved_groups(
                 "callback that adds them, at the start of training."
             )
         optimizer.add_param_group({"params": [parameters[str(name)] for name in names]})
+
+
+def has_modes(optimizer: Optimizer) -> bool:
+    """Whether it trains one set of weights and offers another for scoring, as schedulefree's do."""
+    return hasattr(optimizer, "train") and hasattr(optimizer, "eval")
+
+
+def to_scoring(optimizers: Iterable[Any]) -> list[Optimizer]:
+    """Call `eval()`, and return the optimizers that were still training.
+
+    The way there and back rounds, so the optimizer's state keeps the weights for `to_training`.
+    Neither validation nor a checkpoint then changes what is learned.
+    """
+    training = [each for each in filter(has_modes, optimizers) if not _with_kept_weights(each)]
+    for optimizer in cast(list[Any], training):
+        optimizer.train()  # in case the user's own hook has called eval()
+        kept = {p: p.detach().clone() for group in optimizer.param_groups for p in group["params"]}
+        optimizer.eval()
+        for parameter, weights in kept.items():
+            optimizer.state[parameter][_KEPT] = weights
+    return training
+
+
+def to_training(optimizers: Iterable[Any]) -> None:
+    for optimizer in cast(Iterator[Any], filter(has_modes, optimizers)):
+        kept = {p: optimizer.state[p].pop(_KEPT) for p in _with_kept_weights(optimizer)}
+        optimizer.train()
+        for parameter, weights in kept.items():
+            parameter.data.copy_(weights)
+
+
+@contextmanager
+def scoring_weights(optimizers: Iterable[Optimizer]) -> Iterator[None]:
+    switched = to_scoring(optimizers)
+    try:
+        yield
+    finally:
+        to_training(switched)
+
+
+def _with_kept_weights(optimizer: Optimizer) -> list[Tensor]:
+    return [p for p, state in optimizer.state.items() if torch.is_tensor(p) and _KEPT in state]
 
 
 def _keep_own_kernels(optimizer: Optimizer, saved: Mapping[str, Any]) -> dict[str, Any]:

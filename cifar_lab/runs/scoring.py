@@ -16,7 +16,7 @@ from cifar_lab.runs.predictions import Predictions
 
 Metrics = Mapping[str, Callable[..., Any]]
 """torchmetrics metrics, or functions of (logits, labels), by name."""
-_BUILT_IN = ("accuracy", "accuracy_tta", "loss", "calibration_error", "images")
+BUILT_IN = ("accuracy", "accuracy_tta", "loss", "calibration_error", "images")
 
 
 def batch_logits(
@@ -49,7 +49,7 @@ def build_metrics(config: Config, num_classes: int) -> Metrics:
 
 
 def check_metric_names(metrics: Metrics) -> None:
-    for name in metrics.keys() & _BUILT_IN:
+    for name in metrics.keys() & BUILT_IN:
         raise CifarLabError(f"metrics.{name} would replace a built-in figure. Use another name.")
 
 

@@ -3,6 +3,7 @@
 import operator
 import os
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
 from typing import Any, Self
 
@@ -12,17 +13,20 @@ from lightning.pytorch.callbacks import BaseFinetuning
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from cifar_lab.config.schema import Config, Views
+from cifar_lab.config.compose import Settings
+from cifar_lab.config.schema import Views
 from cifar_lab.config.schema.optim import OptimizerConfig, SchedulerConfig
 from cifar_lab.data.batch import Batch
-from cifar_lab.data.module import ImageDataModule
+from cifar_lab.data.module import ImageDataModule, as_config
 from cifar_lab.data.randomness import seed_generators, seed_of
-from cifar_lab.models.norm_groups import InGroups, NormGroups
-from cifar_lab.models.outputs import logits_of
+from cifar_lab.models.losses import check_splittable
+from cifar_lab.models.norm_groups import Bypasses, InGroups, NormGroups
+from cifar_lab.models.outputs import check_logits, logits_of
 from cifar_lab.models.surgery import copy_of
 from cifar_lab.optim.average import update_average
 from cifar_lab.optim.build import build_optimizer
 from cifar_lab.optim.scheduler import StepScheduler, build_scheduler
+from cifar_lab.optim.state import to_scoring, to_training
 from cifar_lab.parallel.ranks import ranks_of
 from cifar_lab.runs.checkpoints import OWN_KEY
 from cifar_lab.runs.directory import FORMAT_VERSION
@@ -75,15 +79,19 @@ class Classifier(LightningModule):
         self._views, self._seed = (tta, tta_margin), seed
         self._evaluation = Evaluation()
         self._norm_groups = NormGroups(norm_batch) if norm_batch else None
+        self._bypasses: Bypasses | None = None
         self._step_under_way: tuple[int, int] | None = None
         """The run's step, and this process's count of updates before it."""
         self._next_step: int | None = None
         self._has_validated = False
 
     @classmethod
-    def from_config(cls, config: Config, data: ImageDataModule, **arguments: Any) -> Self:
+    def from_config(
+        cls, config: Settings, data: ImageDataModule, *, trust_code: bool = False, **arguments: Any
+    ) -> Self:
         """As the command line builds it. `arguments` go to the constructor, before the config's."""
-        return assembly.from_config(cls, config, data, arguments)
+        built = ("model", "module", "loss", "optimizer", "scheduler", "metrics")
+        return assembly.from_config(cls, as_config(config, built, trust_code), data, arguments)
 
     @classmethod
     def load_from_checkpoint(  # type: ignore[override]
@@ -111,7 +119,8 @@ class Classifier(LightningModule):
         network = self.network if self.training or self.average is None else self.average
         if self.training and self._norm_groups and self._step_under_way:
             network = InGroups(network, self._norm_groups)
-        output = self.call_network(network, images)
+        with self._bypasses.grouped() if self._bypasses else nullcontext():
+            output = self.call_network(network, images)
         if self.training and self._step_under_way and output is not logits_of(output):
             self.output = output
         return logits_of(output)
@@ -127,14 +136,18 @@ class Classifier(LightningModule):
         batch = Batch.of(batch)
         self.start_step(batch)
         logits = self(batch.images)
+        if self.trainer.global_step == 0:
+            check_logits(logits, type(self).__name__)
         loss = self.compute_loss(logits if logits.element_size() >= 4 else logits.float(), batch)
         assembly.check_loss(loss, self)
         if isinstance(data := getattr(self.trainer, "datamodule", None), ImageDataModule):
             data.note_logits(batch, logits)
         accuracy = (logits.detach().argmax(1) == batch.labels).float().mean()
         for name, value in (("loss", loss), ("accuracy", accuracy)):
-            self.log(f"train/{name}", value, prog_bar=True)
-            self.log(f"train/epoch_{name}", value, on_step=False, on_epoch=True, sync_dist=True)
+            self.log_figure(f"train/{name}", value, prog_bar=True)
+            self.log_figure(
+                f"train/epoch_{name}", value, on_step=False, on_epoch=True, sync_dist=True
+            )
         return loss
 
     def validation_step(self, batch: Any, batch_idx: int = 0, dataloader_idx: int = 0) -> None:
@@ -148,6 +161,10 @@ class Classifier(LightningModule):
     def predict_step(self, batch: Any, batch_idx: int = 0, dataloader_idx: int = 0) -> Tensor:
         """The logits of a batch of images, with or without labels."""
         return self(batch if isinstance(batch, Tensor) else batch[0])
+
+    def log_figure(self, name: str, value: Any, **options: Any) -> None:
+        """Log a built-in figure. cifar_lab's own Trainer lets nobody else add to one."""
+        self.log(name, value, **options)
 
     def configure_optimizers(self) -> Any:
         clips = bool(self.trainer.gradient_clip_val or self._gradient_clipping)
@@ -174,6 +191,9 @@ class Classifier(LightningModule):
 
     def on_train_start(self) -> None:
         optimization.check_monitors(self.trainer)
+        is_split = self.trainer.accumulate_grad_batches * self.trainer.world_size > 1
+        if is_split and type(self.loss) in (nn.CrossEntropyLoss, nn.NLLLoss):
+            check_splittable(getattr(self.loss, "weight", None), **vars(self.loss))
         if isinstance(self.loss, nn.Module) and self.trainer.precision.endswith("16-true"):
             for buffer in self.loss.buffers():  # such as class weights; the logits come in fp32
                 buffer.data = buffer.float() if buffer.is_floating_point() else buffer.data
@@ -196,6 +216,15 @@ class Classifier(LightningModule):
     def on_train_batch_end(self, outputs: Any, batch: Any, batch_idx: int) -> None:
         self.finish_step()
 
+    def on_train_end(self) -> None:
+        to_scoring(self.trainer.optimizers)
+
+    on_fit_end = on_train_end
+
+    def on_validation_model_eval(self) -> None:
+        super().on_validation_model_eval()
+        to_scoring(self.trainer.optimizers if self.trainer.state.fn == "fit" else ())
+
     def on_validation_epoch_end(self) -> None:
         self.finish_evaluation()
 
@@ -209,6 +238,7 @@ class Classifier(LightningModule):
         if self._has_validated:  # a ModelCheckpoint comes before on_validation_end
             self.finish_step()
             optimization.refresh_states(self.trainer, checkpoint)
+        optimization.save_scoring_weights(self.trainer, checkpoint)
         if "hyper_parameters" in checkpoint:  # objects would keep the file from loading safely
             checkpoint["hyper_parameters"] = assembly.plain_values(checkpoint["hyper_parameters"])
         checkpoint[OWN_KEY] = self.checkpoint_record() | checkpoint.get(OWN_KEY, {})
@@ -216,12 +246,14 @@ class Classifier(LightningModule):
     def start_step(self, batch: Any) -> None:
         """Bring the schedule to a training batch's step, and seed what the batch will draw."""
         self.finish_step()
+        to_training(self.trainer.optimizers)
         place = batch.place if isinstance(batch, Batch) else None
         if place is not None and place.is_idle:
             return
         step = self.trainer.global_step if place is None else place.step
         if self._norm_groups and not self._step_under_way:
             self._norm_groups.start_step()
+            self._bypasses = None if type(self) is Classifier else Bypasses(self.network)
         self._step_under_way = (step, self.trainer.global_step)
         self._advance_schedule(step)
         if self._seed is not None:
@@ -237,6 +269,7 @@ class Classifier(LightningModule):
             self._next_step = None
         if self._has_validated:
             self._has_validated = False
+            to_training(self.trainer.optimizers)
             optimization.report_validation(self.trainer)
 
     def finish_evaluation(self) -> None:
@@ -244,9 +277,10 @@ class Classifier(LightningModule):
         if not self._evaluation.is_empty:
             self.predictions = self._evaluation.gather(ranks_of(self.trainer))
             for split, predictions in self.predictions.items():
+                check_logits(torch.from_numpy(predictions.logits), type(self).__name__)
                 for name, value in scores_of(predictions, self.metrics).items():
                     shown = name in ("loss", "accuracy")
-                    self.log(f"{split}/{name}", value, prog_bar=shown, sync_dist=True)
+                    self.log_figure(f"{split}/{name}", value, prog_bar=shown, sync_dist=True)
         self._has_validated = self.trainer.validating and self.trainer.state.fn == "fit"
 
     def checkpoint_record(self) -> dict[str, Any]:
@@ -264,6 +298,9 @@ class Classifier(LightningModule):
         if self._step_under_way and self.trainer.global_step > self._step_under_way[1]:
             step, self._step_under_way = self._step_under_way[0], None
             self._next_step, self.output = step + 1, None
+            if self._bypasses:
+                self._bypasses.finish()
+                self._bypasses = None
             if self._norm_groups:
                 self._norm_groups.finish_step(self.network, self.trainer.strategy.reduce)
             if self.average is not None:

@@ -9,11 +9,13 @@ from torch import Tensor, nn
 from cifar_lab.config.networks import build_network
 from cifar_lab.config.plan import Plan
 from cifar_lab.config.schema import Config
+from cifar_lab.config.trust import is_ours
 from cifar_lab.data.randomness import keeping_random_states, seed_generators
 from cifar_lab.errors import CifarLabError
 from cifar_lab.models.checkpointing import enable_checkpointing
 from cifar_lab.models.freezing import freeze
-from cifar_lab.models.outputs import logits_of
+from cifar_lab.models.outputs import check_logits, logits_of
+from cifar_lab.models.surgery import evaluating
 
 
 def new_network(config: Config, num_classes: int, fetch: bool = False) -> nn.Module:
@@ -57,6 +59,12 @@ def check_network(network: nn.Module, plan: Plan, classes: int) -> None:
                 f"{getattr(logits, 'shape', type(logits).__name__)}. Let it take num_classes, and "
                 "return the logits alone, first of several, or under the name `logits`."
             )
+    if not is_ours(name):
+        images = noise_images(config, count)
+        with _explaining_sizes(config, images), keeping_random_states():
+            check_logits(logits_of(network(images)), name)
+            with evaluating(network):
+                check_logits(logits_of(network(images)), name)
 
 
 def takes_channels_last(network: nn.Module, config: Config) -> bool:

@@ -1,8 +1,8 @@
 """A Classifier's optimizer and scheduler, fitted to the Trainer that runs them."""
 
+import copy
 import math
 from collections.abc import Callable, Iterator
-from functools import partial
 from typing import Any
 
 import torch
@@ -14,8 +14,8 @@ from cifar_lab.config.targets import Signature
 from cifar_lab.data.module import ImageDataModule
 from cifar_lab.data.trainer_plan import ENDLESS
 from cifar_lab.errors import CifarLabError
-from cifar_lab.optim.scheduler import StepScheduler
-from cifar_lab.optim.state import load_across_hardware
+from cifar_lab.optim.scheduler import StepScheduler, as_torch_scheduler
+from cifar_lab.optim.state import has_modes, load_across_hardware, scoring_weights, to_training
 
 
 def make_optimizer(
@@ -34,6 +34,7 @@ def make_optimizer(
     }
     optimizer = factory(trainable, **Signature(factory).named(offers))
     load_across_hardware(optimizer)
+    to_training([optimizer])
     return optimizer
 
 
@@ -51,7 +52,11 @@ def make_scheduler(
         offered.pop(name, None)
     if total_steps == ENDLESS and offered.keys() - {"steps_per_epoch"}:
         raise CifarLabError("A schedule needs an end. Give the Trainer max_epochs or max_steps.")
-    return StepScheduler(optimizer, partial(factory, **offered), total_steps, monitor)
+
+    def make(optimizer: Optimizer) -> Any:
+        return as_torch_scheduler(factory(optimizer, **offered), steps_per_epoch)
+
+    return StepScheduler(optimizer, make, total_steps, monitor)
 
 
 def planned_steps(trainer: Trainer) -> tuple[int, int]:
@@ -88,6 +93,16 @@ def check_monitors(trainer: Trainer) -> None:
             raise CifarLabError(
                 f"The scheduler follows {scheduler.monitor}. Give it validation data."
             )
+
+
+def save_scoring_weights(trainer: Trainer, checkpoint: dict[str, Any]) -> None:
+    """Lightning has filled the checkpoint while the optimizers were training."""
+    if any(map(has_modes, trainer.optimizers)):
+        with scoring_weights(trainer.optimizers):
+            checkpoint["state_dict"] = trainer.strategy.lightning_module_state_dict()
+            refresh_states(trainer, checkpoint)
+            for key in checkpoint.keys() & {"state_dict", "optimizer_states"}:
+                checkpoint[key] = copy.deepcopy(checkpoint[key])
 
 
 def refresh_states(trainer: Trainer, checkpoint: dict[str, Any]) -> None:

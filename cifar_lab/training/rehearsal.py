@@ -1,16 +1,23 @@
 """A try of each of the user's own parts on a few images, before a run has a directory."""
 
 import warnings
+from collections.abc import Callable
+from contextlib import nullcontext
+from typing import Any
 
 import torch
 from torch import nn
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
 
 from cifar_lab.config.schema.fields import Component
 from cifar_lab.config.targets import explaining
 from cifar_lab.data.batch import Batch
 from cifar_lab.data.randomness import keeping_random_states
 from cifar_lab.errors import CifarLabError
+from cifar_lab.models.losses import check_splittable
 from cifar_lab.models.outputs import logits_of
+from cifar_lab.optim.state import has_modes
 from cifar_lab.parallel.ranks import RankGroup
 from cifar_lab.runs.scoring import scores_of
 from cifar_lab.training import assembly, optimization
@@ -39,7 +46,11 @@ def rehearse(prepared: PreparedRun, network: nn.Module) -> tuple[str, ...]:
         batch = data.first_batch(min(_IMAGES, plan.micro_batch))
         model.output = network(batch.images)
         logits = logits_of(model.output)
-        _try_loss(prepared, model, logits, batch)
+        is_split = plan.loss_batch < plan.config.data.batch_size
+        with _CheckingLosses() if is_split else nullcontext():
+            _try_loss(prepared, model, logits, batch)
+        if is_split and type(model).compute_loss is Classifier.compute_loss:
+            _check_is_no_sum(model, logits, batch)
         has_own_optimizer = type(model).configure_optimizers is not Classifier.configure_optimizers
         if not has_own_optimizer:
             _try_optimizer(prepared, model)
@@ -64,9 +75,31 @@ def _try_loss(prepared: PreparedRun, model: Classifier, logits: torch.Tensor, ba
         model.log = lambda *args, **kwargs: None  # type: ignore[method-assign]
         try:
             loss = model.compute_loss(logits, batch)
+        except CifarLabError:
+            raise
         except Exception:
             return  # it may need the Trainer or a hook; a true error comes again in the first step
         assembly.check_loss(loss, model)
+
+
+class _CheckingLosses(TorchFunctionMode):
+    """Sees torch's cross-entropy wherever the user's code calls it. A sum may yet be divided."""
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        is_loss = func in (functional.cross_entropy, functional.nll_loss)
+        if is_loss and kwargs["reduction"] == "mean" and not args[1].is_floating_point():
+            check_splittable(**kwargs)
+        return func(*args, **kwargs or {})
+
+
+def _check_is_no_sum(model: Classifier, logits: torch.Tensor, batch: Batch) -> None:
+    doubled = Batch.of([torch.cat([part, part]) for part in batch])
+    once = model.compute_loss(logits, batch)
+    twice = model.compute_loss(torch.cat([logits, logits]), doubled)
+    if once and torch.allclose(twice, 2 * once, rtol=0.1, atol=0):
+        check_splittable(reduction="sum")
 
 
 def _check_gradient(loss: torch.Tensor) -> None:
@@ -104,6 +137,11 @@ def _try_optimizer(prepared: PreparedRun, model: Classifier) -> None:
     scheduler = optimization.make_scheduler(
         model.make_scheduler, optimizer, plan.steps, plan.steps_per_epoch, model.monitor
     )
+    if has_modes(optimizer) and plan.hardware.workers > 1:
+        raise CifarLabError(
+            f"The eval() of {type(optimizer).__name__} changes the weights, which Hogwild's "
+            "workers share. Use trainer.strategy=ddp."
+        )
     if isinstance(config := plan.config.optimizer, Component) and type(model) is Classifier:
         _try_update(optimizer, config.target)
     if (monitor := scheduler.monitor) is None:

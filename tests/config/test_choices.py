@@ -104,8 +104,10 @@ def test_a_users_group_file_is_a_choice(composed):
     chosen = composed(text, "+experiment=resnet20", "optimizer=mine", file="optimizer/mine.yaml")
     optimizer = chosen.config.optimizer
     assert (optimizer.name, optimizer.arguments) == ("Adamax", {"_partial_": True})
-    assert chosen.notices == (
-        "experiment/resnet20 sets optimizer.momentum, which Adamax does not get.",
+    assert (optimizer.lr, optimizer.weight_decay) == (0.02, 0)
+    assert chosen.notices == tuple(
+        f"experiment/resnet20 sets optimizer.{name}, which Adamax does not get."
+        for name in ("lr", "weight_decay", "momentum")
     )
     text = "_target_: torch.nn.MultiMarginLoss\np: 2"
     chosen = composed(text, "loss=mine", "+experiment=fast90", file="loss/mine.yaml")

@@ -81,9 +81,35 @@ class Direct(Classifier):
         return self.network(images)
 
 
-def test_a_module_that_goes_round_the_groups_is_refused(tmp_path):
-    with pytest.raises(CifarLabError, match="norm_batch had no effect"):
-        train(tmp_path, *GROUPED, f"module._target_={__name__}.Direct")
+class Both(Classifier):
+    def __init__(self, network, way, **kwargs):
+        super().__init__(network, **kwargs)
+        self.way = way
+
+    def compute_loss(self, logits, batch):
+        ways = {
+            "self": self,
+            "network": self.network,
+            "part": self.network.stem,
+            "copy": copy.deepcopy(self.network),
+        }
+        second = ways[self.way if self.global_step else "self"](batch.images)
+        return super().compute_loss(logits, batch) + second.mean()
+
+
+@pytest.mark.parametrize(
+    "module", ["Direct", "Both module.way=network", "Both module.way=part", "Both module.way=copy"]
+)
+def test_a_module_that_goes_round_the_groups_is_refused(tmp_path, module):
+    with pytest.raises(CifarLabError, match="norm_batch has no effect"):
+        train(tmp_path, *GROUPED, *f"module._target_={__name__}.{module}".split())
+
+
+def test_a_second_pass_through_the_module_is_in_groups_too(tmp_path):
+    twice = (*GROUPED, f"module._target_={__name__}.Both", "module.way=self", "trainer.max_steps=2")
+    whole = train(tmp_path / "whole", *twice)
+    split = train(tmp_path / "split", *twice, "trainer.accumulate_grad_batches=2")
+    assert largest_gap(weights_of(whole.path), weights_of(split.path)) < 1e-9
 
 
 def test_outside_a_trainer_the_running_statistics_still_move():

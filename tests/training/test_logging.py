@@ -59,6 +59,35 @@ def test_sparse_rows_lose_no_value_and_repeat_none_after_a_resume(tmp_path):
     assert [(event.step, event.value) for event in events] == [(s, s) for s in (1, 5, 6, 10)]
 
 
+def logs(hook, column, **options):
+    return own("trainer.callbacks.logs", "Logs", hook=hook, column=column, **options)
+
+
+@pytest.mark.parametrize(
+    ("overrides", "figure"),
+    [
+        (own("module", "AlsoScores", column="test/accuracy"), "test/accuracy"),
+        (own("module", "AlsoScores", column="test_loss"), "test/loss"),
+        (logs("on_test_end", "calibration_error"), "test/calibration_error"),
+        (logs("on_test_batch_end", "test_images", by_logger=True), "test/images"),
+        (logs("on_train_batch_end", "val/loss"), "val/loss"),
+        ([*logs("on_validation_batch_end", "val_top3"), *TOP3], "val/top3"),
+        (logs("on_train_epoch_end", "train/epoch_loss"), "train/epoch_loss"),
+        (logs("on_train_epoch_end", "test_curve/accuracy"), "test_curve/accuracy"),
+        ([*logs("on_train_batch_end", "train/loss"), *own("module", "Bare")], "train/loss"),
+    ],
+)
+def test_nobody_adds_to_a_built_in_figure(tmp_path, overrides, figure):
+    with pytest.raises(CifarLabError, match=f"{figure} is a built-in figure"):
+        train(tmp_path, *MLP, "trainer.max_steps=1", *overrides)
+
+
+def test_a_step_that_replaces_the_built_in_one_gives_its_figures(tmp_path):
+    module = own("module", "AlsoScores", column="test/accuracy", replaces=True)
+    done = train(tmp_path, *MLP, "trainer.max_steps=1", *module, *logs("on_train_start", "loss"))
+    assert done.summary["test_accuracy"] == 0.75
+
+
 def test_the_lr_column_is_the_optimizers(tmp_path):
     done = train(tmp_path, *MLP, "scheduler=constant", *own("trainer.callbacks.set", "SetRate"))
     assert done.metrics["lr"][:4].tolist() == [0.003, 0.003, 0.125, 0.003]

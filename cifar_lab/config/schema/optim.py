@@ -43,7 +43,12 @@ class LearningRates(Section):
 
 
 class OwnOptimizerConfig(LearningRates, Component):
+    """Composition fills in the class's own rates. Null leaves one to it, where it names none."""
+
     model_config = Component.model_config
+
+    lr: Positive | None = 0.003  # type: ignore[assignment]
+    weight_decay: NonNegative | None = 0.0  # type: ignore[assignment]
 
 
 class OptimizerConfig(LearningRates):

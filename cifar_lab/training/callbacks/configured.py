@@ -11,13 +11,14 @@ from cifar_lab.config.schema import Config
 from cifar_lab.config.targets import Target
 from cifar_lab.errors import CifarLabError
 
-# Each of these would take over something that the plan decides.
+# Each of these would take over something that the plan or the run decides.
 _REPLACED = {
     "StochasticWeightAveraging": "average.decay",
     "WeightAveraging": "average.decay",
     "GradientAccumulationScheduler": "trainer.accumulate_grad_batches",
     "BatchSizeFinder": "data.batch_size",
     "LearningRateFinder": "a search over optimizer.lr",
+    "OnExceptionCheckpoint": "resume=RUN_DIR",  # a later run would start from its file
     "ProgressBar": "trainer.enable_progress_bar",
 }
 
@@ -31,7 +32,9 @@ def build_callbacks(config: Config, num_classes: int) -> list[Callback]:
             raise CifarLabError(f"{key}._target_ must name a subclass of Lightning's Callback.")
         for ancestor in kind.__mro__:
             if instead := _REPLACED.get(ancestor.__name__):
-                raise CifarLabError(f"{key} cannot be a {ancestor.__name__}. Use {instead}.")
+                raise CifarLabError(
+                    f"{key} cannot be Lightning's {ancestor.__name__}. Use {instead}."
+                )
         callbacks.append(build(node, key, {"num_classes": num_classes}))
     return callbacks
 

@@ -4,6 +4,7 @@ Lightning's own results keep only a step's last micro-batch, know nothing of Hog
 workers, and forget half an epoch on resume. So `self.log` and the logger both lead here.
 """
 
+import re
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from functools import cache
@@ -19,12 +20,15 @@ from cifar_lab.data.batch import Batch
 from cifar_lab.errors import CifarLabError
 from cifar_lab.files import as_cell
 from cifar_lab.parallel.ranks import RankGroup
+from cifar_lab.runs.scoring import BUILT_IN
+from cifar_lab.training.classifier import Classifier
 
 Scope = Literal["step", "epoch", "moment", "validation", "test"]
 """A `moment` is outside any batch, such as an epoch's start; its value always gets a row."""
 HIDDEN = "\0"
 """Marks a name that callbacks may monitor, but that gets no column."""
 REDUCTIONS: dict[str, Callable[..., float]] = {"mean": fmean, "sum": sum, "max": max, "min": min}
+_STEPS = {"train": "training_step", "val": "validation_step", "test": "test_step"}
 
 
 class Key(NamedTuple):
@@ -62,12 +66,20 @@ class LoggedValues(Callback):
         self._batch: Batch | None = None
         self._pending: list[tuple[Key, Tensor | float, float]] = []
         self._metrics: dict[tuple[Scope, str], Metric] = {}
+        self._is_ours: dict[str, bool] = {}
+        """By built-in figure: whether cifar_lab logs it, or a subclass's own step in its place."""
 
-    def attach(self, trainer: Trainer, module: LightningModule) -> None:
+    def attach(self, trainer: Trainer, module: Classifier) -> None:
         """Call this before the Trainer starts, when it hands `module.log` to the callbacks."""
-        self._trainer = trainer
+        self._trainer, scores = trainer, (*BUILT_IN, *module.metrics)
+        figures = dict.fromkeys(("val", "test", "test_curve"), scores)
+        figures["train"] = ("loss", "accuracy", "epoch_loss", "epoch_accuracy")
+        self._figures = {f"{split}/{name}" for split, names in figures.items() for name in names}
+        own = [s for s, m in _STEPS.items() if getattr(type(module), m) is getattr(Classifier, m)]
+        self._is_ours = {f"{s}/{name}": True for s in (*own, "test_curve") for name in figures[s]}
         # A function, unlike a bound method, is not followed when someone copies the module.
         module.log = lambda *args, **kwargs: self.record(*args, **kwargs)  # type: ignore[method-assign]
+        module.log_figure = lambda *args, **kwargs: self.record(*args, **kwargs, is_ours=True)  # type: ignore[method-assign]
 
     def record(
         self,
@@ -80,9 +92,11 @@ class LoggedValues(Callback):
         reduce_fx: Any = "mean",
         *_others: Any,
         batch_size: int | None = None,
+        is_ours: bool = False,
         **_about_syncing: Any,
     ) -> None:
         """As `LightningModule.log`."""
+        self.claim(name, is_ours)
         names: dict[Scope, str] = {self._scope: name}
         if self._scope == "step" and on_epoch:
             both = on_step is not False
@@ -104,7 +118,21 @@ class LoggedValues(Callback):
     def log_metrics(self, metrics: Mapping[str, Any], step: int | None = None) -> None:
         """As a logger's. The values belong to the step under way, however the caller counts."""
         for name, value in metrics.items():
+            self.claim(name, is_ours=False)
             self.note(name, _scalar(name, value), self._scope)
+
+    def claim(self, name: str, is_ours: bool) -> None:
+        """Refuse a second source of a built-in figure, in any spelling that the summary joins."""
+        figure = re.sub("^(val|test)_(?!curve/)", r"\1/", _column(name))
+        split = {"validation": "val", "test": "test"}.get(self._scope)
+        if split and figure not in self._figures:
+            figure = f"{split}/{figure}"
+        if figure in self._figures and self._is_ours.setdefault(figure, is_ours) != is_ours:
+            raise CifarLabError(
+                f"{figure} is a built-in figure, and a module or a callback logs to it too"
+                f"{'' if name == figure else f', as {name}'}. Log under another name, such as "
+                f"{figure.replace('/', '/my_')}."
+            )
 
     def note(
         self,

@@ -7,7 +7,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import nn
 
 from cifar_lab.config.plan import Plan
-from cifar_lab.optim.state import add_saved_groups
+from cifar_lab.optim.state import add_saved_groups, to_training
 from cifar_lab.runs.checkpoints import OWN_KEY
 from cifar_lab.training.callbacks.logged_values import LoggedValues
 from cifar_lab.training.checkpoint_io import loop_state
@@ -54,6 +54,7 @@ class Restoring(Callback):
         for optimizer, members in zip(trainer.optimizers, record["groups"], strict=False):
             add_saved_groups(optimizer, model, members)
         trainer.strategy.load_optimizer_state_dict(saved)
+        to_training(trainer.optimizers)
         for config, state in zip(trainer.lr_scheduler_configs, saved["lr_schedulers"], strict=True):
             config.scheduler.load_state_dict(state)
         for callback in trainer.callbacks:  # type: ignore[attr-defined]

@@ -7,7 +7,7 @@ from typing import Any
 from lightning.pytorch import Callback, LightningModule, Trainer
 
 from cifar_lab.config.plan import Plan
-from cifar_lab.optim.state import group_members
+from cifar_lab.optim.state import group_members, scoring_weights
 from cifar_lab.runs.checkpoints import OWN_KEY
 from cifar_lab.runs.directory import checkpoint_path, update_summary
 from cifar_lab.training.callbacks.logged_values import LoggedValues
@@ -31,8 +31,9 @@ class Saving(Callback):
     def save(self, trainer: Trainer, is_best: bool) -> None:
         """All ranks must call this together."""
         # Best first: after a kill between the two, the resumed run finds the same best again.
-        for name in ("best", "last") if is_best else ("last",):
-            trainer.save_checkpoint(checkpoint_path(self._directory, name), weights_only=False)
+        with scoring_weights(trainer.optimizers):
+            for name in ("best", "last") if is_best else ("last",):
+                trainer.save_checkpoint(checkpoint_path(self._directory, name), weights_only=False)
         if trainer.is_global_zero:
             figures = self._progress.for_summary(self._plan.config.data.batch_size)
             update_summary(self._directory, **figures)

@@ -66,6 +66,7 @@ class StepMetrics(Callback):
             if loss is not None and name not in self._logged.in_batch:
                 # Lightning has divided it by the number of micro-batches.
                 whole = loss.detach() * trainer.accumulate_grad_batches
+                self._logged.claim(name, is_ours=True)
                 self._logged.note(name, whole, scope)  # type: ignore[arg-type]
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:

@@ -6,6 +6,7 @@ from lightning.pytorch import Callback, Trainer
 
 from cifar_lab.data.module import ImageDataModule
 from cifar_lab.models.surgery import evaluating
+from cifar_lab.optim.state import scoring_weights
 from cifar_lab.parallel.ranks import ranks_of
 from cifar_lab.runs.scoring import scores_of
 from cifar_lab.training.callbacks.costs import Costs
@@ -26,7 +27,12 @@ class TestCurve(Callback):
         if not (done and self._data.plan.validates_after(done)):
             return
         precision, evaluation = trainer.precision_plugin, Evaluation()
-        with self._costs.not_training(), evaluating(pl_module), precision.val_step_context():
+        with (
+            self._costs.not_training(),
+            scoring_weights(trainer.optimizers),
+            evaluating(pl_module),
+            precision.val_step_context(),
+        ):
             trainer.strategy.on_validation_start()
             for images in self._data.test_dataloader():
                 evaluation.add("test", pl_module, precision.convert_input(images))
