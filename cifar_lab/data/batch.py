@@ -17,7 +17,7 @@ class Batch:
     images: Tensor
     labels: Tensor
     indices: Tensor | None = None
-    """Where each image stands in the data's own files."""
+    """Each image's index: for a training image, its position in `Run.load_dataset().train`."""
     probabilities: Tensor | None = None
     """With mixup or CutMix: how much of each class an image holds."""
     place: MicroBatch | None = None

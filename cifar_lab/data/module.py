@@ -17,6 +17,7 @@ from cifar_lab.config.plan import Plan
 from cifar_lab.config.schema import Config
 from cifar_lab.config.settings import parse_config
 from cifar_lab.config.trust import require_own_code
+from cifar_lab.data.ancestry import inherited
 from cifar_lab.data.augment import AugmentedEpoch, StoredImages
 from cifar_lab.data.batch import Batch
 from cifar_lab.data.dataset import Dataset
@@ -116,7 +117,7 @@ class ImageDataModule(LightningDataModule):
 
     @cached_property
     def dataset(self) -> Dataset:
-        return load_dataset(self.config.data)
+        return load_dataset(self.config.data, inherited(self.config))
 
     @cached_property
     def selection(self) -> Selection:
