@@ -158,7 +158,7 @@ class Diary(Callback):
     def on_train_batch_end(self, trainer, module, outputs, batch, index):
         self.log("label", batch.labels.double().mean(), on_step=True, on_epoch=True)
         self.log("top label", batch.labels.max(), reduce_fx=torch.max)
-        self.log("hidden", outputs["accuracy"], logger=False)
+        self.log("hidden", outputs["loss"], logger=False)
 
     def on_train_epoch_end(self, trainer, module):
         self.log("seen", self.seen)

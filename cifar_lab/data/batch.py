@@ -46,6 +46,11 @@ class Batch:
         """Whether a Hogwild worker sits this turn out, so that the batch leads to no update."""
         return self.place is not None and self.place.is_idle
 
+    @property
+    def count(self) -> int:
+        """The images that count towards updates and logged values."""
+        return 0 if self.is_idle else len(self.labels)
+
     def __iter__(self) -> Iterator[Tensor]:
         return iter((self.images, self.targets))
 

@@ -155,7 +155,7 @@ class ImageDataModule(LightningDataModule):
 
     def note_logits(self, batch: Batch, logits: Tensor) -> None:
         """Tell `data.hard_examples`, if it is on, how a training batch fared."""
-        if self._hard_examples is not None and batch.place is not None and not batch.is_idle:
+        if self._hard_examples is not None and batch.place is not None and batch.count:
             targets = batch.labels if batch.probabilities is None else batch.probabilities.float()
             losses = functional.cross_entropy(logits.detach().float(), targets, reduction="none")
             self._hard_examples.note(batch.place, losses)
@@ -249,8 +249,7 @@ class ImageDataModule(LightningDataModule):
                 if hard is not None:
                     hard.start_pass(plan, current, sampler.order())
                 epoch = self._epoch(sampler, self._device, hard)
-            start, stop = (0, plan.micro_batch) if place.is_idle else (place.start, place.stop)
-            batch = epoch.batch(start, stop, plan.resolution(min(place.step, plan.steps - 1)))
+            batch = epoch.batch(place.start, place.stop, plan.resolution(place.step))
             self.steps_done = done = place.done_after or done
             # Without a Trainer of its own it cannot know how its batches make up steps.
             batch.place = place if self.trainer else None

@@ -26,10 +26,8 @@ class MicroBatch(NamedTuple):
     stop: int
     done_after: int | None
     """On a step's last micro-batch: the steps that all processes have then done together."""
-
-    @property
-    def is_idle(self) -> bool:
-        return self.start == self.stop
+    is_idle: bool = False
+    """Whether it is a stand-in for a Hogwild worker that sits this turn out."""
 
 
 class StepSampler(DistributedSampler[MicroBatch]):
@@ -66,8 +64,11 @@ class StepSampler(DistributedSampler[MicroBatch]):
             step, done = done + worker, min(done + workers, plan.next_pause(done))
             for micro in range(micro_batches):
                 start = step % plan.steps_per_epoch * batch + (part * micro_batches + micro) * size
-                stop = start + size if step < done else start
-                yield MicroBatch(step, start, stop, done if micro == micro_batches - 1 else None)
+                done_after = done if micro == micro_batches - 1 else None
+                if step < done:
+                    yield MicroBatch(step, start, start + size, done_after)
+                else:
+                    yield MicroBatch(done - 1, 0, size, done_after, is_idle=True)
 
     def __len__(self) -> int:
         return sum(1 for _ in self)

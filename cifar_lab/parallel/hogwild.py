@@ -28,6 +28,8 @@ class HogwildStrategy(SingleDeviceStrategy):
         self.ranks, self._share_optimizer_state = ranks, share_optimizer_state
         self.global_rank = self.local_rank = ranks.rank
         self._is_idle = False
+        self.turns_between_meetings = 8 if ranks.size > 1 else 1
+        """Workers wait for each other only this often, to log and to hear of a signal."""
 
     @property
     def is_global_zero(self) -> bool:

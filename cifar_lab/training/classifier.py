@@ -248,7 +248,7 @@ class Classifier(LightningModule):
         self.finish_step()
         to_training(self.trainer.optimizers)
         place = batch.place if isinstance(batch, Batch) else None
-        if place is not None and place.is_idle:
+        if place is not None and not batch.count:
             return
         step = self.trainer.global_step if place is None else place.step
         if self._norm_groups and not self._step_under_way:
@@ -277,7 +277,6 @@ class Classifier(LightningModule):
         if not self._evaluation.is_empty:
             self.predictions = self._evaluation.gather(ranks_of(self.trainer))
             for split, predictions in self.predictions.items():
-                check_logits(torch.from_numpy(predictions.logits), type(self).__name__)
                 for name, value in scores_of(predictions, self.metrics).items():
                     shown = name in ("loss", "accuracy")
                     self.log_figure(f"{split}/{name}", value, prog_bar=shown, sync_dist=True)

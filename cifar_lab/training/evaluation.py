@@ -1,16 +1,18 @@
 """The logits of one validation or test, from all batches and ranks."""
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from itertools import chain, zip_longest
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from cifar_lab.data.batch import Batch
+from cifar_lab.models.outputs import check_logits
 from cifar_lab.parallel.ranks import RankGroup
 from cifar_lab.runs.predictions import Predictions
-from cifar_lab.runs.scoring import batch_logits
+from cifar_lab.runs.scoring import Metrics, batch_logits, scores_of
 
 _Part = tuple[Tensor | None, ...]
 """Logits, labels, indices, and logits with test-time augmentation."""
@@ -61,4 +63,19 @@ class Evaluation:
                 tuple(map(str, range(logits[0].shape[1]))),
                 None if augmented[0] is None else np.concatenate(augmented),
             )
+            check_logits(torch.from_numpy(gathered[split].logits), "The model")
         return gathered
+
+
+@torch.no_grad()
+def score(
+    network: Callable[[Tensor], Tensor],
+    batches: Iterable[Batch],
+    metrics: Metrics,
+    ranks: RankGroup,
+) -> dict[str, float]:
+    """What validation and the test do in Lightning's loops, for batches outside of those."""
+    evaluation = Evaluation()
+    for batch in batches:
+        evaluation.add("", network, batch)
+    return scores_of(evaluation.gather(ranks)[""], metrics)

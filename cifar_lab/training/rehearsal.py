@@ -19,11 +19,10 @@ from cifar_lab.models.losses import check_splittable
 from cifar_lab.models.outputs import logits_of
 from cifar_lab.optim.state import has_modes
 from cifar_lab.parallel.ranks import RankGroup
-from cifar_lab.runs.scoring import scores_of
 from cifar_lab.training import assembly, optimization
 from cifar_lab.training.callbacks.configured import build_callbacks
 from cifar_lab.training.classifier import Classifier
-from cifar_lab.training.evaluation import Evaluation
+from cifar_lab.training.evaluation import score
 from cifar_lab.training.prepare import PreparedRun
 
 _IMAGES = 4
@@ -54,10 +53,7 @@ def rehearse(prepared: PreparedRun, network: nn.Module) -> tuple[str, ...]:
         has_own_optimizer = type(model).configure_optimizers is not Classifier.configure_optimizers
         if not has_own_optimizer:
             _try_optimizer(prepared, model)
-        evaluation = Evaluation()
-        with torch.no_grad():
-            evaluation.add("val", network.eval(), batch)
-        scores_of(evaluation.gather(RankGroup())["val"], model.metrics)
+        score(network.eval(), [batch], model.metrics, RankGroup())
     return (_OWN_OPTIMIZER,) if has_own_optimizer else ()
 
 

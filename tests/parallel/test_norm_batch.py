@@ -90,7 +90,7 @@ class Both(Classifier):
         ways = {
             "self": self,
             "network": self.network,
-            "part": self.network.stem,
+            "part": self.network.forward,  # like any part, it goes round the hooks
             "copy": copy.deepcopy(self.network),
         }
         second = ways[self.way if self.global_step else "self"](batch.images)

@@ -1,7 +1,7 @@
 """Whatever modules and callbacks log, noted with its step and reduced over all ranks.
 
-Lightning's own results keep only a step's last micro-batch, know nothing of Hogwild's other
-workers, and forget half an epoch on resume. So `self.log` and the logger both lead here.
+Lightning's own results keep only a step's last micro-batch, know only its own kinds of rank,
+and forget half an epoch on resume. So `self.log` and the logger both lead here.
 """
 
 import re
@@ -59,8 +59,8 @@ class LoggedValues(Callback):
     def __init__(self, ranks: RankGroup, steps_done: int) -> None:
         self.steps_done = steps_done
         """By all processes together."""
-        self.in_batch: dict[str, Any] = {}
-        """What `self.log` was given in this micro-batch."""
+        self.in_batch: set[str] = set()
+        """The names that `self.log` was given in this micro-batch."""
         self._ranks, self._step = ranks, steps_done
         self._scope: Scope = "moment"
         self._batch: Batch | None = None
@@ -101,7 +101,7 @@ class LoggedValues(Callback):
         if self._scope == "step" and on_epoch:
             both = on_step is not False
             names = {"step": f"{name}_step", "epoch": f"{name}_epoch"} if both else {"epoch": name}
-        self.in_batch[name] = value
+        self.in_batch.add(name)
         for scope, column in names.items():
             column = HIDDEN + column if logger is False else column
             own = value
@@ -142,8 +142,7 @@ class LoggedValues(Callback):
         reduction: str = "mean",
         weight: int | None = None,
     ) -> None:
-        batch = self._batch
-        images = 1 if batch is None else 0 if batch.is_idle else len(batch.labels)
+        images = 1 if self._batch is None else self._batch.count
         if images and name not in ("step", "epoch"):
             key = Key(self._step, scope, _column(name), reduction)
             self._pending.append((key, value, weight or images))

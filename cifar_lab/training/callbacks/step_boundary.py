@@ -21,8 +21,6 @@ from cifar_lab.training.progress import Progress, diverged
 
 RowWriter = Callable[[Sequence[Row], bool], None]
 """Takes the new rows, and whether a checkpoint is about to follow."""
-# Hogwild's workers meet only this often, to log and to hear of a signal.
-_HOGWILD_TURNS_BETWEEN_MEETINGS = 8
 
 
 class StepBoundary(Callback):
@@ -51,7 +49,7 @@ class StepBoundary(Callback):
         )
         self._open: int | None = None
         """The steps done, while the last of them has not been closed."""
-        self._turns = 0
+        self._turns, self._met_at = 0, progress.steps
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._stop.install()  # in place of Lightning's handlers, which save nothing
@@ -83,10 +81,10 @@ class StepBoundary(Callback):
     def _close(self, trainer: Trainer, model: Any, done: int, is_last: bool) -> None:
         plan, self._turns = self._plan, self._turns + 1
         must_save = is_last or plan.ends_epoch(done)
-        if plan.hardware.workers > 1:
-            pauses = must_save or plan.validates_after(done)
-            if not pauses and self._turns % _HOGWILD_TURNS_BETWEEN_MEETINGS:
-                return
+        pauses = must_save or plan.validates_after(done)
+        if not pauses and self._turns % getattr(trainer.strategy, "turns_between_meetings", 1):
+            return
+        steps, self._met_at = range(self._met_at + 1, done + 1), done
         now, interval = time.perf_counter(), plan.config.trainer.checkpoint_every_seconds
         signal_number, overdue, out_of_time = ranks_of(trainer).highest(
             self._stop.signal_number,
@@ -95,7 +93,7 @@ class StepBoundary(Callback):
         )
         is_best = plan.validates_after(done) and self._note_best(done)
         saves = bool(must_save or is_best or overdue or signal_number or out_of_time)
-        if saves or self._metrics.is_logged(done) or plan.hardware.workers > 1:
+        if saves or any(map(self._metrics.is_logged, steps)):
             self._metrics.settle()
             self._costs.count_training_time()
             rows = self._metrics.take_rows()

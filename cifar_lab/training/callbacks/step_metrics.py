@@ -58,10 +58,7 @@ class StepMetrics(Callback):
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
         """A subclass's own training_step may log nothing, and its loss must still be watched."""
-        outputs = {"loss": outputs} if not isinstance(outputs, dict) else outputs
-        loss = outputs.get("loss")
-        if "train/accuracy" in self._logged.in_batch:  # where users' callbacks look for it
-            outputs.setdefault("accuracy", self._logged.in_batch["train/accuracy"])
+        loss = outputs.get("loss") if isinstance(outputs, dict) else outputs
         for name, scope in (("train/loss", "step"), ("train/epoch_loss", "epoch")):
             if loss is not None and name not in self._logged.in_batch:
                 # Lightning has divided it by the number of micro-batches.

@@ -8,10 +8,9 @@ from cifar_lab.data.module import ImageDataModule
 from cifar_lab.models.surgery import evaluating
 from cifar_lab.optim.state import scoring_weights
 from cifar_lab.parallel.ranks import ranks_of
-from cifar_lab.runs.scoring import scores_of
 from cifar_lab.training.callbacks.costs import Costs
 from cifar_lab.training.callbacks.logged_values import LoggedValues
-from cifar_lab.training.evaluation import Evaluation
+from cifar_lab.training.evaluation import score
 
 
 class TestCurve(Callback):
@@ -26,7 +25,7 @@ class TestCurve(Callback):
         done = batch.place.done_after
         if not (done and self._data.plan.validates_after(done)):
             return
-        precision, evaluation = trainer.precision_plugin, Evaluation()
+        precision = trainer.precision_plugin
         with (
             self._costs.not_training(),
             scoring_weights(trainer.optimizers),
@@ -34,8 +33,7 @@ class TestCurve(Callback):
             precision.val_step_context(),
         ):
             trainer.strategy.on_validation_start()
-            for images in self._data.test_dataloader():
-                evaluation.add("test", pl_module, precision.convert_input(images))
-            (predictions,) = evaluation.gather(ranks_of(trainer)).values()
-        for name, value in scores_of(predictions, pl_module.metrics).items():
+            batches = map(precision.convert_input, self._data.test_dataloader())
+            scores = score(pl_module, batches, pl_module.metrics, ranks_of(trainer))
+        for name, value in scores.items():
             self._logged.note_after_step(f"test_curve/{name}", value)
