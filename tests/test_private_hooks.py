@@ -3,7 +3,9 @@
 When one fails after an upgrade, its docstring names the file to mend.
 """
 
+import importlib.util
 import inspect
+import logging
 import warnings
 
 import hydra
@@ -28,6 +30,8 @@ from cifar_lab.config.compose import ConfigLoader
 from cifar_lab.config.overrides import parse
 from cifar_lab.config.user_files import LimitedFileSource
 from cifar_lab.kernels import operators
+from cifar_lab.kernels.compiler import targets
+from cifar_lab.kernels.library import suits_this_cpu
 from cifar_lab.kernels.modules import _global_hooks, _own_hooks
 
 
@@ -120,6 +124,11 @@ def test_a_metric_keeps_its_last_batchs_value():
     assert (metric._forward_cache, metric.compute()) == (5, 3)
 
 
+def test_torchmetrics_wants_only_a_logger_of_its_own_init():
+    """imports.py. tests/test_start.py tries the whole of it, in a new process."""
+    assert torchmetrics._logger is logging.getLogger("torchmetrics")
+
+
 def test_a_convolution_goes_through_conv_forward():
     """kernels/modules.py"""
     conv = nn.Conv2d(1, 1, 1)
@@ -159,6 +168,12 @@ def test_batched_gradients_can_be_seen():
         (doubled := 2 * leaf).register_hook(lambda grad: seen.append(operators.needs_torch(grad)))
         torch.autograd.grad(doubled, leaf, gradient, is_grads_batched=are_batched)
     assert seen == [False, True]
+
+
+@pytest.mark.skipif(not targets(), reason="needs Linux, and AVX2 or NEON")
+def test_torchs_extension_leads_to_its_threads():
+    """kernels/library.py"""
+    assert suits_this_cpu()
 
 
 def test_a_layer_reads_its_buffers_from_one_dictionary():
@@ -233,6 +248,11 @@ def test_an_optimizer_keeps_its_hooks_for_loading():
     optimizer = torch.optim.SGD(nn.Linear(1, 1).parameters())
     optimizer.register_load_state_dict_pre_hook(print)
     assert list(optimizer._optimizer_load_state_dict_pre_hooks.values()) == [print]
+
+
+def test_the_exporters_chatty_logger_keeps_its_name():
+    """inference/onnx.py"""
+    assert importlib.util.find_spec("torch.onnx._internal.exporter._registration")
 
 
 def test_torch_says_whether_the_cpu_has_bf16():

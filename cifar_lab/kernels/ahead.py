@@ -1,6 +1,7 @@
 """Building a network's kernels before it trains, so that a plan can say whether they will run."""
 
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
 import torch
@@ -29,7 +30,9 @@ def build_kernels(network: nn.Module, samples: list[Tensor], batch: int) -> str 
         for images in samples:
             with torch.no_grad():
                 network(images)
-    return next(filter(None, (failure_to_build(*each) for each in needed)), None)
+    with ThreadPoolExecutor() as compilers:
+        failures = compilers.map(lambda each: failure_to_build(*each), needed)
+        return next(filter(None, failures), None)
 
 
 def _libraries_for(

@@ -24,7 +24,7 @@ def test_the_demo_learns_and_prints_plain_lines_alone(tmp_path):
 def test_the_signature_command_shows_one_console_on_a_terminal(tmp_path):
     small = ("model.depth=10", "model.width=1", "data=shapes", "data.train_size=600")
     arguments = ["+experiment=wrn_amp", "trainer.devices=2", "trainer.accelerator=cpu", *small]
-    arguments += ["trainer.max_steps=2", f"hydra.run.dir={tmp_path}"]
+    arguments += ["trainer.max_steps=2", "data.test_size=20", f"hydra.run.dir={tmp_path}"]
     screen, terminal = pty.openpty()
     process = subprocess.Popen(
         [sys.executable, "-m", "cifar_lab.train", *arguments],

@@ -1,8 +1,18 @@
 """The kernels inside runs."""
 
-import pytest
+import re
+import time
 
+import pytest
+import torch
+
+from cifar_lab import compose
+from cifar_lab.kernels import ahead, library
+from cifar_lab.kernels.modules import use_winograd
+from cifar_lab.training.network import new_network, noise_images
 from tests.helpers import CONVNET, largest_gap, plan_for, train, weights_of
+
+BRIEF = ("trainer.max_steps=2", "data.val_size=0", "data.test_size=2")
 
 
 def test_a_run_learns_the_same_with_and_without(tmp_path):
@@ -29,11 +39,57 @@ def test_a_missing_or_broken_compiler_gives_a_notice(monkeypatch, compiler):
     assert not plan_for("trainer.precision=32", "trainer.winograd=false").hardware.notices
 
 
-def test_a_run_outlives_a_compiler_that_fails_on_the_kernels(tmp_path, monkeypatch, unloaded):
-    monkeypatch.setenv("CC", "cc -DJob=0")
-    run = train(tmp_path, *CONVNET, "trainer.max_steps=2")
-    assert run.summary["status"] == "finished"
-    assert (tmp_path / "train.log").read_text().count("cannot build the CPU kernels") == 1
+def compiler_that(folder, action):
+    """It does `action` for each source, which it has in $source, and then compiles it."""
+    script = folder / "cc"
+    script.write_text(f'#!/bin/sh\nsource=$(cat)\n{action}\necho "$source" | cc "$@" -O0\n')
+    script.chmod(0o755)
+    return str(script)
+
+
+@pytest.mark.parametrize(
+    ("failing", "has_bf16", "devices"),
+    [("stem", True, 1), ("batch_norm", False, 2), ("transforms", False, 1)],
+)
+def test_the_plan_and_the_summary_know_of_a_failed_build(
+    tmp_path, monkeypatch, failing, has_bf16, devices
+):
+    fail = f"case $source in *{failing}.c*) echo planted error >&2; exit 1;; esac"
+    monkeypatch.setenv("CC", compiler_that(tmp_path, fail))
+    monkeypatch.setattr("cifar_lab.config.accelerators.Accelerator.has_bf16", lambda *_: has_bf16)
+    precision = "auto" if devices == 1 else "32"  # the ranks know the real CPU
+    recipe = (*CONVNET, *BRIEF, f"trainer.precision={precision}", f"trainer.devices={devices}")
+    run = train(tmp_path / "failed", *recipe)
+    ran, log = "bf16-mixed" if has_bf16 else "32-true", (run.path / "train.log").read_text()
+    assert (run.summary["hardware"]["winograd"], run.summary["precision"]) == (False, ran)
+    assert re.search(rf"Precision +{ran}$", log, re.MULTILINE)
+    assert log.count("cannot build the CPU kernels") == log.count("planted error") == 1
+    without = train(tmp_path / "without", *recipe, "trainer.winograd=false")
+    assert largest_gap(weights_of(run.path), weights_of(without.path)) == 0
+
+
+@pytest.mark.parametrize("devices", [1, 2])
+def test_building_is_on_the_runs_clock(tmp_path, monkeypatch, devices):
+    def build_for_an_hour(*arguments):
+        monkeypatch.setattr(time, "perf_counter", lambda: clock() + 3600)
+        return library.failure_to_build(*arguments)
+
+    clock = time.perf_counter
+    monkeypatch.setattr(ahead, "failure_to_build", build_for_an_hour)
+    summary = train(tmp_path, *CONVNET, *BRIEF, f"trainer.devices={devices}").summary
+    assert summary["total_seconds"] > 3600 > summary["train_seconds"]
+
+
+@pytest.mark.parametrize("model", ["simple_cnn", "resnet20"])
+def test_what_is_built_ahead_is_what_a_step_uses(monkeypatch, unloaded, model):
+    built, used, config, load = set(), set(), compose(f"model={model}"), library._load
+    monkeypatch.setattr(ahead, "failure_to_build", lambda *each: built.add(each))
+    monkeypatch.setattr(library, "_load", lambda *each: used.add(each[1:]) or load(*each))
+    network = new_network(config, 10).to(memory_format=torch.channels_last)
+    ahead.build_kernels(network, [noise_images(config, 2)], 24)
+    use_winograd(network)
+    network(noise_images(config, 24).contiguous(memory_format=torch.channels_last))
+    assert built == used != set()
 
 
 @pytest.mark.parametrize(

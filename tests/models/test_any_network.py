@@ -30,6 +30,7 @@ from tests.helpers import (
 from tests.models import unusual
 
 BRIEF = ("optimizer=sgd", "optimizer.lr=0.05", "trainer.max_steps=3", "data.val_size=0")
+IN_GROUPS = (*BRIEF, "model.norm_batch=6", "evaluation.tta=mirror")
 CHECKPOINTING = "model.gradient_checkpointing=true"
 HABITS = ["WithMethod", "spectral", "old_spectral", "old_weight_norm", "patched", "overwriting"]
 HABITS += ["lazy", "moody", "Listed", "Mapped"]
@@ -77,10 +78,14 @@ def test_a_changed_network_keeps_its_classes_also_in_a_copy():
         assert torch.equal(*first, *torch.autograd.grad(loss, each[0][1].weight))
 
 
+@pytest.fixture(scope="module")
+def plain(tmp_path_factory):
+    return train(tmp_path_factory.mktemp("plain"), *network("Listed"), *IN_GROUPS)
+
+
 @pytest.mark.parametrize("form", unusual.FORMS)
-def test_it_trains_on_the_logits_and_a_loss_can_reach_the_rest(tmp_path, form):
-    recipe = (*BRIEF, "model.norm_batch=6", "evaluation.tta=mirror")
-    plain = train(tmp_path / "plain", *network("Listed"), *recipe)
+def test_it_trains_on_the_logits_and_a_loss_can_reach_the_rest(tmp_path, plain, form):
+    recipe = IN_GROUPS
     telling = train(tmp_path / "telling", *network("Telling", form=form), *recipe)
     assert np.array_equal(telling.predictions.logits_tta, plain.predictions.logits_tta)
     assert telling.load_model(trust_code=True)(torch.zeros(2, 32, 32, 3)).shape == (2, 10)

@@ -28,7 +28,8 @@ from tests.helpers import (
 from tests.probes import watched
 
 REFERENCE = (
-    "model=resmlp", "optimizer=sgd", "optimizer.lr=0.01", "scheduler=constant",
+    *MLP, "model.width=96",  # over 1 MB, for more than one of DDP's buckets
+    "optimizer=sgd", "optimizer.lr=0.01", "scheduler=constant",
     "data.batch_size=96", "data.train_size=1000", "trainer.max_steps=20",
 )  # fmt: skip
 BATCHNORM = (*CONVNET, "model.dropout=0", "optimizer=sgd")
@@ -257,4 +258,4 @@ def test_torchrun_restarts_after_a_killed_rank_and_ends_as_if_unbroken(tmp_path,
 )
 def test_what_stops_ranks_is_explained(tmp_path, settings, message):
     with pytest.raises(CifarLabError, match=message):
-        train(tmp_path, settings, "trainer.devices=2")
+        train(tmp_path, *(() if "model" in settings else MLP), settings, "trainer.devices=2")

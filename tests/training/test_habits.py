@@ -65,7 +65,7 @@ def test_fit_inside_a_users_hydra_app_leaves_that_hydra_as_it_was(tmp_path):
         "    print('ended', run.summary['steps'], *own, hydra.version.getbase())\n"
         "main()\n"
     )
-    done = command("app", "-m", "epochs=2,3", cwd=tmp_path, env={"PYTHONPATH": str(ROOT)})
+    done = command("app", "-m", "epochs=2,3", cwd=tmp_path)
     assert (done.returncode, done.stderr) == (0, "")
     ended = [line for line in done.stdout.splitlines() if line.startswith("ended")]
     assert ended == ["ended 2 app 1 1.2", "ended 3 app 1 1.2"]

@@ -54,7 +54,8 @@ def test_speednet_with_muon_learns_the_same_on_two_ranks(tmp_path):
 @pytest.mark.parametrize("recipe", ["fast90", "fast94"])
 def test_the_fast_recipes_pass_through_all_their_resolutions(tmp_path, recipe):
     watch = probe("Watch", folder=tmp_path)
-    done = train(tmp_path / "run", f"+experiment={recipe}", "trainer.max_epochs=3", *watch)
+    small = ("model.widths=[16,16,16]", "trainer.max_epochs=3")
+    done = train(tmp_path / "run", f"+experiment={recipe}", *small, *watch)
     resolutions = done.load_model().config.data.augment.resolutions
     assert {line["side"] for line in watched(tmp_path)} == set(resolutions)
     assert done.metrics["train/loss"].iloc[-1] < done.metrics["train/loss"].iloc[0]

@@ -21,6 +21,7 @@ from tests.helpers import (
 from tests.probes import watched
 
 EMULATE = "trainer.emulate_precision=true"
+CLIPPED = (*MLP, "optimizer=sgd", "optimizer.lr=0.02", "trainer.gradient_clip_val=1", EMULATE)
 OWN_MODEL = ("model=layer10_cnn", "model._target_=tests.probes.Small")
 
 
@@ -92,12 +93,15 @@ def test_a_test_curve_selects_nothing(tmp_path):
     assert not (tmp_path / "checkpoints" / "best.ckpt").exists()
 
 
+@pytest.fixture(scope="module")
+def fp32_losses(tmp_path_factory):
+    return train(tmp_path_factory.mktemp("fp32"), *CLIPPED).metrics["train/loss"]
+
+
 @pytest.mark.parametrize("precision", ["bf16", "bf16-true", "16-mixed", "64"])
-def test_other_precisions_follow_fp32(tmp_path, precision):
-    recipe = (*MLP, "optimizer=sgd", "optimizer.lr=0.02", "trainer.gradient_clip_val=1", EMULATE)
-    full = train(tmp_path / "32", *recipe).metrics["train/loss"]
-    other = train(tmp_path / "other", *recipe, f"trainer.precision={precision}")
-    assert 0 < (other.metrics["train/loss"] - full).abs().max() < 0.05
+def test_other_precisions_follow_fp32(tmp_path, fp32_losses, precision):
+    other = train(tmp_path, *CLIPPED, f"trainer.precision={precision}")
+    assert 0 < (other.metrics["train/loss"] - fp32_losses).abs().max() < 0.05
     assert other.summary["precision"].startswith(precision)
 
 
