@@ -23,29 +23,34 @@ def main() -> None:
     add("--csv", type=user_path, metavar="FILE", help="also write the figures here")
     options = parser.parse_intermixed_args()
     with console.short_errors():
-        text, rows = _figures(options)
+        _evaluate(options)
+
+
+def _evaluate(options: argparse.Namespace) -> None:
+    def show(text: str, rows: list[list[object]]) -> None:
         console.answer(text)
         if options.csv:
             write_csv(options.csv, rows)
 
-
-def _figures(options: argparse.Namespace) -> tuple[str, list[list[object]]]:
     models = load_models([options.run, *options.more], options)
     from cifar_lab.inference import corruptions, evaluation
 
     if options.data and (found := corruptions.find_corruptions(user_path(options.data))):
         scores = corruptions.score_corruptions(models, *found, options.tta or "none")
-        return corruptions.corruption_text(scores), corruptions.corruption_rows(scores)
+        return show(corruptions.corruption_text(scores), corruptions.corruption_rows(scores))
     metrics = evaluation.own_metrics(models[0], options.trust_code)
     arguments = (options.data, options.tta, options.whole, options.trust_code)
     members = [evaluation.evaluate(model, *arguments) for model in models]
+    if not options.data and options.weights == "final":
+        for model, member in zip(models, members, strict=True):
+            evaluation.check_repeat(model, member)
     result = average_predictions(members) if options.more else members[0]
     if options.data:  # an image is seen if any member was trained on it
         result = replace(result, seen=np.any([member.seen for member in members], axis=0))
     text = evaluation.evaluation_text(result, metrics)
     if options.more:
         text = f"The mean probabilities of {len(models)} runs score:\n{text}"
-    return text, evaluation.evaluation_rows(result, metrics)
+    show(text, evaluation.evaluation_rows(result, metrics))
 
 
 if __name__ == "__main__":

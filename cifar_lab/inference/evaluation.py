@@ -18,10 +18,16 @@ from cifar_lab.data.selection import seen_test_images
 from cifar_lab.errors import CifarLabError
 from cifar_lab.files import user_path
 from cifar_lab.inference.scoring import Scorer
+from cifar_lab.runs import Run
+from cifar_lab.runs.identity import run_of
+from cifar_lab.runs.migration import UNKNOWN
 from cifar_lab.runs.predictions import Predictions
 from cifar_lab.runs.scoring import Metrics, build_metrics, scores_of
 from cifar_lab.runs.trained_model import TrainedModel
 from cifar_lab.text import format_table, plural
+
+# Rounding may move this share of the loss, and the images whose two best logits are this close.
+_ROUNDING = {"full": 0.01, "half": 0.05}
 
 
 def evaluate(
@@ -35,7 +41,8 @@ def evaluate(
     config, seen = model.config, None
     if data_root is None:
         earlier = inherited_in(model.record)
-        dataset = load_again(config.data, model.fingerprint, None, trust_code, earlier)
+        with model.own_code(trust_code, "data"):
+            dataset = load_again(config.data, model.fingerprint, None, trust_code, earlier)
         split, classes, notices = dataset.test, dataset.classes, dataset.notices
         limit = 1.0 if whole else config.trainer.limit_test_batches
         split = split[: within_limit(limit, len(split), config.evaluation.batch_size) or None]
@@ -57,6 +64,42 @@ def evaluate(
     for text in (*notices, *scorer.hardware.notices):
         console.notice(text)
     return replace(predictions_for(scorer, split, numbers), seen=seen)
+
+
+def check_repeat(model: TrainedModel, found: Predictions) -> None:
+    """Refuse a score of a run's final weights on its own test images that is not the run's."""
+    if (directory := run_of(model.checkpoint)) is None:
+        return
+    run, steps = Run(directory), model.steps
+    summary = run.summary
+    is_same_test = (summary.get("steps"), summary.get("test_images")) == (steps, len(found.labels))
+    if not (summary.get("status") == "finished" and is_same_test and summary["test_loss"]):
+        return
+    is_on_cpu = summary["hardware"]["accelerator"] == "cpu"  # a GPU rounds fp32 to TF32
+    is_full = summary["precision"].startswith(("32", "64")) and is_on_cpu
+    rounding, scores = _ROUNDING["full" if is_full else "half"], found.scores()
+    second, best = np.sort(found.logits, 1)[:, -2:].T
+    close_calls = np.mean(best - second <= rounding * np.abs(found.logits).max(1))
+    is_as_accurate = abs(scores["accuracy"] - summary["test_accuracy"]) <= close_calls + 1e-9
+    if is_as_accurate and np.isclose(scores["loss"], summary["test_loss"], rounding, 1e-3):
+        return
+    raise CifarLabError(
+        f"This gives {scores['accuracy']:.2%} and a loss of {scores['loss']:.4f}, but the run "
+        f"itself scored {summary['test_accuracy']:.2%} and {summary['test_loss']:.4f}. "
+        + _likely_cause(run)
+    )
+
+
+def _likely_cause(run: Run) -> str:
+    identity = run.identity
+    if UNKNOWN in identity.code.values():
+        return "It kept no copy of its code, which has probably changed since. Restore that code."
+    if identity.code or identity.libraries:
+        return (
+            "Probably its code/ was edited, a file or library that its code uses has changed, the "
+            "model is random in eval mode, or its module scored in a test_step of its own."
+        )
+    return "Probably its checkpoint was replaced, or a library has changed. Compare the versions."
 
 
 def _seen_by(
@@ -126,7 +169,8 @@ def own_metrics(model: TrainedModel, trust_code: bool) -> Metrics:
             f"For the run's own metrics ({', '.join(model.config.metrics)}), add --trust-code."
         )
         return {}
-    return build_metrics(model.config, len(model.classes))
+    with model.own_code(trust_code, "metrics"):
+        return build_metrics(model.config, len(model.classes))
 
 
 def evaluation_text(predictions: Predictions, metrics: Metrics | None = None) -> str:

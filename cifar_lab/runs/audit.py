@@ -128,7 +128,7 @@ def _mean_probabilities(
 
 def _held_out(run: Run, dataset: Dataset) -> _Judged:
     """With the labels that the images have where they are trained on, so with any noise."""
-    config = parse_config(run.config)
+    config = run.settings
     selection = select(config.data, replace(dataset, seen=inherited(config, run.path)))
     if selection.record().get("selection") != run.summary["data"].get("selection"):
         raise CifarLabError(f"The subset or labels of {run.path} have changed. Restore its files.")

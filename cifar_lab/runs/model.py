@@ -60,9 +60,7 @@ def load_model(
         load_weights(network, chosen, path)
         if record["channels_last"]:
             network.to(memory_format=torch.channels_last)
-    model = TrainedModel(network, config, record, checkpoint["global_step"]).eval()
-    model.checkpoint = path  # type: ignore[assignment]
-    return model
+    return TrainedModel(network, config, record, checkpoint["global_step"], path).eval()
 
 
 def plain_network(config: Config, classes: int) -> nn.Module:

@@ -1,6 +1,8 @@
 """A trained network with its preprocessing."""
 
 import warnings
+from contextlib import AbstractContextManager
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -16,6 +18,8 @@ from cifar_lab.data.transforms import rescale
 from cifar_lab.errors import CifarLabError
 from cifar_lab.models.features import features_before_head
 from cifar_lab.models.outputs import logits_of
+from cifar_lab.runs.copies import as_trained
+from cifar_lab.runs.identity import Identity, targets_of
 
 _DARKEST = 3.0  # normalised pixels stay below this, and hardly a photograph does
 
@@ -27,12 +31,12 @@ class TrainedModel(nn.Module):
     """
 
     def __init__(
-        self, network: nn.Module, config: Config, record: dict[str, Any], steps: int
+        self, network: nn.Module, config: Config, record: dict[str, Any], steps: int, path: Path
     ) -> None:
         super().__init__()
         self.normalize = Normalize(Normalization(**record["normalization"]))
         self.network = network
-        self.config = config
+        self.config, self.checkpoint = config, path
         self.classes: tuple[str, ...] = tuple(record["data"]["classes"])
         self.fingerprint: dict[str, str] = record["data"]["fingerprint"]
         self.white: int | None = record["data"].get("white")
@@ -49,6 +53,12 @@ class TrainedModel(nn.Module):
     def features(self, images: Tensor) -> Tensor:
         """What the network's head takes, as (count, features)."""
         return features_before_head(self.network, len(self.classes), lambda: self(images))
+
+    def own_code(self, trust_code: bool, *sections: str) -> AbstractContextManager[None]:
+        """Within the block, those sections' targets are the code that it was trained with."""
+        targets = targets_of(self.config, sections) if trust_code else []
+        digests = Identity.stored(self.config, self.record).code
+        return as_trained(digests, self.checkpoint, targets).in_use()
 
     def preprocess(self, images: Tensor) -> Tensor:
         _check_pixels(images)

@@ -34,6 +34,7 @@ from cifar_lab.runs.predictions import Predictions
 from cifar_lab.runs.scoring import Metrics, check_metric_names, scores_of
 from cifar_lab.training import assembly, optimization
 from cifar_lab.training.evaluation import Evaluation
+from cifar_lab.training.reloading import needs_module
 
 
 class Classifier(LightningModule):
@@ -68,8 +69,6 @@ class Classifier(LightningModule):
         """During a training step: what the network returned, if that is more than logits."""
         self.predictions: dict[str, Predictions] = {}
         """By split, from the latest validation or test."""
-        self.changed_network = False
-        """Whether a subclass has made it differ from the config's."""
         self.provenance: dict[str, Any] = {}
         """The config and the data that it was made from, for its checkpoints."""
         self.make_optimizer = optimizer or partial(build_optimizer, config=OptimizerConfig())
@@ -241,7 +240,8 @@ class Classifier(LightningModule):
         optimization.save_scoring_weights(self.trainer, checkpoint)
         if "hyper_parameters" in checkpoint:  # objects would keep the file from loading safely
             checkpoint["hyper_parameters"] = assembly.plain_values(checkpoint["hyper_parameters"])
-        checkpoint[OWN_KEY] = self.checkpoint_record() | checkpoint.get(OWN_KEY, {})
+        if OWN_KEY not in checkpoint:  # in a run, Saving has been first
+            checkpoint[OWN_KEY] = self.checkpoint_record()
 
     def start_step(self, batch: Any) -> None:
         """Bring the schedule to a training batch's step, and seed what the batch will draw."""
@@ -289,7 +289,7 @@ class Classifier(LightningModule):
             "precision": self.trainer.precision,
             "average_decay": self._average_decay,
             "channels_last": self.channels_last,
-            "needs_module": self.changed_network or type(self).forward is not Classifier.forward,
+            "needs_module": needs_module(self),
         }
 
     def _after_update(self) -> None:

@@ -17,15 +17,16 @@ from cifar_lab.runs.summary import SCORES
 from cifar_lab.text import format_bytes, format_seconds, format_table, plural
 from cifar_lab.training.preflight import Size
 from cifar_lab.training.prepare import PreparedRun
-from cifar_lab.training.starting_summary import outside_data
 
 Rows = Iterator[tuple[str, str]]
 
 
-def plan_text(prepared: PreparedRun, size: Size, directory: Path | None) -> str:
+def plan_text(
+    prepared: PreparedRun, size: Size, outside: str | None, directory: Path | None
+) -> str:
     plan, config = prepared.plan, prepared.config
     rows = [
-        *_data(prepared),
+        *_data(prepared, outside),
         ("Model", ", ".join(_model(config.model, size))),
         *_hardware(plan.hardware),
         ("Memory", ", ".join(f"{name} {format_bytes(n)}" for name, n in size.state_bytes.items())),
@@ -67,7 +68,7 @@ def _score(summary: dict[str, Any], init_from: str | None) -> str:
     return f"{text}, and whatever {init_from} had learned from" if init_from else text
 
 
-def _data(prepared: PreparedRun) -> Rows:
+def _data(prepared: PreparedRun, outside: str | None) -> Rows:
     def part(scored: int, held: int) -> str:
         return f"{held:,}" if scored == held else f"{scored:,} of {held:,}"
 
@@ -80,8 +81,8 @@ def _data(prepared: PreparedRun) -> Rows:
         f"{len(dataset.classes)} classes"
     )
     yield "", sizes if side == SIDE else f"{sizes}, at {side} px"
-    if source := outside_data(prepared.config):
-        yield "", f"and outside data, through {source}"
+    if outside:
+        yield "", f"and outside data, through {outside}"
 
 
 def _model(model: ModelConfig, size: Size) -> Iterator[str]:

@@ -193,7 +193,7 @@ def _open_directory(
 
 def _announce(prepared: PreparedRun, size: Size, start: ResumePoint, path: Path | None) -> None:
     tell = console.say if path else console.answer
-    tell(plan_text(prepared, size, path))
+    tell(plan_text(prepared, size, start.identity.outside_data, path))
     notices = (
         *prepared.dataset.notices,
         *prepared.plan.hardware.notices,

@@ -9,11 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from cifar_lab.config.hardware import usable_cores
-from cifar_lab.config.schema import Config
 from cifar_lab.data.ancestry import data_record
 from cifar_lab.runs.code import Code
 from cifar_lab.runs.directory import FORMAT_VERSION
-from cifar_lab.runs.identity import Identity
 from cifar_lab.runs.summary import UNKNOWN_AT_THE_START
 from cifar_lab.training.preflight import Size
 from cifar_lab.training.prepare import PreparedRun
@@ -54,10 +52,6 @@ def starting_summary(
         "user_git": _users_repository(code),
         "started": datetime.now(UTC).isoformat(timespec="milliseconds"),
     }
-
-
-def outside_data(config: Config) -> str | None:
-    return Identity.of(config, Code()).outside_data
 
 
 def _version(package: str) -> str | None:

@@ -13,6 +13,7 @@ BRIEF = f"{SMALL} trainer.max_epochs=1 data.batch_size=100"
 MOMENTS = {
     "audit": (f"{BRIEF} data.subset=300", "Of the first"),
     "augmentation": ("--passes 1", "policy=rand"),
+    "checking": (f"--commit HEAD --jobs 2 --rounds 1 {SMALL}", "| 2 |"),
     "forecast": (f"default --set {BRIEF}", "| default |"),
     "gpu_check": (
         f"--accelerator cpu --tests adamw --steps 1 --report {os.devnull} {NARROW}",
@@ -43,7 +44,7 @@ def test_every_benchmark_has_its_moment():
 @pytest.mark.smoke
 @pytest.mark.parametrize("name", MOMENTS)
 def test_a_benchmark_runs(tmp_path, name):
-    if name in ("recipe", "release", "start") and not (ROOT / ".git").exists():
+    if name in ("checking", "recipe", "release", "start") and not (ROOT / ".git").exists():
         pytest.skip("needs a git checkout")
     arguments, words = MOMENTS[name]
     done = command(

@@ -8,10 +8,15 @@ from cifar_lab.config.build import build
 from cifar_lab.config.compose import ConfigLoader
 from cifar_lab.config.networks import build_network
 from cifar_lab.errors import CifarLabError
-from cifar_lab.sweeps.jobs import config_hash
+from cifar_lab.runs.code import Code
+from cifar_lab.runs.identity import Identity
 from tests.helpers import own
 
 RMSPROP = "optimizer: {_target_: torch.optim.RMSprop, alpha: 0.9, lr: 0.01}"
+
+
+def digest(config):
+    return Identity.of(config, Code()).digest
 
 
 @pytest.fixture
@@ -68,7 +73,7 @@ def test_a_yml_file_is_found(composed):
 def test_the_command_line_wins_over_a_file(composed, text, typed, alone):
     config = composed(text, typed).config
     assert config == compose(*alone.split(), "name=mine")
-    assert config_hash(config) == config_hash(compose(*alone.split()))
+    assert digest(config) == digest(compose(*alone.split()))
 
 
 @pytest.mark.parametrize(
@@ -161,7 +166,7 @@ def test_a_loss_keeps_the_label_smoothing_only_if_it_takes_it():
 
 def test_the_order_of_transforms_tells_jobs_apart():
     first, second = (own(f"data.augment.transforms.{name}", "a.b") for name in "ab")
-    assert config_hash(compose(*first, *second)) != config_hash(compose(*second, *first))
+    assert digest(compose(*first, *second)) != digest(compose(*second, *first))
 
 
 def test_a_function_is_found_before_the_module_of_its_name():

@@ -8,7 +8,6 @@ import numpy as np
 from matplotlib.figure import Figure
 from numpy.typing import NDArray
 
-from cifar_lab.config.settings import parse_config
 from cifar_lab.config.trust import require_own_code
 from cifar_lab.runs.mistakes import surest_mistakes
 from cifar_lab.runs.plots.style import new_figure, short
@@ -49,12 +48,13 @@ def augmentation(
     from cifar_lab.data.per_image import build_transforms
     from cifar_lab.data.preparation import Normalize, measure_normalization
 
-    config = parse_config(run.config)
+    config = run.settings
     if not trust_code:
         remedy = "call plots.augmentation with trust_code=True"
         require_own_code(config.data.augment.model_dump(), run.path, remedy)
     dataset = run.load_dataset(data_root, trust_code)
-    train, per_image = dataset.train, build_transforms(config.data.augment)
+    with run.own_code(trust_code, "data"):
+        train, per_image = dataset.train, build_transforms(config.data.augment)
     statistics = measure_normalization(config.data, train.images)
     order = np.linspace(0, len(train) - 1, min(len(train), _COLUMNS), dtype=np.int64)
     data = config.data.model_copy(update={"batch_size": len(order)})
