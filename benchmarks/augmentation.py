@@ -9,13 +9,13 @@ import timeit
 
 import numpy as np
 
-from cifar_lab.config.compose import compose
-from cifar_lab.data.augment import AugmentedEpoch, StoredImages
+from cifar_lab.config.hardware.resolve import keeping_freed_memory
+from cifar_lab.config.loading.compose import compose
+from cifar_lab.data.augment.epoch import AugmentedEpoch, StoredImages
+from cifar_lab.data.augment.per_image import build_transforms
 from cifar_lab.data.dataset import make_dataset
-from cifar_lab.data.per_image import build_transforms
-from cifar_lab.data.preparation import Normalization, Normalize
+from cifar_lab.data.normalization import Normalization, Normalize
 from cifar_lab.data.shapes import generate_shapes
-from cifar_lab.training.tuning import keeping_freed_memory
 
 EXTRAS = (
     "", "cutout=16", "brightness=0.2 contrast=0.2", "mixup=1", "cutmix=1", "policy=trivial",

@@ -20,11 +20,11 @@ import torch
 
 from benchmarks.fresh import CHECKOUT
 from cifar_lab import compose, console
-from cifar_lab.config.hardware import resolve_hardware
+from cifar_lab.config.hardware.resolve import resolve_hardware
 from cifar_lab.config.schema.trainer import TrainerConfig
 from cifar_lab.errors import CifarLabError
 from cifar_lab.text import format_bytes, format_seconds
-from cifar_lab.training import run
+from cifar_lab.training.run import run
 
 _SECONDS_FOR_TESTS = 330  # which leaves time for the rest within 8 minutes
 _TIMED = (

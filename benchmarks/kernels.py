@@ -14,12 +14,12 @@ import torch
 from torch import Tensor, nn
 
 from benchmarks.rounds import ratio, take_turns
-from cifar_lab.config.accelerators import CPU
-from cifar_lab.config.compose import compose
-from cifar_lab.config.networks import build_network
+from cifar_lab.config.hardware.accelerators import CPU
+from cifar_lab.config.hardware.resolve import keeping_freed_memory
+from cifar_lab.config.loading.compose import compose
+from cifar_lab.config.targets.networks import build_network
 from cifar_lab.kernels.library import has_compiler, suits_this_cpu
 from cifar_lab.kernels.modules import use_winograd
-from cifar_lab.training.tuning import keeping_freed_memory
 
 WORKLOADS = {
     "simple_cnn": ("model=simple_cnn", 128),

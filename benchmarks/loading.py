@@ -17,7 +17,7 @@ import numpy as np
 _LOAD = """
 import sys, time
 from cifar_lab import ImageDataModule
-from cifar_lab.config.accelerators import CPU
+from cifar_lab.config.hardware.accelerators import CPU
 data = ImageDataModule("folder", sys.argv[1])
 before, started = CPU.peak_memory(()), time.perf_counter()
 data.normalization, data.selection

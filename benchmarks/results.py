@@ -14,7 +14,7 @@ from pathlib import Path
 
 import yaml
 
-from cifar_lab.config.hardware import resolve_hardware
+from cifar_lab.config.hardware.resolve import resolve_hardware
 from cifar_lab.config.schema.trainer import TrainerConfig
 from cifar_lab.text import plural
 

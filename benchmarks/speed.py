@@ -27,13 +27,12 @@ from torchvision import transforms
 from benchmarks.rounds import ratio, take_turns
 from cifar_lab import console
 from cifar_lab.config import Config
-from cifar_lab.config.compose import compose
-from cifar_lab.config.hardware import resolve_hardware, usable_cores
+from cifar_lab.config.hardware.resolve import keeping_freed_memory, resolve_hardware, usable_cores
+from cifar_lab.config.loading.compose import compose
 from cifar_lab.kernels.modules import use_winograd
 from cifar_lab.runs import load_run
-from cifar_lab.training import run
-from cifar_lab.training.prepare import PreparedRun, prepare_run
-from cifar_lab.training.tuning import keeping_freed_memory
+from cifar_lab.training.planning.prepare import PreparedRun, prepare_run
+from cifar_lab.training.run import run
 
 
 class Workload(NamedTuple):

@@ -15,14 +15,14 @@ import torch
 from torch.nn import functional
 
 from cifar_lab import console
-from cifar_lab.config.compose import compose
-from cifar_lab.config.hardware import resolve_hardware
+from cifar_lab.config.hardware.resolve import resolve_hardware
+from cifar_lab.config.loading.compose import compose
 from cifar_lab.config.plan import make_plan
 from cifar_lab.data.load import load_dataset
-from cifar_lab.data.strata import stratified
-from cifar_lab.inference.scoring import Scorer
+from cifar_lab.data.ordering import stratified
+from cifar_lab.inference.scorer import Scorer
 from cifar_lab.runs.model import load_model
-from cifar_lab.training import run
+from cifar_lab.training.run import run
 
 
 def trial(overrides: list[str], count: int) -> tuple[float, float]:

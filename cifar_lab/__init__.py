@@ -6,18 +6,18 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from cifar_lab.config.compose import Settings, compose
+    from cifar_lab.config.loading.compose import Settings, compose
     from cifar_lab.data.batch import Batch
     from cifar_lab.data.module import ImageDataModule
     from cifar_lab.runs import Run
-    from cifar_lab.training.classifier import Classifier
+    from cifar_lab.training.module.classifier import Classifier
 
 __all__ = ["Batch", "Classifier", "ImageDataModule", "compose", "fit", "sweep"]
 _HOMES = {
     "Batch": "data.batch",
-    "Classifier": "training.classifier",
+    "Classifier": "training.module.classifier",
     "ImageDataModule": "data.module",
-    "compose": "config.compose",
+    "compose": "config.loading.compose",
 }
 
 
@@ -39,8 +39,8 @@ def fit(
 
     A dry run and a `trainer.fast_dev_run` return None.
     """
-    from cifar_lab.config.compose import ConfigLoader
-    from cifar_lab.training import run
+    from cifar_lab.config.loading.compose import ConfigLoader
+    from cifar_lab.training.run import run
 
     loader, texts = ConfigLoader.for_call(overrides, config_dir)
     composed = loader.compose_run(texts)
@@ -50,6 +50,6 @@ def fit(
 def sweep(*overrides: "str | Settings", config_dir: str | os.PathLike[str] | None = None) -> Path:
     """Sweep as `-m` would, with arguments as for `fit`, and return the sweep's directory."""
     from cifar_lab import sweeps
-    from cifar_lab.config.compose import ConfigLoader
+    from cifar_lab.config.loading.compose import ConfigLoader
 
     return sweeps.sweep(*ConfigLoader.for_call(overrides, config_dir))

@@ -5,10 +5,8 @@ import argparse
 from cifar_lab import console
 from cifar_lab.files import user_path
 from cifar_lab.runs import compare, load_runs
-from cifar_lab.runs.reports.figures import write_figures
-from cifar_lab.runs.reports.page import write_html
-from cifar_lab.runs.reports.paper import write_latex, write_markdown
-from cifar_lab.runs.reports.spreadsheet import write_spreadsheet
+from cifar_lab.runs.reports.page import write_figures, write_html
+from cifar_lab.runs.reports.paper import write_latex, write_markdown, write_spreadsheet
 from cifar_lab.runs.reports.terminal import as_text
 
 _OUTPUTS = {

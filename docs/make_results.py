@@ -13,7 +13,7 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from benchmarks.results import Results, read
-from cifar_lab.runs.statistics import estimate
+from cifar_lab.runs.analysis.statistics import estimate
 from cifar_lab.text import plural
 
 ROOT = Path(__file__).resolve().parents[1]

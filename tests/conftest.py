@@ -47,7 +47,7 @@ def pytest_collection_finish():
 
 def pytest_runtest_setup(item):
     if marker := item.get_closest_marker("gpu"):
-        from cifar_lab.config.accelerators import ACCELERATORS
+        from cifar_lab.config.hardware.accelerators import ACCELERATORS
 
         needed = marker.args[0] if marker.args else 1
         if ACCELERATOR != "cpu" and ACCELERATORS[ACCELERATOR].count() < needed:

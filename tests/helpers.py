@@ -9,12 +9,12 @@ import pytest
 import torch
 
 from benchmarks.differences import differences
-from cifar_lab.config.compose import compose
-from cifar_lab.config.hardware import resolve_hardware
+from cifar_lab.config.hardware.resolve import resolve_hardware
+from cifar_lab.config.loading.compose import compose
 from cifar_lab.config.plan import make_plan
 from cifar_lab.data.selection import validation_size
 from cifar_lab.errors import Interrupted
-from cifar_lab.training import run
+from cifar_lab.training.run import run
 from tests.warm import run_warm
 
 ROOT = Path(__file__).resolve().parents[1]

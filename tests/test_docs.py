@@ -3,7 +3,7 @@ import shlex
 
 import pytest
 
-from cifar_lab.config.compose import ConfigLoader
+from cifar_lab.config.loading.compose import ConfigLoader
 from cifar_lab.sweeps.space import Space
 from docs.make_settings import page
 from tests.helpers import ROOT

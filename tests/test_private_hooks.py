@@ -23,20 +23,19 @@ from torch.nn.modules.batchnorm import _NormBase
 from torch.utils import _pytree as pytree
 from torch.utils.flop_counter import FlopCounterMode
 
-from cifar_lab.config import hydra_internals
-from cifar_lab.config.accelerators import CPU
-from cifar_lab.config.choices import CONF_DIR
-from cifar_lab.config.compose import ConfigLoader
-from cifar_lab.config.overrides import parse
-from cifar_lab.config.user_files import LimitedFileSource
+from cifar_lab.config.hardware.accelerators import CPU
+from cifar_lab.config.loading import hydra_internals
+from cifar_lab.config.loading.choices import CONF_DIR
+from cifar_lab.config.loading.compose import ConfigLoader
+from cifar_lab.config.loading.overrides import parse
+from cifar_lab.config.loading.user_files import LimitedFileSource
 from cifar_lab.kernels import operators
-from cifar_lab.kernels.compiler import targets
-from cifar_lab.kernels.library import suits_this_cpu
+from cifar_lab.kernels.library import suits_this_cpu, targets
 from cifar_lab.kernels.modules import _global_hooks, _own_hooks
 
 
 def test_hydras_singletons_can_be_set_aside():
-    """config/hydra_internals.py"""
+    """config/loading/hydra_internals.py"""
     with hydra.initialize_config_dir(str(CONF_DIR), version_base="1.3"):
         callers = GlobalHydra.instance()
         with hydra_internals.own_hydra(CONF_DIR, LimitedFileSource) as own:
@@ -45,21 +44,21 @@ def test_hydras_singletons_can_be_set_aside():
 
 
 def test_hydras_source_of_files_can_be_replaced():
-    """config/hydra_internals.py"""
+    """config/loading/hydra_internals.py"""
     with hydra_internals.own_hydra(CONF_DIR, LimitedFileSource) as own:
         assert LimitedFileSource in map(type, own.config_loader().get_sources())
     assert SourcesRegistry.instance().resolve("file") is not LimitedFileSource
 
 
 def test_hydras_source_names_a_file_and_reads_its_header():
-    """config/hydra_internals.py"""
+    """config/loading/hydra_internals.py"""
     source = hydra_internals.FolderSource("main", f"file://{CONF_DIR}")
     assert source.file_of("model/wrn") == CONF_DIR / "model" / "wrn.yaml"
     assert source.header_of("# @package _global_\nseed: 1\n") == {"package": "_global_"}
 
 
 def test_hydra_tells_of_each_file_that_it_merges():
-    """config/hydra_internals.py"""
+    """config/loading/hydra_internals.py"""
     names = []
     with ConfigLoader().hydra():
         hydra_internals.compose_noting("config", ["model=wrn"], lambda name, _: names.append(name))
@@ -68,7 +67,7 @@ def test_hydra_tells_of_each_file_that_it_merges():
 
 
 def test_values_that_come_later_give_hydras_own_result():
-    """config/hydra_internals.py"""
+    """config/loading/hydra_internals.py"""
     given = ["++seed=3", "model=wrn", "hydra.run.dir=here", "++model.more={a:[1,2]}"]
     with ConfigLoader().hydra():
         whole = hydra.compose("config", given, return_hydra_config=True)
@@ -79,7 +78,7 @@ def test_values_that_come_later_give_hydras_own_result():
 
 
 def test_hydras_launchers_get_callbacks():
-    """config/hydra_internals.py"""
+    """config/loading/hydra_internals.py"""
     with ConfigLoader().hydra() as own:
         context = hydra_internals.launcher_context(own, OmegaConf.create({"hydra": {}}))
     assert context.callbacks.callbacks == []
@@ -91,19 +90,19 @@ def test_lightning_asks_for_sigterm_through_one_method():
 
 
 def test_lightning_loads_the_loggers_step_by_its_name():
-    """training/checkpoint_io.py"""
+    """training/callbacks/checkpointing.py"""
     loop = Trainer(accelerator="cpu", logger=False).fit_loop.epoch_loop
     loop.on_load_checkpoint({"_batches_that_stepped": 7})
     assert loop.on_save_checkpoint()["_batches_that_stepped"] == 7
 
 
 def test_lightnings_ddp_wraps_the_model_in_one_method():
-    """parallel/ddp.py"""
+    """parallel/strategies/ddp.py"""
     assert "self._setup_model(self.model)" in inspect.getsource(DDPStrategy.configure_ddp)
 
 
 def test_ddp_can_take_its_hooks_off():
-    """parallel/ddp.py"""
+    """parallel/strategies/ddp.py"""
     distributed.init_process_group("gloo", store=distributed.HashStore(), rank=0, world_size=1)
     try:
         layer, exchanges = nn.Linear(2, 2), []
@@ -184,7 +183,7 @@ def test_a_layer_reads_its_buffers_from_one_dictionary():
 
 
 def test_the_layers_with_statistics_have_one_base():
-    """models/freezing.py and models/norm_groups.py"""
+    """models/surgery.py and models/norm_groups.py"""
     assert all(
         issubclass(k, _NormBase) for k in (nn.BatchNorm1d, nn.SyncBatchNorm, nn.InstanceNorm2d)
     )
@@ -210,7 +209,7 @@ def test_pytree_walks_nested_outputs():
 
 
 def test_a_compiled_network_prefixes_its_keys():
-    """training/initial_weights.py"""
+    """training/module/network.py"""
     assert "_orig_mod.weight" in torch.compile(nn.Linear(1, 1), backend="eager").state_dict()
 
 
@@ -228,14 +227,14 @@ def test_a_compiled_network_prefixes_its_keys():
     ],
 )
 def test_operations_on_lists_of_tensors(name, arguments, expected):
-    """optim/average.py, optim/muon.py and models/norm_groups.py"""
+    """training/module/optimization.py, optim/muon.py and models/norm_groups.py"""
     tensors = [torch.tensor([6.0])]
     results = getattr(torch, f"_foreach_{name}")(tensors, *arguments)
     assert (tensors if name.endswith("_") else results)[0] == expected
 
 
 def test_a_scheduler_can_be_told_that_the_optimizer_has_stepped():
-    """optim/scheduler.py"""
+    """optim/stepping.py"""
     optimizer = torch.optim.SGD(nn.Linear(1, 1).parameters())
     scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1)
     optimizer._opt_called = True
@@ -256,12 +255,12 @@ def test_the_exporters_chatty_logger_keeps_its_name():
 
 
 def test_torch_says_whether_the_cpu_has_bf16():
-    """config/accelerators.py"""
+    """config/hardware/accelerators.py"""
     assert isinstance(CPU.has_bf16(0), bool)
 
 
 @pytest.mark.skipif(not torch.backends.cuda.is_built(), reason="needs a torch built for CUDA")
 def test_torch_counts_the_gpus_by_the_driver():
-    """config/cuda_driver.py"""
+    """config/hardware/accelerators.py"""
     with warnings.catch_warnings(action="ignore"):
         assert isinstance(torch._C._cuda_getDeviceCount(), int)

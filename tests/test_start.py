@@ -5,9 +5,9 @@ import subprocess
 import sys
 
 from cifar_lab import compose
-from cifar_lab.config import layers
-from cifar_lab.config.choices import CONF_DIR
-from cifar_lab.config.compose import ConfigLoader
+from cifar_lab.config.loading import merging
+from cifar_lab.config.loading.choices import CONF_DIR
+from cifar_lab.config.loading.compose import ConfigLoader
 from tests.helpers import MLP, ROOT, TINY
 
 PLAIN_RUN = """
@@ -46,8 +46,8 @@ def test_a_composition_owes_nothing_to_an_earlier_one(tmp_path, monkeypatch):
 
 def test_an_edited_file_is_read_again_whether_it_is_ours_or_the_users(tmp_path, monkeypatch):
     ours, users = shutil.copytree(CONF_DIR, tmp_path / "conf"), tmp_path / "mine"
-    monkeypatch.setattr(layers, "CONF_DIR", ours)
-    monkeypatch.setattr(layers, "_BUILT_IN", f"file://{ours}")
+    monkeypatch.setattr(merging, "CONF_DIR", ours)
+    monkeypatch.setattr(merging, "_BUILT_IN", f"file://{ours}")
     (users / "experiment").mkdir(parents=True)
     for folder in (ours, users):
         for seed in (1, 2):

@@ -8,7 +8,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from cifar_lab.parallel.launcher import start_importing
+from cifar_lab.parallel.processes import start_importing
 
 
 def run_warm(words, cwd, timeout):

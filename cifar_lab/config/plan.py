@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from cifar_lab.config.hardware import Hardware
+from cifar_lab.config.hardware.resolve import Hardware
 from cifar_lab.config.schema import Config
 from cifar_lab.config.schema.data import DataConfig
 from cifar_lab.config.schema.optim import OptimizerConfig

@@ -12,11 +12,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from cifar_lab.config.host_memory import host_memory
+from cifar_lab.config.hardware.host_memory import host_memory
 from cifar_lab.config.schema.data import DataConfig
-from cifar_lab.data.ordering import content_order, reorder_in_place
+from cifar_lab.data.ordering import content_order, reorder_in_place, stratified, with_copies
 from cifar_lab.data.seen import NOTHING, Seen
-from cifar_lab.data.strata import stratified, with_copies
 from cifar_lab.errors import CifarLabError
 from cifar_lab.text import format_bytes
 

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 import numpy as np
 import torch
 
-from cifar_lab.config.accelerators import ACCELERATORS
+from cifar_lab.config.hardware.accelerators import ACCELERATORS
 
 
 def seed_of(*place: object) -> int:

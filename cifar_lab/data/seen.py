@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from cifar_lab.data.ordering import with_copies
 from cifar_lab.data.readers.names import plain_name
-from cifar_lab.data.strata import with_copies
 
 if TYPE_CHECKING:
     from cifar_lab.data.dataset import Split

@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 
 from cifar_lab.config.schema.data import DataConfig
 from cifar_lab.data.dataset import Dataset
-from cifar_lab.data.readers.lists import read_new_labels, read_subset
-from cifar_lab.data.strata import (
+from cifar_lab.data.lists import read_new_labels, read_subset
+from cifar_lab.data.ordering import (
     fold_numbers,
     lasting_fold_numbers,
     rank_in_class,

@@ -6,16 +6,15 @@ from pathlib import Path
 import numpy as np
 
 from cifar_lab import console
-from cifar_lab.data.readers.arrays import array_files, read_pairs
+from cifar_lab.data.readers.arrays import StoredArray, array_files, read_pairs
 from cifar_lab.data.readers.names import entries, plain_name
-from cifar_lab.data.readers.npy import StoredArray
 from cifar_lab.data.readers.source import options_of
 from cifar_lab.errors import CifarLabError
 from cifar_lab.inference.evaluation import class_numbers, introduction, predictions_for
-from cifar_lab.inference.scoring import Scorer
+from cifar_lab.inference.scorer import Scorer
 from cifar_lab.runs import average_predictions
+from cifar_lab.runs.model import TrainedModel
 from cifar_lab.runs.predictions import Predictions
-from cifar_lab.runs.trained_model import TrainedModel
 from cifar_lab.text import format_table
 
 SEVERITIES = 5

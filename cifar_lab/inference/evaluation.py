@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from cifar_lab import console
 from cifar_lab.config.plan import within_limit
-from cifar_lab.config.trust import outside_code
+from cifar_lab.config.targets.resolving import outside_code
 from cifar_lab.data.ancestry import inherited_in, trained_on
 from cifar_lab.data.dataset import Split
 from cifar_lab.data.load import load_again, read_for_testing
@@ -17,13 +17,13 @@ from cifar_lab.data.readers.tables import are_numbers, match_classes
 from cifar_lab.data.selection import seen_test_images
 from cifar_lab.errors import CifarLabError
 from cifar_lab.files import user_path
-from cifar_lab.inference.scoring import Scorer
+from cifar_lab.inference.scorer import Scorer
 from cifar_lab.runs import Run
 from cifar_lab.runs.identity import run_of
 from cifar_lab.runs.migration import UNKNOWN
+from cifar_lab.runs.model import TrainedModel
 from cifar_lab.runs.predictions import Predictions
 from cifar_lab.runs.scoring import Metrics, build_metrics, scores_of
-from cifar_lab.runs.trained_model import TrainedModel
 from cifar_lab.text import format_table, plural
 
 # Rounding may move this share of the loss, and the images whose two best logits are this close.

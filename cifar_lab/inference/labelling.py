@@ -17,8 +17,8 @@ from cifar_lab.data.readers.images import listed
 from cifar_lab.data.readers.names import files_below, is_image_name
 from cifar_lab.data.readers.source import Options, options_of
 from cifar_lab.errors import CifarLabError
-from cifar_lab.inference.scoring import Scorer
-from cifar_lab.runs.trained_model import TrainedModel
+from cifar_lab.inference.scorer import Scorer
+from cifar_lab.runs.model import TrainedModel
 from cifar_lab.text import plural
 
 

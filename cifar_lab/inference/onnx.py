@@ -10,11 +10,11 @@ import numpy as np
 import torch
 
 from cifar_lab.config.schema.data import SIDE
+from cifar_lab.data.augment.transforms import rescale
 from cifar_lab.data.shapes import draw_shapes
-from cifar_lab.data.transforms import rescale
 from cifar_lab.errors import CifarLabError, require_extra
 from cifar_lab.files import write_atomically
-from cifar_lab.runs.trained_model import TrainedModel
+from cifar_lab.runs.model import TrainedModel
 
 _TOLERANCE = 1e-3  # of the largest logit
 

@@ -10,7 +10,7 @@ from cifar_lab.imports import quick_imports
 from cifar_lab.runs.directory import Weights
 
 if TYPE_CHECKING:
-    from cifar_lab.runs.trained_model import TrainedModel
+    from cifar_lab.runs.model import TrainedModel
 
 
 def model_parser(command: str, description: str | None) -> argparse.ArgumentParser:

@@ -7,10 +7,9 @@ from contextlib import ExitStack
 import torch
 from torch import Tensor, nn
 
-from cifar_lab.kernels.compiler import Target, target_for
 from cifar_lab.kernels.layout import Shape, best_tile
-from cifar_lab.kernels.library import failure_to_build
-from cifar_lab.kernels.lines import line_transforms
+from cifar_lab.kernels.library import Target, failure_to_build, target_for
+from cifar_lab.kernels.matrices import line_transforms
 from cifar_lab.kernels.stem import is_stem
 from cifar_lab.models.surgery import SavedState, class_of
 

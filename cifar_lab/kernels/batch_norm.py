@@ -10,8 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from cifar_lab.kernels.compiler import target_for
-from cifar_lab.kernels.library import call, library
+from cifar_lab.kernels.library import call, library, target_for
 from cifar_lab.kernels.operators import (
     ACTIVATIONS,
     LAST,
@@ -19,9 +18,9 @@ from cifar_lab.kernels.operators import (
     needs_torch,
     operator,
     require,
+    scratch,
     torch_gradients,
 )
-from cifar_lab.kernels.scratch import scratch
 
 _MOST_CHANNELS = 4096  # their sums lie on the stack
 

@@ -9,18 +9,17 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from cifar_lab.kernels.compiler import target_for
 from cifar_lab.kernels.layout import LINE
-from cifar_lab.kernels.library import call, library
+from cifar_lab.kernels.library import call, library, target_for
 from cifar_lab.kernels.operators import (
     LAST,
     empty_images,
     needs_torch,
     operator,
     require,
+    scratch,
     torch_gradients,
 )
-from cifar_lab.kernels.scratch import scratch
 
 _LARGEST_PATCH = 48  # values; larger ones have too much to copy
 _PARTS = 32

@@ -8,20 +8,18 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from cifar_lab.kernels.compiler import Target, target_for
 from cifar_lab.kernels.layout import Shape, best_tile, lay_out
-from cifar_lab.kernels.library import call, library
-from cifar_lab.kernels.lines import line_transforms
-from cifar_lab.kernels.matrices import TILES
+from cifar_lab.kernels.library import Target, call, library, target_for
+from cifar_lab.kernels.matrices import TILES, line_transforms
 from cifar_lab.kernels.operators import (
     LAST,
     empty_images,
     needs_torch,
     operator,
     require,
+    scratch,
     torch_gradients,
 )
-from cifar_lab.kernels.scratch import scratch
 
 
 def convolve(

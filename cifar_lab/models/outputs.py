@@ -1,11 +1,12 @@
 """What networks return: logits alone, or logits among other things."""
 
 import copy
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
 from cifar_lab.errors import CifarLabError
@@ -47,3 +48,26 @@ def _joined(*parts: Any) -> Any:
         first = copy.copy(first)
         vars(first).update(concatenate([vars(part) for part in parts]))
     return first
+
+
+def features_before_head(network: nn.Module, classes: int, forward: Callable[[], Any]) -> Tensor:
+    """The head is the last layer to run that has an output for each class.
+
+    Features that still have a height and a width are averaged over those.
+    """
+    inputs: list[Tensor] = []
+
+    def note(_layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        inputs[:] = [*args, *kwargs.values()][:1]
+
+    with ExitStack() as stack:
+        for layer in network.modules():
+            if isinstance(layer, nn.Linear | nn.Conv2d) and len(layer.weight) == classes:
+                stack.enter_context(layer.register_forward_pre_hook(note, with_kwargs=True))
+        forward()
+    if not inputs or inputs[0].ndim not in (2, 4):
+        raise CifarLabError(
+            f"The network has no head to take features from. End it with an nn.Linear of {classes} "
+            "outputs."
+        )
+    return inputs[0].mean((2, 3)) if inputs[0].ndim == 4 else inputs[0]

@@ -4,7 +4,7 @@ import os
 from dataclasses import dataclass
 from typing import Literal
 
-from cifar_lab.config.hardware import Hardware
+from cifar_lab.config.hardware.resolve import Hardware
 from cifar_lab.config.schema.trainer import TrainerConfig
 from cifar_lab.errors import CifarLabError
 

@@ -6,14 +6,14 @@ Importing this brings in neither Lightning nor torch. The plots are in `cifar_la
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from cifar_lab.runs.ensemble import average_predictions
+from cifar_lab.runs.analysis.ensemble import average_predictions
 from cifar_lab.runs.run import Run, load_run
 
 if TYPE_CHECKING:
-    from cifar_lab.runs.audit import Audit, audit_labels
-    from cifar_lab.runs.comparison import Comparison, compare
+    from cifar_lab.runs.analysis.audit import Audit, audit_labels
+    from cifar_lab.runs.analysis.comparison import Comparison, compare
+    from cifar_lab.runs.analysis.table import load_runs
     from cifar_lab.runs.reports.paper import as_latex, as_markdown
-    from cifar_lab.runs.table import load_runs
 
 __all__ = [
     "Audit",
@@ -28,13 +28,13 @@ __all__ = [
     "load_runs",
 ]
 _NEED_PANDAS = {
-    "Audit": "audit",
-    "Comparison": "comparison",
+    "Audit": "analysis.audit",
+    "Comparison": "analysis.comparison",
     "as_latex": "reports.paper",
     "as_markdown": "reports.paper",
-    "audit_labels": "audit",
-    "compare": "comparison",
-    "load_runs": "table",
+    "audit_labels": "analysis.audit",
+    "compare": "analysis.comparison",
+    "load_runs": "analysis.table",
 }
 
 

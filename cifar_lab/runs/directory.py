@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 from filelock import BaseFileLock, FileLock, SoftFileLock, Timeout
 
-from cifar_lab.config.saved import CONFIG_FILE, SUMMARY_FILE
+from cifar_lab.config.loading.saved import CONFIG_FILE, SUMMARY_FILE
 from cifar_lab.errors import CifarLabError
 from cifar_lab.files import write_atomically, writing
 from cifar_lab.runs.migration import migrated_summary

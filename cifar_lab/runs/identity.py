@@ -12,7 +12,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-from cifar_lab.config.saved import CONFIG_FILE
+from cifar_lab.config.loading.saved import CONFIG_FILE
 from cifar_lab.config.schema import Config, ModelConfig
 from cifar_lab.config.schema.data import DataConfig
 from cifar_lab.config.settings import (
@@ -24,7 +24,7 @@ from cifar_lab.config.settings import (
     saved_settings,
     spell,
 )
-from cifar_lab.config.trust import is_ours, outside_code
+from cifar_lab.config.targets.resolving import is_ours, outside_code
 from cifar_lab.data.dataset import official_name
 from cifar_lab.errors import CifarLabError
 from cifar_lab.files import reading, user_path, writing_atomically

@@ -121,3 +121,22 @@ def read_predictions(directory: Path, file: str = PREDICTIONS_FILE) -> Predictio
         ) from None
     except (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile) as error:
         raise CifarLabError(f"{path} is damaged: {error}. Restore it from a copy.") from error
+
+
+@dataclass(frozen=True)
+class Mistake:
+    index: int
+    """Its row in the predictions, and its place among the test images."""
+    true: str
+    predicted: str
+    confidence: float
+
+
+def surest_mistakes(predictions: Predictions, count: int) -> list[Mistake]:
+    labels, classes = predictions.labels, predictions.classes
+    predicted, confidence = predictions.predicted, predictions.confidence
+    wrong = np.flatnonzero(predicted != labels)
+    return [
+        Mistake(index, classes[labels[index]], classes[predicted[index]], confidence[index])
+        for index in wrong[np.argsort(-confidence[wrong], kind="stable")][:count]
+    ]

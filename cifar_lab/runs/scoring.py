@@ -1,17 +1,19 @@
 """From a network to its scores, for training and for `evaluate` alike."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.backends import cudnn
+from torch.nn import functional
 
-from cifar_lab.config.build import build_callable
 from cifar_lab.config.schema import Config
-from cifar_lab.config.targets import explaining
+from cifar_lab.config.targets.instantiate import build_callable
+from cifar_lab.config.targets.resolving import explaining
 from cifar_lab.errors import CifarLabError
 from cifar_lab.models.outputs import logits_of
-from cifar_lab.models.views import augmented_logits
 from cifar_lab.runs.predictions import Predictions
 
 Metrics = Mapping[str, Callable[..., Any]]
@@ -71,3 +73,38 @@ def _apply(name: str, metric: Any, logits: Tensor, labels: Tensor) -> float:
         raise CifarLabError(
             f"metrics.{name} must give one number, and gave {found}. Average it over the classes."
         ) from None
+
+
+def augmented_logits(
+    network: Callable[[Tensor], Tensor], images: Tensor, plain: Tensor, views: str, margin: float
+) -> Tensor:
+    """Add `views` (mirror, six or adaptive) to the `plain` logits that are already known."""
+    if views == "adaptive":
+        # A threshold, unlike a quantile, makes each image's result independent of its batch.
+        best = plain.softmax(1).topk(2).values
+        uncertain = best[:, 0] - best[:, 1] < margin
+        logits = plain.clone()
+        if uncertain.any():
+            with _without_tuning():
+                logits[uncertain] = augmented_logits(
+                    network, images[uncertain], plain[uncertain], "six", margin
+                )
+        return logits
+
+    mirrored = (plain + network(images.flip(3))) / 2
+    if views == "mirror":
+        return mirrored
+    padded = functional.pad(images, (1, 1, 1, 1), mode="reflect")
+    shifts = (padded[:, :, :-2, :-2], padded[:, :, 2:, 2:])
+    shifted = sum(network(view) + network(view.flip(3)) for view in shifts) / 4
+    return (mirrored + shifted) / 2
+
+
+@contextmanager
+def _without_tuning() -> Iterator[None]:
+    """cuDNN would time its kernels for each new size of batch, and few come twice."""
+    before, cudnn.benchmark = cudnn.benchmark, False
+    try:
+        yield
+    finally:
+        cudnn.benchmark = before

@@ -9,15 +9,21 @@ from pathlib import Path
 from omegaconf import OmegaConf
 
 from cifar_lab import console
-from cifar_lab.config.compose import ConfigLoader
-from cifar_lab.config.overrides import literal
+from cifar_lab.config.loading.compose import ConfigLoader
+from cifar_lab.config.loading.overrides import literal
 from cifar_lab.errors import CifarLabError, require_extra
 from cifar_lab.parallel.signals import StopRequest
 from cifar_lab.runs import Run
 from cifar_lab.runs.directory import create_unique, locked
-from cifar_lab.sweeps.jobs import Placing, SweepJob, keeps_nothing, make_job
-from cifar_lab.sweeps.local import run_locally
-from cifar_lab.sweeps.progress import SweepProgress, check_each
+from cifar_lab.sweeps.jobs import (
+    Placing,
+    SweepJob,
+    SweepProgress,
+    check_each,
+    keeps_nothing,
+    make_job,
+)
+from cifar_lab.sweeps.launchers import run_locally
 from cifar_lab.sweeps.space import Space
 from cifar_lab.text import format_table, plural
 
@@ -70,7 +76,7 @@ def sweep(loader: ConfigLoader, overrides: Sequence[str]) -> Path:
                 failed.extend(run_locally(due, base.sweep.jobs, stop, progress))
                 stop.check()
         elif due:
-            from cifar_lab.sweeps.cluster import run_on_cluster
+            from cifar_lab.sweeps.launchers import run_on_cluster
 
             failed.extend(run_on_cluster(due, loader, space.fixed, path))
 

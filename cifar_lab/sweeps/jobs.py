@@ -2,19 +2,23 @@
 
 import itertools
 import re
+import time
 import traceback
 from collections import defaultdict
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import TypeVar
+
+from rich.progress import BarColumn, MofNCompleteColumn, TimeRemainingColumn
 
 from cifar_lab import console
-from cifar_lab.config.build import check_targets
-from cifar_lab.config.compose import ConfigLoader
-from cifar_lab.config.saved import write_settings
+from cifar_lab.config.loading.compose import ConfigLoader
+from cifar_lab.config.loading.saved import write_settings
 from cifar_lab.config.schema import Config
 from cifar_lab.config.settings import with_setting
+from cifar_lab.config.targets.instantiate import check_targets
 from cifar_lab.data.ancestry import DataRecords
 from cifar_lab.errors import CifarLabError
 from cifar_lab.parallel.signals import StopRequest
@@ -23,6 +27,7 @@ from cifar_lab.runs.code import Code
 from cifar_lab.runs.directory import CHECKPOINTS, FORMAT_VERSION, SUMMARY_FILE, write_summary
 from cifar_lab.runs.identity import BUDGET, Change, Identity
 from cifar_lab.runs.migration import earlier_job_names
+from cifar_lab.text import format_seconds, plural
 
 _LONGEST_NAME = 100
 
@@ -155,7 +160,7 @@ def keeps_nothing(config: Config) -> bool:
 
 
 def run_job(stop: StopRequest, job: SweepJob, quiet: bool = False) -> None:
-    from cifar_lab.training import run
+    from cifar_lab.training.run import run
 
     with console.muted(quiet):
         run(job.config, job.directory, stop=stop, notices=job.notices)
@@ -175,3 +180,55 @@ def record_failure(job: SweepJob, error: BaseException) -> None:
         else:
             summary = Run(job.directory).summary
         write_summary(job.directory, summary | {"status": "failed", "error": str(error)})
+
+
+_Item = TypeVar("_Item")
+_Result = TypeVar("_Result")
+SECONDS_BETWEEN_LINES = 5.0
+
+
+def check_each(
+    check: Callable[[_Item], _Result], items: Sequence[_Item], noun: str
+) -> list[_Result]:
+    """Map under a bar; in a file or a pipe, with a line now and then."""
+    console.say(f"Checking {plural(len(items), noun)}.")
+    began = said = time.monotonic()
+    results = []
+    with console.progress_bar(BarColumn(), MofNCompleteColumn(), TimeRemainingColumn()) as bar:
+        task = bar.add_task(noun, total=len(items))
+        for done, item in enumerate(items, 1):
+            results.append(check(item))
+            bar.advance(task)
+            now = time.monotonic()
+            if bar.disable and done < len(items) and now - said >= SECONDS_BETWEEN_LINES:
+                said, left = now, format_seconds((now - began) / done * (len(items) - done))
+                console.say(f"Checked {done:,} of {len(items):,}, about {left} left.")
+    return results
+
+
+@dataclass
+class SweepProgress:
+    """The time left supposes that the remaining jobs take as long as the finished ones did."""
+
+    total: int
+    at_once: int
+    done: int = 0
+    """Starts at the number that an earlier command finished."""
+    failed: int = 0
+    _durations: list[float] = field(default_factory=list)
+    _began: float = field(default_factory=time.monotonic)
+
+    def job_ended(self, seconds: float, failed: bool) -> None:
+        self.done += 1
+        if failed:  # mostly at once, which says nothing about the others
+            self.failed += 1
+        else:
+            self._durations.append(seconds)
+        parts = [f"{self.done:,} of {plural(self.total, 'job')} done"]
+        if self.failed:
+            parts.append(f"{self.failed:,} failed")
+        parts.append(f"{format_seconds(time.monotonic() - self._began)} so far")
+        if (left := self.total - self.done) and self._durations:
+            each = sum(self._durations) / len(self._durations)
+            parts.append(f"about {format_seconds(each * left / min(left, self.at_once))} left")
+        console.say(f"Sweep: {', '.join(parts)}.", style="bold")

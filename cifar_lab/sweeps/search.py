@@ -22,10 +22,9 @@ from cifar_lab.errors import CifarLabError
 from cifar_lab.runs import Run
 from cifar_lab.runs.code import Code
 from cifar_lab.runs.identity import Identity
+from cifar_lab.runs.metrics import lower_is_better
 from cifar_lab.runs.migration import earlier_job_names
-from cifar_lab.runs.summary import lower_is_better
-from cifar_lab.sweeps.jobs import Placing, SweepJob, make_job
-from cifar_lab.sweeps.progress import check_each
+from cifar_lab.sweeps.jobs import Placing, SweepJob, check_each, make_job
 from cifar_lab.sweeps.space import Space
 from cifar_lab.text import plural
 

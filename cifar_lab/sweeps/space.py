@@ -9,8 +9,8 @@ from typing import Any
 
 from hydra.core.override_parser.types import Glob, Override, RangeSweep
 
-from cifar_lab.config.compose import ConfigLoader
-from cifar_lab.config.overrides import key_of, parse, tidy
+from cifar_lab.config.loading.compose import ConfigLoader
+from cifar_lab.config.loading.overrides import key_of, parse, tidy
 from cifar_lab.errors import CifarLabError
 
 MAX_JOBS = 10_000

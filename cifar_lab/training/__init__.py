@@ -1,5 +1,1 @@
-"""Training. `run` is the one way in, for the command line, sweeps and notebooks alike."""
-
-from cifar_lab.training.session import run
-
-__all__ = ["run"]
+"""Training. run.py tells the whole story, and fit.py what each rank does."""

@@ -11,9 +11,10 @@ from lightning.pytorch import Callback
 from lightning.pytorch.callbacks import LambdaCallback
 from lightning.pytorch.utilities import rank_zero_only
 
+from cifar_lab.config.hardware.resolve import tuned
 from cifar_lab.data.ancestry import data_record
 from cifar_lab.data.module import ImageDataModule
-from cifar_lab.data.preparation import Normalization
+from cifar_lab.data.normalization import Normalization
 from cifar_lab.data.randomness import keeping_random_states
 from cifar_lab.errors import CifarLabError
 from cifar_lab.imports import quick_imports
@@ -23,28 +24,23 @@ from cifar_lab.parallel.signals import StopRequest
 from cifar_lab.runs import Run
 from cifar_lab.runs.checkpoints import OWN_KEY, read_checkpoint
 from cifar_lab.runs.directory import HELD_OUT_FILE, update_summary
-from cifar_lab.runs.metrics import MetricsFile
+from cifar_lab.runs.metrics import MetricsFile, summary_entries
 from cifar_lab.runs.predictions import write_predictions
-from cifar_lab.runs.summary import summary_entries
-from cifar_lab.training import assembly
+from cifar_lab.training.callbacks.checkpointing import Restoring, Saving
 from cifar_lab.training.callbacks.configured import build_callbacks, explaining_refusals
 from cifar_lab.training.callbacks.costs import Costs
 from cifar_lab.training.callbacks.display import Display
+from cifar_lab.training.callbacks.evaluating import TestCurve
 from cifar_lab.training.callbacks.logged_values import LoggedValues
-from cifar_lab.training.callbacks.optimizer_watch import OptimizerWatch
-from cifar_lab.training.callbacks.restoring import Restoring
-from cifar_lab.training.callbacks.saving import Saving
 from cifar_lab.training.callbacks.step_boundary import StepBoundary
-from cifar_lab.training.callbacks.step_metrics import StepMetrics
-from cifar_lab.training.callbacks.test_curve import TestCurve
-from cifar_lab.training.classifier import Classifier
-from cifar_lab.training.loggers import open_logger
-from cifar_lab.training.prepare import PreparedRun
-from cifar_lab.training.progress import Progress
-from cifar_lab.training.reloading import loading_problem
-from cifar_lab.training.resume import ResumePoint
-from cifar_lab.training.trainer import build_trainer, without_library_chatter
-from cifar_lab.training.tuning import tuned
+from cifar_lab.training.callbacks.step_metrics import OptimizerWatch, StepMetrics
+from cifar_lab.training.module import building
+from cifar_lab.training.module.classifier import Classifier
+from cifar_lab.training.module.reloading import loading_problem
+from cifar_lab.training.planning.prepare import PreparedRun
+from cifar_lab.training.planning.resume import ResumePoint
+from cifar_lab.training.summary import Progress
+from cifar_lab.training.trainer import build_trainer, open_logger, without_library_chatter
 
 
 def fit_and_test(
@@ -120,7 +116,7 @@ def fit_and_test(
             write_predictions(directory, replace(predictions, classes=data.classes))
         if config.logger.curves:
             with quick_imports():  # late, so that the first step need not wait for pandas
-                from cifar_lab.runs.plots.training import save_curves
+                from cifar_lab.runs.plots.one_run import save_curves
             save_curves(Run(directory))
         figures = progress.for_summary(config.data.batch_size) | results
         update_summary(directory, status="finished", **figures)
@@ -128,12 +124,12 @@ def fit_and_test(
 
 def _model(prepared: PreparedRun, data: ImageDataModule, is_new: bool) -> Classifier:
     config = prepared.config
-    network = assembly.initial_network(config, data) if is_new else prepared.new_network()
+    network = building.initial_network(config, data) if is_new else prepared.new_network()
     arguments = {"network": network, "channels_last": config.trainer.channels_last}
     kernels = prepared.plan.hardware.winograd
-    model: Classifier = assembly.assemble(Classifier, config, data.num_classes, kernels, arguments)
-    assembly.balance_classes(model, config, data)
-    model.provenance = assembly.provenance_of(config, data)
+    model: Classifier = building.assemble(Classifier, config, data.num_classes, kernels, arguments)
+    building.balance_classes(model, config, data)
+    model.provenance = building.provenance_of(config, data)
     return model
 
 

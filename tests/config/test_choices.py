@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from cifar_lab import compose
-from cifar_lab.config.build import build
-from cifar_lab.config.compose import ConfigLoader
-from cifar_lab.config.networks import build_network
+from cifar_lab.config.loading.compose import ConfigLoader
+from cifar_lab.config.targets.instantiate import build
+from cifar_lab.config.targets.networks import build_network
 from cifar_lab.errors import CifarLabError
 from cifar_lab.runs.code import Code
 from cifar_lab.runs.identity import Identity

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 from torchvision.datasets import CIFAR10, CIFAR100
 
-from cifar_lab.config.compose import ConfigLoader, compose
+from cifar_lab.config.loading.compose import ConfigLoader, compose
 from cifar_lab.config.schema import Config
 from cifar_lab.config.settings import assign, flatten, idle_settings, parse_config, schema_fields
 from cifar_lab.errors import CifarLabError

@@ -1,7 +1,7 @@
 import pytest
 
-from cifar_lab.config.accelerators import CPU, CUDA
-from cifar_lab.config.hardware import (
+from cifar_lab.config.hardware.accelerators import CPU, CUDA
+from cifar_lab.config.hardware.resolve import (
     choose_gpus,
     choose_precision,
     resolve_hardware,

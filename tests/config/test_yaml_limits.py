@@ -1,8 +1,8 @@
 import pytest
 
 from cifar_lab import fit
-from cifar_lab.config.compose import ConfigLoader, compose
-from cifar_lab.config.saved import read_settings
+from cifar_lab.config.loading.compose import ConfigLoader, compose
+from cifar_lab.config.loading.saved import read_settings
 from cifar_lab.errors import CifarLabError
 
 

@@ -5,9 +5,9 @@ from torchvision.transforms import v2
 from torchvision.transforms.v2 import functional as reference
 
 from cifar_lab.config.schema.data import AugmentConfig, DataConfig
-from cifar_lab.data.augment import AugmentedEpoch, StoredImages
-from cifar_lab.data.per_image import build_transforms
-from cifar_lab.data.preparation import Normalization, Normalize, measure_normalization
+from cifar_lab.data.augment.epoch import AugmentedEpoch, StoredImages
+from cifar_lab.data.augment.per_image import build_transforms
+from cifar_lab.data.normalization import Normalization, Normalize, measure_normalization
 
 COUNT = 48
 IMAGES = torch.randint(256, (COUNT, 32, 32, 3), generator=torch.Generator().manual_seed(0)).byte()

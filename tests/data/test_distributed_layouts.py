@@ -12,7 +12,7 @@ from PIL import Image
 from cifar_lab import compose
 from cifar_lab.data.dataset import Contents, make_dataset
 from cifar_lab.data.load import load_again, load_dataset
-from cifar_lab.data.readers import npy
+from cifar_lab.data.readers import arrays
 from cifar_lab.data.readers.decoding import decode
 from cifar_lab.errors import CifarLabError
 from tests.data import layouts
@@ -169,7 +169,7 @@ ARRANGED = {
 @pytest.mark.parametrize("form", ARRANGED)
 @pytest.mark.parametrize("container", ["npz", "npy", "an npz a split"])
 def test_arrays_in_any_arrangement(tmp_path, monkeypatch, form, container):
-    monkeypatch.setattr(npy, "_PIECE_BYTES", 10_000)
+    monkeypatch.setattr(arrays, "_PIECE_BYTES", 10_000)
     contents, named = sample(), {}
     for split in ("train", "test"):
         x, y = ARRANGED[form](getattr(contents, split).images, getattr(contents, split).labels)
@@ -283,7 +283,7 @@ def test_small_images_keep_their_size_and_fingerprint_unless_another_differs(tmp
 
 @pytest.mark.parametrize("write", [layouts.binary, layouts.npz])
 def test_loading_takes_less_than_twice_the_pixels(tmp_path, monkeypatch, write):
-    monkeypatch.setattr(npy, "_PIECE_BYTES", 10**6)
+    monkeypatch.setattr(arrays, "_PIECE_BYTES", 10**6)
     root = write(tmp_path / "copy", sample(train=10_000, test=2000))
     tracemalloc.start()
     pixels = load(root).nbytes

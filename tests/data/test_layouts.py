@@ -9,7 +9,7 @@ from PIL import Image
 from cifar_lab.config.schema.data import DataConfig
 from cifar_lab.data.dataset import make_dataset
 from cifar_lab.data.load import load_dataset
-from cifar_lab.data.preparation import measure_normalization
+from cifar_lab.data.normalization import measure_normalization
 from cifar_lab.data.readers import folders
 from cifar_lab.data.readers.decoding import as_rgb, as_square, decode
 from cifar_lab.errors import CifarLabError

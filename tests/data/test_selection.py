@@ -9,9 +9,9 @@ from PIL import Image
 from torch.nn import functional
 
 from cifar_lab import Classifier, ImageDataModule, compose
+from cifar_lab.data.augment.transforms import rescale
 from cifar_lab.data.load import load_dataset
 from cifar_lab.data.selection import select
-from cifar_lab.data.transforms import rescale
 from cifar_lab.errors import CifarLabError
 from cifar_lab.runs.directory import HELD_OUT_FILE
 from cifar_lab.runs.predictions import read_predictions

@@ -5,9 +5,9 @@ import pytest
 
 from benchmarks.differences import differences
 from benchmarks.soak import BLOWS, RECIPE, last_row, strike
-from cifar_lab.config.compose import compose
+from cifar_lab.config.loading.compose import compose
 from cifar_lab.runs import load_run
-from cifar_lab.training import run
+from cifar_lab.training.run import run
 from tests.helpers import checkpoint_of, resume
 
 

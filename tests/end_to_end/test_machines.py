@@ -12,7 +12,7 @@ import pytest
 import torch
 from filelock import SoftFileLock
 
-from cifar_lab.config.cuda_driver import too_old
+from cifar_lab.config.hardware.accelerators import too_old
 from cifar_lab.errors import CifarLabError, Interrupted
 from cifar_lab.parallel.signals import STOP_SIGNALS, StopRequest
 from cifar_lab.runs import load_run

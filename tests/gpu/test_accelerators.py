@@ -7,11 +7,11 @@ import pytest
 import torch
 from lightning.pytorch.loops.training_epoch_loop import _TrainingEpochLoop
 
-from cifar_lab.config.accelerators import CPU, MPS
-from cifar_lab.config.hardware import resolve_hardware
+from cifar_lab.config.hardware.accelerators import CPU, MPS
+from cifar_lab.config.hardware.resolve import resolve_hardware
 from cifar_lab.config.schema.trainer import TrainerConfig
 from cifar_lab.errors import CifarLabError
-from cifar_lab.models.views import augmented_logits
+from cifar_lab.runs.scoring import augmented_logits
 
 
 @pytest.fixture
@@ -49,7 +49,7 @@ def test_mps_is_refused_where_there_is_none():
 def test_tf32_is_set_and_put_back_whichever_of_torchs_switches_the_caller_used():
     program = """
 import contextlib, torch
-from cifar_lab.config.accelerators import CUDA
+from cifar_lab.config.hardware.accelerators import CUDA
 matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
 
 def state():

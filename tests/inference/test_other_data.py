@@ -11,13 +11,13 @@ import torch
 from PIL import Image
 
 from cifar_lab import compose
-from cifar_lab.config.compose import ConfigLoader
+from cifar_lab.config.loading.compose import ConfigLoader
 from cifar_lab.data.dataset import Contents
 from cifar_lab.errors import CifarLabError
 from cifar_lab.inference.evaluation import evaluate
 from cifar_lab.inference.labelling import label_files
 from cifar_lab.inference.onnx import export_onnx
-from cifar_lab.training.network import new_network
+from cifar_lab.training.module.network import new_network
 from tests.data import layouts
 from tests.helpers import MLP, in_process, train
 

@@ -6,10 +6,17 @@ import pytest
 import torch
 from torch import nn
 
-from cifar_lab.kernels import compiler
-from cifar_lab.kernels.compiler import AVX2, AVX512, NEON, compile_library, target_for, targets
-from cifar_lab.kernels.library import _load
-from cifar_lab.kernels.lines import line_transforms
+from cifar_lab.kernels import library
+from cifar_lab.kernels.library import (
+    AVX2,
+    AVX512,
+    NEON,
+    _load,
+    compile_library,
+    target_for,
+    targets,
+)
+from cifar_lab.kernels.matrices import line_transforms
 from cifar_lab.kernels.modules import use_winograd
 from tests.kernels.checks import batch_norm_error, stem_error, winograd_error
 
@@ -33,7 +40,7 @@ def assert_right_results(lanes):
 def test_other_widths_give_the_same_results(target, monkeypatch, unloaded, set_threads):
     if target not in targets():  # the compiler makes them of this CPU's instructions
         target = target._replace(flags=(*targets()[-1].flags, "-O0"))
-    monkeypatch.setattr(compiler, "targets", lambda: (target,))
+    monkeypatch.setattr(library, "targets", lambda: (target,))
     set_threads(2)
     assert_right_results(target.lanes)
 
@@ -42,7 +49,7 @@ def test_other_widths_give_the_same_results(target, monkeypatch, unloaded, set_t
 def test_inputs_may_fill_half_of_the_outputs_vectors(pool, monkeypatch, unloaded):
     narrow = targets()[-1]
     wide = narrow._replace(lanes=2 * narrow.lanes, flags=(*narrow.flags, "-O0"))
-    monkeypatch.setattr(compiler, "targets", lambda: (wide, narrow))
+    monkeypatch.setattr(library, "targets", lambda: (wide, narrow))
     torch.manual_seed(0)
     assert winograd_error((5, 3 * narrow.lanes, 10, 6), 2 * wide.lanes, tile=4, pool=pool) < 1e-5
 
@@ -66,7 +73,7 @@ def test_the_real_instructions_compile_without_a_warning(program, target, tmp_pa
 
 
 def test_channels_take_the_widest_vectors_that_they_fill(monkeypatch):
-    monkeypatch.setattr(compiler, "targets", lambda: (AVX512, AVX2))
+    monkeypatch.setattr(library, "targets", lambda: (AVX512, AVX2))
     assert [target_for(32, outputs) for outputs in (48, 24, 12)] == [AVX512, AVX2, None]
 
 

@@ -9,7 +9,7 @@ import torch
 from cifar_lab import compose
 from cifar_lab.kernels import ahead, library
 from cifar_lab.kernels.modules import use_winograd
-from cifar_lab.training.network import new_network, noise_images
+from cifar_lab.training.module.network import new_network, noise_images
 from tests.helpers import CONVNET, largest_gap, plan_for, train, weights_of
 
 BRIEF = ("trainer.max_steps=2", "data.val_size=0", "data.test_size=2")
@@ -56,7 +56,9 @@ def test_the_plan_and_the_summary_know_of_a_failed_build(
 ):
     fail = f"case $source in *{failing}.c*) echo planted error >&2; exit 1;; esac"
     monkeypatch.setenv("CC", compiler_that(tmp_path, fail))
-    monkeypatch.setattr("cifar_lab.config.accelerators.Accelerator.has_bf16", lambda *_: has_bf16)
+    monkeypatch.setattr(
+        "cifar_lab.config.hardware.accelerators.Accelerator.has_bf16", lambda *_: has_bf16
+    )
     precision = "auto" if devices == 1 else "32"  # the ranks know the real CPU
     recipe = (*CONVNET, *BRIEF, f"trainer.precision={precision}", f"trainer.devices={devices}")
     run = train(tmp_path / "failed", *recipe)
@@ -104,7 +106,9 @@ def test_what_is_built_ahead_is_what_a_step_uses(monkeypatch, unloaded, model):
 )
 def test_auto_prefers_the_kernels_to_bf16(monkeypatch, amx, compiler, overrides, precision):
     monkeypatch.setenv("CC", compiler)
-    monkeypatch.setattr("cifar_lab.config.accelerators.Accelerator.has_bf16", lambda *_: True)
+    monkeypatch.setattr(
+        "cifar_lab.config.hardware.accelerators.Accelerator.has_bf16", lambda *_: True
+    )
     monkeypatch.setattr("torch.cpu._is_amx_tile_supported", lambda: amx)
     hardware = plan_for("trainer.precision=auto", *overrides).hardware
     assert (hardware.precision, hardware.winograd) == (precision, precision == "32-true")

@@ -9,14 +9,14 @@ import torch
 from torch import nn
 
 from cifar_lab import compose
-from cifar_lab.config.networks import build_network
+from cifar_lab.config.targets.networks import build_network
 from cifar_lab.errors import CifarLabError
 from cifar_lab.inference.evaluation import evaluate
 from cifar_lab.inference.onnx import export_onnx
 from cifar_lab.kernels.modules import use_winograd
 from cifar_lab.models.checkpointing import enable_checkpointing
 from cifar_lab.models.measures import flops_per_image, held_per_image
-from cifar_lab.training.network import new_network, noise_images
+from cifar_lab.training.module.network import new_network, noise_images
 from tests.helpers import (
     CONVNET,
     TRUST,

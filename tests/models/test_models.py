@@ -5,14 +5,14 @@ import torch
 from torch.nn import functional
 
 from cifar_lab import fit
-from cifar_lab.config.compose import ConfigLoader, compose
-from cifar_lab.config.networks import build_network
+from cifar_lab.config.loading.compose import ConfigLoader, compose
+from cifar_lab.config.targets.networks import build_network
 from cifar_lab.data.load import load_dataset
 from cifar_lab.errors import CifarLabError
 from cifar_lab.inference.onnx import export_onnx
 from cifar_lab.models.checkpointing import enable_checkpointing
 from cifar_lab.models.speednet import SpeedNet
-from cifar_lab.models.views import augmented_logits
+from cifar_lab.runs.scoring import augmented_logits
 from tests.helpers import TINY, train
 
 SLIM = ["model.depth=10", "model.width=1"]

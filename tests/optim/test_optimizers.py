@@ -5,10 +5,10 @@ import torch
 from torch import nn
 
 from cifar_lab.config.schema.optim import GroupConfig, OptimizerConfig
-from cifar_lab.optim.average import update_average
-from cifar_lab.optim.build import build_optimizer
 from cifar_lab.optim.muon import orthogonalize
+from cifar_lab.optim.optimizers import build_optimizer
 from cifar_lab.optim.state import load_across_hardware
+from cifar_lab.training.module.optimization import update_average
 
 
 def network(memory_format=torch.channels_last):

@@ -12,7 +12,7 @@ import torch
 from benchmarks.soak import still_alive
 from cifar_lab.data.load import load_dataset
 from cifar_lab.errors import CifarLabError
-from cifar_lab.parallel.child import ChildCrashed
+from cifar_lab.parallel.processes import ChildCrashed
 from cifar_lab.runs import load_run
 from tests.helpers import (
     CONVNET,

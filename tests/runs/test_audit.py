@@ -8,7 +8,7 @@ from PIL import Image
 
 from cifar_lab.data.dataset import Contents, Split
 from cifar_lab.runs import audit_labels, plots
-from cifar_lab.runs.suspects import suspects
+from cifar_lab.runs.analysis.audit import suspects
 from tests.data import layouts
 from tests.helpers import MLP, in_process, train
 
@@ -67,7 +67,7 @@ def test_the_misfiled_images_are_found_and_shown(folds, tmp_path, split, flags):
 
 def test_a_page_says_when_it_leaves_suspects_out(folds, tmp_path, monkeypatch):
     for pictures, remark in ((3, False), (2, True)):
-        monkeypatch.setattr("cifar_lab.runs.reports.audit._PICTURES", pictures)
+        monkeypatch.setattr("cifar_lab.runs.reports.suspects._PICTURES", pictures)
         audited(tmp_path, folds[0], "--html", tmp_path / "audit.html")
         page = (tmp_path / "audit.html").read_text()
         assert (page.count("<img"), f"the first {pictures}" in page) == (pictures, remark)

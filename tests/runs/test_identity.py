@@ -8,12 +8,12 @@ from pathlib import Path
 import pytest
 
 from cifar_lab import fit, sweep
-from cifar_lab.config.compose import ConfigLoader
+from cifar_lab.config.loading.compose import ConfigLoader
 from cifar_lab.errors import CifarLabError
 from cifar_lab.runs import compare, load_run, load_runs
 from cifar_lab.runs.reports.terminal import as_text
 from cifar_lab.sweeps.jobs import Placing, make_job
-from cifar_lab.training import run
+from cifar_lab.training.run import run
 from tests.helpers import MLP, TINY, TRUST, interrupt, resume, snapshot, train
 from tests.project import LOSS, edit, enter, write_photos
 

@@ -14,8 +14,7 @@ from rich.cells import cell_len
 from cifar_lab import report
 from cifar_lab.runs import compare, load_run, load_runs, plots
 from cifar_lab.runs.predictions import write_predictions
-from cifar_lab.runs.reports.figures import write_figures
-from cifar_lab.runs.reports.page import write_html
+from cifar_lab.runs.reports.page import write_figures, write_html
 from cifar_lab.runs.reports.paper import as_latex, as_markdown
 from cifar_lab.runs.reports.terminal import as_text
 from tests.helpers import command

@@ -7,9 +7,9 @@ from scipy import stats
 
 from cifar_lab.errors import CifarLabError
 from cifar_lab.runs import compare, load_runs, plots
+from cifar_lab.runs.analysis.statistics import Sample, difference, estimate, seeds_needed
 from cifar_lab.runs.predictions import write_predictions
 from cifar_lab.runs.reports.terminal import as_text
-from cifar_lab.runs.statistics import Sample, difference, estimate, seeds_needed
 
 
 def seeded(scores, first_seed=0):

@@ -2,8 +2,8 @@ import pytest
 
 from cifar_lab import sweep
 from cifar_lab.errors import CifarLabError
-from cifar_lab.sweeps import driver, progress
-from cifar_lab.sweeps.progress import SweepProgress
+from cifar_lab.sweeps import driver, jobs
+from cifar_lab.sweeps.jobs import SweepProgress
 
 
 @pytest.mark.parametrize(
@@ -30,7 +30,7 @@ def test_a_sweep_speaks_before_and_while_it_checks_its_jobs(tmp_path, capsys, mo
         return make_job(*arguments, **options)
 
     monkeypatch.setattr(driver, "make_job", listening)
-    monkeypatch.setattr(progress, "SECONDS_BETWEEN_LINES", 0)
+    monkeypatch.setattr(jobs, "SECONDS_BETWEEN_LINES", 0)
     with pytest.raises(CifarLabError, match="lr=-1"):
         sweep("data=shapes", "optimizer.lr=1,-1", f"hydra.sweep.dir={tmp_path}")
     assert said_before[0] == "Checking 2 jobs.\n"

@@ -12,7 +12,7 @@ from benchmarks.soak import last_row
 from cifar_lab import sweep
 from cifar_lab.errors import CifarLabError
 from cifar_lab.runs import compare, load_run, load_runs
-from cifar_lab.sweeps.local import gpus_of_slot
+from cifar_lab.sweeps.launchers import gpus_of_slot
 from tests.helpers import MLP, TINY, command, probe, snapshot
 from tests.probes import wait_for
 

@@ -8,7 +8,7 @@ import pytest
 
 import cifar_lab
 from benchmarks.differences import differences
-from cifar_lab.config.completion import candidates
+from cifar_lab.config.loading.command import candidates
 from cifar_lab.errors import CifarLabError
 from tests.helpers import MLP, ROOT, TINY, command, probe, resume, train
 from tests.probes import watched

@@ -11,12 +11,12 @@ from torch import nn
 from torchvision.transforms import v2
 
 from cifar_lab import Classifier, ImageDataModule, compose
-from cifar_lab.config.compose import ConfigLoader
-from cifar_lab.data.per_image import apply_transforms
+from cifar_lab.config.loading.compose import ConfigLoader
+from cifar_lab.data.augment.per_image import apply_transforms
 from cifar_lab.errors import CifarLabError
 from cifar_lab.inference.evaluation import evaluate
-from cifar_lab.optim.build import build_optimizer
-from cifar_lab.training.optimization import make_scheduler
+from cifar_lab.optim.optimizers import build_optimizer
+from cifar_lab.training.module.optimization import make_scheduler
 from tests.helpers import (
     MLP,
     largest_gap,

@@ -8,11 +8,11 @@ import pytest
 import torch
 
 from benchmarks.differences import differences
-from cifar_lab.config.compose import compose
+from cifar_lab.config.loading.compose import compose
 from cifar_lab.errors import CifarLabError, Interrupted
 from cifar_lab.runs import load_run
 from cifar_lab.runs.directory import locked
-from cifar_lab.training import run
+from cifar_lab.training.run import run
 from tests.data import layouts
 from tests.helpers import (
     CONVNET,

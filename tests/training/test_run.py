@@ -4,10 +4,10 @@ import pytest
 import torch
 from PIL import Image
 
-from cifar_lab.config.compose import ConfigLoader, Destination, compose
+from cifar_lab.config.loading.compose import ConfigLoader, Destination, compose
 from cifar_lab.data.load import load_dataset
 from cifar_lab.errors import CifarLabError
-from cifar_lab.training import run
+from cifar_lab.training.run import run
 from tests.helpers import (
     CONVNET,
     MLP,

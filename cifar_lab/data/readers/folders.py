@@ -1,7 +1,11 @@
 """Image files, labelled by the folders that they are in or by a table."""
 
 import os
-from dataclasses import replace
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 
@@ -10,18 +14,231 @@ import numpy as np
 from cifar_lab.data.dataset import Contents
 from cifar_lab.data.readers.cache import cached
 from cifar_lab.data.readers.images import ImageStack, gather
-from cifar_lab.data.readers.label_tables import Labelled, is_metadata_name, is_table_name
-from cifar_lab.data.readers.listing import (
-    has_images,
-    images_among,
-    list_images,
-    metadata_among,
-    split_folders,
+from cifar_lab.data.readers.label_tables import (
+    Labelled,
+    has_labels,
+    heads_labels,
+    is_metadata_name,
+    is_table_name,
+    labelled_by,
 )
-from cifar_lab.data.readers.names import entries, files_below, plain_name
-from cifar_lab.data.readers.source import Options, Source
-from cifar_lab.data.readers.tables import class_numbers, in_class_order
+from cifar_lab.data.readers.names import entries, files_below, is_image_name, plain_name
+from cifar_lab.data.readers.source import HELD_OUT_NAMES, Options, Source
+from cifar_lab.data.readers.tables import class_names, class_numbers, in_class_order, label_name
 from cifar_lab.errors import CifarLabError
+from cifar_lab.text import plural
+
+_SPLITS = ("train", *HELD_OUT_NAMES)
+
+
+@dataclass
+class Listing:
+    options: Options
+    splits: dict[str, list[Labelled]] = field(default_factory=dict)
+    tables: list[Path] = field(default_factory=list)
+    notices: list[str] = field(default_factory=list)
+    classes: tuple[str, ...] = ()
+    """Those of the class folders, if the training images are in such."""
+
+    @property
+    def held_out(self) -> list[str]:
+        return [name for name in HELD_OUT_NAMES if self.splits.get(name)]
+
+
+def list_images(root: Path, table: Path | None, options: Options) -> Listing:
+    """With a `table`, that alone gives the labels."""
+    listing, parts = Listing(options), split_folders(root, options)
+    _list_by_metadata(root, parts, table, listing)
+    by_metadata = set(listing.splits)
+    beside = [table] if table else [path for path in entries(root) if is_table_name(path)]
+    for name, folder in (parts or {"train": root}).items():
+        if name in by_metadata or (by_metadata and not parts):
+            continue
+        tables = [
+            path for path in beside if not parts or (split_named(path.stem) or "train") == name
+        ]
+        tables += filter(is_table_name, entries(folder)) if parts else ()
+        tables = [path for path in tables if name == "train" or has_labels(path)]
+        if by_metadata:  # so what other such files hold is not labels
+            tables = [path for path in tables if not is_metadata_name(path)]
+        if name != "train" and listing.held_out:
+            listing.notices.append(f"{folder} is not used: {listing.held_out[0]} is the test set.")
+        elif "train" in by_metadata and not tables and not _are_classes(folder, listing):
+            listing.notices.append(f"{folder} has no labels, so it is not used.")
+        elif not table and _has_class_folders(folder, listing, bool(tables) and not parts):
+            _list_class_folders(folder, name, listing)
+            for path in tables:
+                _pass_over(path, name, listing)
+        elif tables:
+            _list_by_tables(folder, name, tables, listing)
+        elif name == "train" and (loose := images_among(entries(folder), options)):
+            raise _unlabelled(loose[0])
+        else:
+            listing.notices.append(f"{folder} has no labels, so it is not used.")
+    return listing
+
+
+def split_folders(root: Path, options: Options) -> dict[str, Path]:
+    """Training first. There are none where folders such as `train` and `bus` are classes."""
+    inside = entries(root)
+    folders = {plain_name(path.name): path for path in inside if path.is_dir()}
+    named = {name: path for name, path in folders.items() if name in _SPLITS}
+    if "train" not in named:  # such as Training, or seg_train
+        named = {split: p for name, p in folders.items() if (split := split_named(name))} | named
+    others = [path for path in folders.values() if path not in named.values()]
+    look_like_classes = any(has_images(path, options) for path in others) and all(
+        has_images(path, options) for path in named.values()
+    )
+    if look_like_classes and not any(map(is_table_name, inside)):
+        return {}
+    return {name: named[name] for name in _SPLITS if name in named}
+
+
+def split_named(name: str) -> str | None:
+    words = re.findall("[a-z]+", re.sub("labels?", " ", plain_name(name)))
+    return next((split for w in words if (split := w.removesuffix("ing")) in _SPLITS), None)
+
+
+def has_images(folder: Path, options: Options) -> bool:
+    """In the folder itself."""
+    inside = folder.iterdir() if os.access(folder, os.R_OK) else ()
+    return any(is_image_name(path, options.rules) for path in inside)
+
+
+def images_among(paths: Iterable[Path], options: Options) -> list[Path]:
+    return [path for path in paths if is_image_name(path, options.rules)]
+
+
+def metadata_among(paths: Iterable[Path], options: Options) -> list[Path]:
+    """Hugging Face's tables that have labels, and not only captions or the like."""
+    return [x for x in paths if options.rules > 2 and is_metadata_name(x) and heads_labels(x)]
+
+
+def _list_by_metadata(
+    root: Path, parts: dict[str, Path], table: Path | None, listing: Listing
+) -> None:
+    """Such a table comes before the folders' names. It may be in any folder, for those below."""
+
+    def split_of(image: Path) -> str:
+        return next((name for name, part in parts.items() if image.is_relative_to(part)), "train")
+
+    near = (path for depth in range(3) for path in root.glob("*/" * depth + "[mM]etadata.*"))
+    tables = metadata_among([table] if table else sorted(near), listing.options)
+    if tables := [x for x in tables if "/." not in f"/{x.relative_to(root)}"]:
+        used = [root] if not parts or root in (x.parent for x in tables) else parts.values()
+        folders = [folder for folder in used if any(x.is_relative_to(folder) for x in tables)]
+        files = (path for folder in folders for path in files_below(folder))
+        _label_by(dict.fromkeys(tables, split_of), images_among(files, listing.options), listing)
+
+
+def _are_classes(folder: Path, listing: Listing) -> bool:
+    labels = {label_name(label) for label in {image.label for image in listing.splits["train"]}}
+    return any(path.is_dir() and label_name(path.name) in labels for path in entries(folder))
+
+
+def _has_class_folders(folder: Path, listing: Listing, needs_two: bool) -> bool:
+    """One folder that is no class, such as Tiny ImageNet's test/images, merely holds the images."""
+    inside = [path for path in entries(folder) if path.is_dir()]
+    if needs_two:
+        return sum(has_images(path, listing.options) for path in inside) > 1
+    names = [plain_name(path.name) for path in inside]
+    is_wrapping = len(names) == 1 and names[0] in ("images", "unknown", *_SPLITS)
+    return bool(names) and (not is_wrapping or names[0] in map(plain_name, listing.classes))
+
+
+def _unlabelled(image: Path) -> CifarLabError:
+    return CifarLabError(
+        f"{image} has no label. Put each image in its class's folder, or add a labels.csv."
+    )
+
+
+def _list_class_folders(folder: Path, split: str, listing: Listing) -> None:
+    inside, options = entries(folder), listing.options
+    if loose := [path for path in images_among(inside, options) if not path.is_dir()]:
+        raise _unlabelled(loose[0])
+    folders = {path.name: path for path in inside if path.is_dir()}
+    names = class_names(folders, options, are_folders=True)
+    images, skipped = listing.splits.setdefault(split, []), []
+    for name, class_folder in folders.items():
+        files, place = list(files_below(class_folder)), str(class_folder)
+        own = [Labelled(path, names[name], place) for path in images_among(files, options)]
+        if split == "train" and not own:
+            raise CifarLabError(f"{class_folder} holds no images. Fill or remove it.")
+        images += own
+        skipped += [path for path in files if not is_image_name(path, options.rules)]
+    if split == "train":
+        listing.classes = tuple(sorted(set(names.values())))
+    if skipped:
+        listing.notices.append(
+            f"Skipped {plural(len(skipped), 'file')} of other kinds, such as {skipped[0]}."
+        )
+
+
+def _pass_over(table: Path, split: str, listing: Listing) -> None:
+    """Class folders come before a table, unless it shows that they may be mere parts."""
+    folder_of = {image.path: label_name(image.label) for image in listing.splits[split]}
+    labels: dict[str, set[str]] = defaultdict(set)
+    with suppress(CifarLabError):  # it may be a table of anything
+        if listing.options.rules > 2 and heads_labels(table):
+            options = replace(listing.options, letter_case="ignore")
+            for images in labelled_by(
+                table, [*folder_of], partial(_always, split), options
+            ).values():
+                for image in images:
+                    labels[folder_of[image.path]].add(label_name(image.label))
+    if any(len(own) > 1 for own in labels.values()) and not set().union(*labels.values()) & {
+        *labels
+    }:
+        raise CifarLabError(
+            f"Both {table} and the folders' names, such as {min(labels)}, may be the labels. "
+            "To use the table, rename it metadata.csv. To use the folders, move it elsewhere."
+        )
+    listing.notices.append(
+        f"The folders give the labels, and not {table}. To use it, point data.root at it."
+    )
+
+
+def _list_by_tables(folder: Path, split: str, tables: list[Path], listing: Listing) -> None:
+    by_split: dict[str, Path] = {}
+    for table in tables:
+        own = split if split != "train" else split_named(table.stem) or "train"
+        if own != "train" and not has_labels(table):
+            continue
+        if (other := by_split.setdefault(own, table)) != table:
+            raise _rivals(other, table)
+    splits = {table: partial(_always, own) for own, table in by_split.items()}
+    _label_by(splits, images_among(files_below(folder), listing.options), listing)
+
+
+def _always(split: str, _image: Path) -> str:
+    return split
+
+
+def _rivals(one: Path, other: Path) -> CifarLabError:
+    return CifarLabError(
+        f"Both {one} and {other} may hold the labels. Point data.root at one of them."
+    )
+
+
+def _label_by(
+    tables: Mapping[Path, Callable[[Path], str]], images: list[Path], listing: Listing
+) -> None:
+    """Each table comes with the split of an image that it names."""
+    named: dict[Path, Path] = {}
+    for table, split_of in tables.items():
+        listing.tables.append(table)
+        is_metadata = is_metadata_name(table) and listing.options.rules > 2
+        prefix = f"{table.parent}{os.sep}" if is_metadata else ""
+        own = [path for path in images if str(path).startswith(prefix)]
+        for name, labelled in labelled_by(table, own, split_of, listing.options).items():
+            listing.splits.setdefault(name, []).extend(labelled)
+            for image in labelled:
+                if (other := named.setdefault(image.path, table)) != table and is_metadata:
+                    raise _rivals(other, table)
+    if others := [path for path in images if path not in named]:
+        listing.notices.append(
+            f"Skipped {plural(len(others), 'image')} that no table names, such as {others[0]}."
+        )
 
 
 def find(folder: Path, options: Options) -> list[Source]:

@@ -9,15 +9,14 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from cifar_lab.config.build import build
 from cifar_lab.config.schema.data import OwnDataConfig
-from cifar_lab.config.targets import Target, explaining
+from cifar_lab.config.targets.instantiate import build
+from cifar_lab.config.targets.resolving import Target, explaining
 from cifar_lab.console import progress_bar
 from cifar_lab.data.dataset import MAX_CLASSES, Contents
 from cifar_lab.data.randomness import keeping_random_states, seed_generators
-from cifar_lab.data.readers.decoding import from_pillow
+from cifar_lab.data.readers.decoding import as_bytes, channels_last, from_pillow, scale_of
 from cifar_lab.data.readers.images import ImageStack, gather
-from cifar_lab.data.readers.pixels import as_bytes, channels_last, scale_of
 from cifar_lab.data.readers.source import Options
 from cifar_lab.data.readers.tables import listed_classes
 from cifar_lab.errors import CifarLabError

@@ -1,6 +1,6 @@
 """Plots of a comparison, a run or an audit. Each returns a Matplotlib figure, and shows nothing."""
 
-from cifar_lab.runs.plots.groups import (
+from cifar_lab.runs.plots.compared import (
     accuracy_against_time,
     calibrations,
     costs,
@@ -9,8 +9,7 @@ from cifar_lab.runs.plots.groups import (
     rates,
 )
 from cifar_lab.runs.plots.images import augmentation, mistakes, suspects
-from cifar_lab.runs.plots.predictions import calibration, confusion, per_class
-from cifar_lab.runs.plots.training import run_curves
+from cifar_lab.runs.plots.one_run import calibration, confusion, per_class, run_curves
 
 __all__ = [
     "accuracy_against_time",

@@ -8,13 +8,13 @@ import numpy as np
 from matplotlib.figure import Figure
 from numpy.typing import NDArray
 
-from cifar_lab.config.trust import require_own_code
-from cifar_lab.runs.mistakes import surest_mistakes
+from cifar_lab.config.targets.resolving import require_own_code
 from cifar_lab.runs.plots.style import new_figure, short
+from cifar_lab.runs.predictions import surest_mistakes
 from cifar_lab.runs.run import Run
 
 if TYPE_CHECKING:
-    from cifar_lab.runs.audit import Audit
+    from cifar_lab.runs.analysis.audit import Audit
 
 _COLUMNS = 8
 _Picture = tuple[NDArray[np.uint8], str, str, float]
@@ -44,9 +44,9 @@ def augmentation(
     run: Run, epochs: int = 3, data_root: str | None = None, trust_code: bool = False
 ) -> Figure:
     """Training images as stored, and under the run's augmentation. This imports torch."""
-    from cifar_lab.data.augment import AugmentedEpoch, StoredImages
-    from cifar_lab.data.per_image import build_transforms
-    from cifar_lab.data.preparation import Normalize, measure_normalization
+    from cifar_lab.data.augment.epoch import AugmentedEpoch, StoredImages
+    from cifar_lab.data.augment.per_image import build_transforms
+    from cifar_lab.data.normalization import Normalize, measure_normalization
 
     config = run.settings
     if not trust_code:

@@ -7,7 +7,7 @@ from matplotlib import font_manager, rcParams
 from matplotlib.figure import Figure
 
 from cifar_lab.errors import CifarLabError, did_you_mean
-from cifar_lab.runs.summary import is_share
+from cifar_lab.runs.metrics import is_share
 from cifar_lab.text import printable
 
 if TYPE_CHECKING:

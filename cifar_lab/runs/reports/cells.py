@@ -5,9 +5,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from cifar_lab.runs.comparison import Comparison
-from cifar_lab.runs.statistics import MOST_SEEDS
-from cifar_lab.runs.summary import is_share
+from cifar_lab.runs.analysis.comparison import Comparison
+from cifar_lab.runs.analysis.statistics import MOST_SEEDS
+from cifar_lab.runs.metrics import is_share
 from cifar_lab.text import format_bytes, printable
 
 Columns = dict[str, list[str]]

@@ -1,11 +1,12 @@
 """A comparison as one table for a paper, in LaTeX or in Markdown."""
 
+import math
 import re
 from pathlib import Path
 
-from cifar_lab.files import write_atomically
-from cifar_lab.runs.comparison import Comparison
-from cifar_lab.runs.notes import ON_SEEDS_NEEDED
+from cifar_lab.files import write_atomically, write_csv
+from cifar_lab.runs.analysis.comparison import Comparison
+from cifar_lab.runs.analysis.notes import ON_SEEDS_NEEDED
 from cifar_lab.runs.reports import cells
 from cifar_lab.text import printable
 
@@ -86,3 +87,13 @@ def _latex_number(cell: str) -> str:
 def _markdown_text(text: str) -> str:
     """With what GitHub adds: tables, formulas, mentions, emoji and bare links."""
     return re.sub(r"[\\`*_\[\]<>|&~$@#]|:(?=\S)|(?<=www)\.", r"\\\g<0>", printable(text))
+
+
+def write_spreadsheet(comparison: Comparison, path: Path) -> None:
+    table = comparison.table
+    rows = (["" if _is_missing(x) else x for x in row] for row in table.itertuples(index=False))
+    write_csv(path, [table.columns, *rows])
+
+
+def _is_missing(cell: object) -> bool:
+    return isinstance(cell, float) and math.isnan(cell)

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from rich.cells import cell_len
 
-from cifar_lab.runs.comparison import Comparison
+from cifar_lab.runs.analysis.comparison import Comparison
 from cifar_lab.runs.reports import cells
 from cifar_lab.runs.reports.cells import Columns
 from cifar_lab.text import COLUMN_GAP, format_table, printable

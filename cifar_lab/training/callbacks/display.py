@@ -11,7 +11,7 @@ from cifar_lab import console
 from cifar_lab.config.plan import Plan
 from cifar_lab.runs.metrics import Row
 from cifar_lab.text import format_seconds
-from cifar_lab.training.progress import Progress
+from cifar_lab.training.summary import Progress
 
 _SECONDS_BETWEEN_PLAIN_LINES = 30
 _SHOWN = {"train/epoch_": "train", "val/": "val", "test_curve/": "test curve"}

@@ -21,7 +21,7 @@ from cifar_lab.errors import CifarLabError
 from cifar_lab.files import as_cell
 from cifar_lab.parallel.ranks import RankGroup
 from cifar_lab.runs.scoring import BUILT_IN
-from cifar_lab.training.classifier import Classifier
+from cifar_lab.training.module.classifier import Classifier
 
 Scope = Literal["step", "epoch", "moment", "validation", "test"]
 """A `moment` is outside any batch, such as an epoch's start; its value always gets a row."""

@@ -14,10 +14,10 @@ from cifar_lab.errors import Interrupted, OutOfTime
 from cifar_lab.parallel.ranks import ranks_of
 from cifar_lab.parallel.signals import StopRequest
 from cifar_lab.runs.metrics import Row
+from cifar_lab.training.callbacks.checkpointing import Saving
 from cifar_lab.training.callbacks.costs import Costs
-from cifar_lab.training.callbacks.saving import Saving
 from cifar_lab.training.callbacks.step_metrics import StepMetrics
-from cifar_lab.training.progress import Progress, diverged
+from cifar_lab.training.summary import Progress, diverged
 
 RowWriter = Callable[[Sequence[Row], bool], None]
 """Takes the new rows, and whether a checkpoint is about to follow."""

@@ -6,11 +6,12 @@ from typing import Any
 
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
+from torch import nn
+from torch.optim import Optimizer
 
 from cifar_lab import console
 from cifar_lab.config.plan import Plan
-from cifar_lab.runs.metrics import Row
-from cifar_lab.runs.summary import summary_entries
+from cifar_lab.runs.metrics import Row, summary_entries
 from cifar_lab.training.callbacks.logged_values import (
     HIDDEN,
     REDUCTIONS,
@@ -19,8 +20,8 @@ from cifar_lab.training.callbacks.logged_values import (
     Part,
     reduce,
 )
-from cifar_lab.training.classifier import Classifier
-from cifar_lab.training.progress import Progress, diverged
+from cifar_lab.training.module.classifier import Classifier
+from cifar_lab.training.summary import Progress, diverged
 
 SKIPPED = "skipped update"
 _Values = dict[Key, list[Part]]
@@ -145,3 +146,26 @@ class StepMetrics(Callback):
 
 def _shown(values: Row) -> Row:
     return {name: value for name, value in values.items() if not name.startswith(HIDDEN)}
+
+
+class OptimizerWatch(Callback):
+    """Notes the learning rate, and whether the fp16 scaler will skip the update.
+
+    It comes after the user's callbacks, which may change either.
+    """
+
+    def __init__(self, plan: Plan, logged: LoggedValues) -> None:
+        self._peak_lr, self._logged = plan.peak_lr, logged
+        self._may_skip = plan.hardware.precision == "16-mixed"
+
+    def on_before_optimizer_step(
+        self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer
+    ) -> None:
+        groups = optimizer.param_groups
+        main = next((group for group in groups if group.get("peak_lr") == self._peak_lr), groups[0])
+        if "lr" in main and "lr" not in self._logged.in_batch:
+            self._logged.note("lr", float(main["lr"]), "step")
+        if self._may_skip:
+            gradients = [p.grad for group in groups for p in group["params"] if p.grad is not None]
+            overflowed = ~nn.utils.get_total_norm(gradients, float("inf")).isfinite()
+            self._logged.note(SKIPPED, overflowed, "step", "max")

@@ -1,0 +1,1 @@
+"""What this machine has, and what the hardware settings come to on it."""

@@ -1,0 +1,1 @@
+"""From the command line and users' files to a Config, through Hydra."""

@@ -1,0 +1,83 @@
+"""Overrides as people type them, made into what Hydra's grammar needs."""
+
+import functools
+import os
+import re
+import shlex
+from collections.abc import Callable
+
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Override, Quote, QuotedString
+from hydra.errors import HydraException
+
+from cifar_lab.config.loading.choices import ADDED_GROUPS, find_choice
+from cifar_lab.errors import CifarLabError, did_you_mean
+
+_PATH_KEYS = ("data.root", "resume", "init_from", "hydra.run.dir", "hydra.sweep.dir")
+
+
+def key_of(override: str) -> str:
+    return override.partition("=")[0].lstrip("+~")
+
+
+def literal(text: str | os.PathLike[str]) -> str:
+    """Spelled so that Hydra does not interpolate it."""
+    return re.sub(r"(\\*)\$\{", r"\1\1\\${", os.fspath(text))
+
+
+@functools.lru_cache(maxsize=1024)
+def parse(override: str) -> Override:
+    try:
+        return OverridesParser.create().parse_override(override)
+    except HydraException:
+        key, equals, value = override.partition("=")
+        if not equals:
+            raise CifarLabError(f"Cannot read {override!r}. Write settings as key=value.") from None
+        quoted = shlex.quote(f"{key}={_quote(value)}")
+        raise CifarLabError(
+            f"Hydra cannot parse {override}. If the value is text, quote it: {quoted}"
+        ) from None
+
+
+def tidy(override: str, choices_of: Callable[[str], list[str]], sweeping: bool = False) -> str:
+    """Quote a path, check a choice, and make a leading `+` unnecessary."""
+    key, value = key_of(override), override.partition("=")[2]
+    if key in _PATH_KEYS and "=" in override and _needs_quotes(override, sweeping):
+        override = f"{key}={_quote(value)}"
+    parsed = parse(override)
+    if parsed.is_sweep_override() and not sweeping:
+        raise CifarLabError(f"{override} lists several values. Add -m to sweep over them.")
+    if parsed.is_delete() or key.startswith(("hydra.", "hydra/")):
+        return override
+    value = override.partition("=")[2]
+    group = key.removesuffix(".name")
+    if choice := find_choice(value, choices_of(group)):
+        # Reports write model.name=wrn, which must not merely rename another model.
+        key, value = group, choice
+    choices = choices_of(key)
+    if not choices:
+        # The schema, not Hydra, refuses unknown keys, since it can suggest the right one.
+        return f"++{key}={value}"
+    if not parsed.is_sweep_override() and value[:1] not in "['\"" and value not in choices:
+        raise CifarLabError(
+            f"There is no {key} called {value}.{did_you_mean(value, choices)} "
+            f"The choices are: {', '.join(choices)}."
+        )
+    if key == "experiment":  # whether or not Hydra sees a `# @package` line in the file
+        return f"+experiment@_global_={value}"
+    return f"+{key}={value}" if key in ADDED_GROUPS else f"{key}={value}"
+
+
+def _needs_quotes(override: str, sweeping: bool) -> bool:
+    """A path stays text: unquoted, Hydra refuses accents and reads 2026_12_25 as a number."""
+    value = override.partition("=")[2]
+    if value == "null" or value[:1] in ("'", '"'):
+        return False
+    try:
+        return not (sweeping and parse(override).is_sweep_override())
+    except CifarLabError:
+        return True
+
+
+def _quote(text: str) -> str:
+    return QuotedString(text, Quote.double).with_quotes()

@@ -1,0 +1,1 @@
+"""The ways to share a run's work between devices."""

@@ -1,0 +1,252 @@
+"""Is B better than A, or is that noise, and what does it cost?"""
+
+import math
+import re
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cached_property
+from statistics import fmean
+from typing import Any
+
+import numpy as np
+import pandas
+from numpy.typing import NDArray
+
+from cifar_lab.config.schema import Config
+from cifar_lab.config.settings import flatten, saved_settings
+from cifar_lab.errors import CifarLabError, did_you_mean
+from cifar_lab.runs.analysis import notes
+from cifar_lab.runs.analysis.ensemble import average_predictions
+from cifar_lab.runs.analysis.groups import Group, group_runs, sort_key
+from cifar_lab.runs.analysis.statistics import Estimate, Sample, difference, seeds_needed
+from cifar_lab.runs.analysis.table import setting_columns
+from cifar_lab.runs.metrics import COSTS, FIGURES, is_figure, is_share, lower_is_better
+from cifar_lab.runs.predictions import Predictions, read_predictions
+from cifar_lab.runs.run import Run
+from cifar_lab.text import plural
+
+
+@dataclass(frozen=True)
+class Comparison:
+    metric: str
+    groups: list[Group]
+    baseline: Group
+    notes: list[str]
+
+    @property
+    def settings(self) -> list[str]:
+        """The settings that tell the groups apart; `name` stands for many that change at once."""
+        return list(self.baseline.settings)
+
+    @property
+    def table(self) -> pandas.DataFrame:
+        return pandas.DataFrame(self._rows)
+
+    @cached_property
+    def comparisons(self) -> int:
+        """The number of differences with an interval, for which the verdicts are corrected."""
+        return sum(not math.isnan(self._gap(group).standard_error) for group in self.groups)
+
+    def interval(self, group: Group) -> tuple[float, float]:
+        """The 95% interval of a group's mean."""
+        limits = (0, 1) if is_share(self.metric) else None
+        return self._sample(group).estimate().interval(limits=limits)
+
+    def leading(self, count: int) -> list[Group]:
+        """The baseline and the best of the others, in the table's order."""
+        sign = 1 if lower_is_better(self.metric) else -1
+        scores = [
+            -math.inf if group is self.baseline else sign * group.estimate(self.metric).mean
+            for group in self.groups
+        ]
+        return [self.groups[index] for index in sorted(np.argsort(scores, kind="stable")[:count])]
+
+    @cached_property
+    def _rows(self) -> list[dict[str, Any]]:
+        return [self._row(group) for group in self.groups]
+
+    @cached_property
+    def _samples(self) -> dict[int, tuple[Sample, float]]:
+        return {id(group): sample_of(group, self.metric) for group in self.groups}
+
+    def _sample(self, group: Group) -> Sample:
+        return self._samples[id(group)][0]
+
+    def _gap(self, group: Group) -> Estimate:
+        if group is self.baseline or group.scored_on != self.baseline.scored_on:
+            return Estimate(0, math.nan)
+        return difference(self._sample(group), self._sample(self.baseline))
+
+    def _row(self, group: Group) -> dict[str, Any]:
+        own, gap = group.estimate(self.metric), self._gap(group)
+        limits, count = (-1, 1) if is_share(self.metric) else None, max(self.comparisons, 1)
+        (low, high), alone = self.interval(group), gap.interval(1, limits)
+        corrected = gap.interval(count, limits)
+        verdict, needed = self._verdict(group, *corrected), math.nan
+        if verdict == "within noise":
+            needed = seeds_needed(self._sample(group), self._sample(self.baseline), count)
+        speeds = [g.estimate("images_per_second").mean for g in (group, self.baseline)]
+        row = (
+            group.settings
+            | {"n": own.n, "mean": own.mean, "deviation": own.deviation}
+            | {"low": low, "high": high, "difference": gap.mean}
+            | {"difference_low": alone[0], "difference_high": alone[1]}
+            | {"pairs": gap.pairs, "verdict": verdict}
+            | {figure: group.estimate(figure).mean for figure in ("test_accuracy_tta", *COSTS)}
+            | {"speed_up": speeds[0] / speeds[1], "precision": group.rows["precision"].iloc[0]}
+            | {"corrected_low": corrected[0], "corrected_high": corrected[1]}
+            | {"corrected_p": gap.p_value(count), "seeds_needed": needed}
+            | {"ensemble": self._samples[id(group)][1], "name": group.name}
+            | {figure: group.estimate(figure).mean for figure in ("parameters", "flops")}
+        )
+        return row | {key: value for key, value in group.differing.items() if key not in row}
+
+    def _verdict(self, group: Group, low: float, high: float) -> str:
+        if group is self.baseline:
+            return "baseline"
+        if group.scored_on != self.baseline.scored_on:
+            return "other data"
+        if math.isnan(low):
+            return "cannot tell"
+        return "higher" if low > 0 else "lower" if high < 0 else "within noise"
+
+
+def compare(
+    runs: pandas.DataFrame, metric: str = "test_accuracy", baseline: str | None = None
+) -> Comparison:
+    """Group a table from `load_runs` over seeds.
+
+    `metric` is a figure of the summary, a column of numbers that you added to the table, or a
+    column of metrics.csv, whose last value counts.
+    `baseline` is such as "name=fast90 optimizer.lr=0.1"; by default it is the first group.
+    """
+    finished = runs[runs["status"] == "finished"].sort_values("started", kind="stable")
+    left_out = notes.left_out(runs[runs["status"] != "finished"])
+    if finished.empty:
+        raise CifarLabError("\n".join(["There is no finished run to compare.", *left_out]))
+    finished = finished.reset_index(drop=True)
+    values = _values(finished, metric)
+    if metric in setting_columns(finished):  # a user's column, such as `loss`, splits no group
+        finished = finished.drop(columns=metric)
+    groups, of_grouping = group_runs(finished.copy())  # the copy joins pandas' many blocks
+    groups = [replace(group, rows=group.rows.assign(**{metric: values})) for group in groups]
+    comparison = Comparison(metric, groups, _baseline(groups, baseline), left_out + of_grouping)
+    comparison.notes.extend(notes.on_names(groups, comparison.baseline))
+    comparison.notes.extend(notes.on_trained_weights(groups))
+    comparison.notes.extend(notes.on_folds(groups, metric))
+    comparison.notes.extend(notes.on_statistics(comparison.comparisons, comparison.table))
+    comparison.notes.extend(notes.cautions(groups, metric))
+    return comparison
+
+
+def _values(runs: pandas.DataFrame, metric: str) -> pandas.Series:
+    """The table holds the summaries' figures and the user's. Others are read from each run."""
+    opened = [Run(path) for path in runs["path"]]
+    is_setting = metric in setting_columns(runs) and (
+        metric in flatten(saved_settings(Config()))
+        or any(metric in flatten(run.config) for run in opened)
+    )
+    if metric in runs and metric != "test_calibration_error" and not is_setting:
+        values = pandas.to_numeric(runs[metric], errors="coerce").astype(float)
+        if (wrong := runs[metric][runs[metric].notna() & ~np.isfinite(values)]).size:
+            raise CifarLabError(
+                f"The column {metric} holds {wrong.iloc[0]}. Compare one of finite numbers."
+            )
+        return values
+    values = pandas.Series([run.figure(metric) for run in opened])
+    if is_setting or (metric not in FIGURES and values.isna().all()):
+        columns = (c for run in opened for c in run.metrics.dropna(axis=1, how="all").columns[2:])
+        known = list(dict.fromkeys([*filter(is_figure, runs.columns), *columns]))
+        raise CifarLabError(
+            f"There is no metric {metric}.{did_you_mean(metric, known)} "
+            f"The choices are: {', '.join(known)}."
+        )
+    return values
+
+
+def _baseline(groups: list[Group], wanted: str | None) -> Group:
+    if wanted is None:
+        return groups[0]
+    # A name may hold spaces, so a term ends only where the next key begins.
+    terms = [term.partition("=") for term in re.split(r"\s+(?=[\w.-]+=)", wanted.strip())]
+
+    def matches(group: Group, key: str, _equals: str, value: str) -> bool:
+        known = group.differing | {"name": group.name}
+        own = known.get(key, known.get(f"{key}.name"))
+        return own is not None and sort_key(own) == sort_key(value)
+
+    found = [group for group in groups if wanted in (group.label, group.name)]
+    found = found or [group for group in groups if all(matches(group, *term) for term in terms)]
+    if len(found) != 1:
+        labels = "".join(f"\n  {group.label}" for group in found or groups)
+        raise CifarLabError(
+            f"The baseline {wanted} matches {plural(len(found), 'group')}. Name one of:{labels}"
+        )
+    return found[0]
+
+
+_EXACT = ("parameters", "flops", "steps", "planned_steps", "test_images", "activation_bytes")
+_OF_ENSEMBLES = ("test_accuracy", "test_accuracy_tta", "test_loss", "test_calibration_error")
+_ACCURACIES = {
+    "test_images": ("test_accuracy", "test_accuracy_tta", "test_top5", "test_curve/accuracy"),
+    "val_images": ("val_accuracy", "best_val_accuracy", "val/accuracy", "val_top5", "val/top5"),
+}
+
+
+def _true_logits(found: Predictions) -> NDArray[np.float32]:
+    return found.logits[np.arange(len(found.labels)), found.labels]
+
+
+_BY_IMAGE: dict[str, Callable[[Predictions], NDArray[Any]]] = {
+    "test_accuracy": lambda found: found.correct,
+    "test_accuracy_tta": lambda found: found.best_logits.argmax(1) == found.labels,
+    "test_top5": lambda found: (found.logits > _true_logits(found)[:, None]).sum(1) < 5,
+    "test_loss": lambda found: np.logaddexp.reduce(found.logits, axis=1) - _true_logits(found),
+}
+
+
+def sample_of(group: Group, metric: str) -> tuple[Sample, float]:
+    """The sample and the ensemble's score. Each run's predictions are read once, in turn."""
+    scores = group.by_seed(metric)
+    if len(scores) < 2:
+        return Sample(scores), math.nan
+    sample = Sample(scores, bound=_binomial_variance(group, metric), exact=metric in _EXACT)
+    outcomes: dict[int, NDArray[np.float32]] = {}
+    images: set[bytes] = set()
+
+    def members() -> Iterator[Predictions]:
+        for seed, path in zip(group.rows["seed"], group.rows["path"], strict=True):
+            found = read_predictions(path)
+            if metric in _BY_IMAGE and seed in scores and np.isfinite(found.logits).all():
+                order = found.source_index.argsort(kind="stable")  # another size, another order
+                outcomes[seed] = _BY_IMAGE[metric](found)[order].astype(np.float32)
+                images.add(found.source_index[order].tobytes())
+            yield found
+
+    unread, score = members(), math.nan
+    if metric in _OF_ENSEMBLES:
+        with suppress(CifarLabError):  # the summaries compare without predictions.npz
+            ensemble = average_predictions(unread)
+            if np.isfinite(ensemble.logits).all():
+                score = ensemble.scores().get(metric.removeprefix("test_"), math.nan)
+    with suppress(CifarLabError):
+        for _ in unread if metric in _BY_IMAGE else ():
+            pass
+    if len(outcomes) == len(scores) and len(images) == 1:
+        sample = replace(sample, outcomes=outcomes, images=images.pop())
+    if outcomes and not sample.bound:
+        sample = replace(sample, bound=fmean(one.var() / len(one) for one in outcomes.values()))
+    return sample, score
+
+
+def _binomial_variance(group: Group, metric: str) -> float:
+    """Of an accuracy, as if every image were equally hard, which gives the most. Otherwise 0."""
+    key = next((key for key, names in _ACCURACIES.items() if metric in names), None)
+    summary = group.runs[0].summary
+    count = (summary["data"] | summary).get(key)
+    mean = group.estimate(metric).mean
+    if not count or not 0 <= mean <= 1:
+        return 0.0
+    share = (mean * count + 1) / (count + 2)  # 100% on a few images is no certainty
+    return float(share * (1 - share) / count)

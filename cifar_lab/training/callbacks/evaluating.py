@@ -1,0 +1,60 @@
+"""`evaluation.test_curve`: the test set's scores whenever validation is due."""
+
+from typing import Any
+
+from lightning.pytorch import Callback, LightningModule, Trainer
+
+from cifar_lab.config.plan import Plan
+from cifar_lab.data.module import ImageDataModule
+from cifar_lab.models.surgery import evaluating
+from cifar_lab.optim.state import scoring_weights
+from cifar_lab.parallel.ranks import ranks_of
+from cifar_lab.training.callbacks.costs import Costs
+from cifar_lab.training.callbacks.logged_values import LoggedValues
+from cifar_lab.training.module.evaluation import score
+
+
+class ValidationSchedule(Callback):
+    """Lightning's own intervals count micro-batches, so it is made to ask after every batch."""
+
+    def __init__(self, plan: Plan) -> None:
+        self._plan = plan
+
+    def trainer_arguments(self) -> dict[str, Any]:
+        if not self._plan.scored_val_images:
+            # Stock intervals, by which ModelCheckpoint and EarlyStopping act at an epoch's end.
+            return {"limit_val_batches": 0}
+        return {"val_check_interval": 1, "check_val_every_n_epoch": None}
+
+    def on_train_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
+        done = batch.place.done_after
+        is_due = done and self._plan.scored_val_images and self._plan.validates_after(done)
+        trainer.limit_val_batches = 1.0 if is_due else 0
+
+
+class TestCurve(Callback):
+    """Outside Lightning's validation loop, where a user's hooks would count the test images."""
+
+    def __init__(self, data: ImageDataModule, logged: LoggedValues, costs: Costs) -> None:
+        self._data, self._logged, self._costs = data, logged, costs
+
+    def on_train_batch_end(
+        self, trainer: Trainer, pl_module: Any, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
+        done = batch.place.done_after
+        if not (done and self._data.plan.validates_after(done)):
+            return
+        precision = trainer.precision_plugin
+        with (
+            self._costs.not_training(),
+            scoring_weights(trainer.optimizers),
+            evaluating(pl_module),
+            precision.val_step_context(),
+        ):
+            trainer.strategy.on_validation_start()
+            batches = map(precision.convert_input, self._data.test_dataloader())
+            scores = score(pl_module, batches, pl_module.metrics, ranks_of(trainer))
+        for name, value in scores.items():
+            self._logged.note_after_step(f"test_curve/{name}", value)

@@ -1,0 +1,1 @@
+"""The Classifier, and what it is built from."""

@@ -1,0 +1,166 @@
+"""The memory that a run will need."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+
+import psutil
+import torch
+from torch import nn
+
+from cifar_lab.config.hardware.host_memory import host_memory
+from cifar_lab.config.plan import Plan
+from cifar_lab.config.settings import spell, with_settings
+from cifar_lab.errors import MEMORY_ADVICE, CifarLabError
+from cifar_lab.kernels.modules import use_winograd
+from cifar_lab.models.checkpointing import enable_checkpointing
+from cifar_lab.models.measures import held_by_blocks, held_per_image
+from cifar_lab.models.surgery import copy_of
+from cifar_lab.optim.optimizers import state_copies
+from cifar_lab.text import format_bytes
+from cifar_lab.training.module.network import noise_images
+from cifar_lab.training.planning.prepare import PreparedRun
+
+# These are fitted to the runs of benchmarks/forecast.py and benchmarks/memory.py.
+_LIGHTNING_BYTES = 300_000_000
+_TENSORS_IN_FLIGHT = 3
+"""Of the largest size: a layer's input, its output and its workspace, or their gradients."""
+_HOLES, _SMALL_HOLES = 0.5, 250_000_000
+"""What trainer.keep_memory adds: a share of all that a step allocates, and a fixed amount."""
+_RANKS_SHARE = 0.75
+"""Of the libraries' pages, a forked rank touches fewer than the process that imported them."""
+_LARGEST_IDLE_PROCESS = 1.2e9
+
+
+@dataclass(frozen=True)
+class Need:
+    """In bytes: on a CPU of all this machine's processes together, or else of one GPU."""
+
+    least: int
+    """The weights, their gradients, the optimizer's state and the activations."""
+    peak: int
+    """As the summary's `peak_memory_bytes` will have it."""
+
+
+def state_bytes(network: nn.Module, plan: Plan) -> dict[str, int]:
+    config, width = plan.config, plan.hardware.weight_dtype.itemsize
+    trainable = width * sum(p.numel() for p in network.parameters() if p.requires_grad)
+    weights = width * sum(p.numel() for p in network.parameters())
+    sizes = {"parameters": weights * (2 if config.average.decay else 1), "gradients": trainable}
+    copies = state_copies(config.optimizer)
+    return sizes | ({"optimizer state": trainable * copies} if copies else {})
+
+
+def forecast_memory(network: nn.Module, plan: Plan, data_bytes: int) -> Need:
+    """From passes over two and four images. The network is not changed."""
+    config, hardware, images = plan.config, plan.hardware, noise_images(plan.config, 4)
+    if hardware.winograd:  # the kernels keep less than torch's layers
+        network = copy_of(network).to(memory_format=torch.channels_last)
+        use_winograd(network)
+    kept = held_per_image(network, images)
+    blocks = held_by_blocks(network, images) if config.model.gradient_checkpointing else []
+    share = hardware.compute_dtype.itemsize / 4
+    at_once = share * plan.micro_batch * (hardware.devices if _are_chunks_in_turn(plan) else 1)
+    activations = at_once * (kept.total + max((block.total for block in blocks), default=0))
+    in_flight = _TENSORS_IN_FLIGHT * max(held.largest for held in (kept, *blocks))
+    scored = share * config.evaluation.batch_size / hardware.devices
+    passing = max(activations + at_once * in_flight, scored * in_flight)
+
+    state = state_bytes(network, plan)
+    buckets = state["gradients"] if hardware.strategy == "ddp" else 0
+    least = sum(state.values()) + activations
+    peak = sum(state.values()) + buckets + data_bytes + passing
+    if hardware.gpus:
+        return Need(int(least), int(peak))
+    peak += _idle_process(plan, data_bytes, state)
+    if config.trainer.keep_memory:
+        allocated = at_once * (kept.total + 2 * sum(block.total for block in blocks))
+        peak += _HOLES * allocated + _SMALL_HOLES
+    return Need(*(int(each * hardware.local_processes) for each in (least, peak)))
+
+
+def _are_chunks_in_turn(plan: Plan) -> bool:
+    return plan.hardware.strategy == "dp" and not plan.hardware.gpus
+
+
+def _idle_process(plan: Plan, data_bytes: int, state: dict[str, int]) -> float:
+    """Python and the libraries, judged by this process, which also holds the data and a network."""
+    own = psutil.Process().memory_info().rss - data_bytes - state["gradients"]
+    own += _LIGHTNING_BYTES * ("lightning" not in sys.modules)
+    return own if plan.hardware.processes == 1 else _RANKS_SHARE * min(own, _LARGEST_IDLE_PROCESS)
+
+
+_SAFE_SHARE = 0.85
+
+
+def fit_into_memory(prepared: PreparedRun, network: nn.Module) -> PreparedRun:
+    """Turn on what saves memory and changes no result. Refuse a run that cannot fit even so.
+
+    A GPU raises an error when it is full. A host freezes, or kills the process without a word.
+    """
+    plan, data_bytes = prepared.plan, prepared.dataset.nbytes
+    free, total = _room(plan)
+    plain = replace(plan, hardware=replace(plan.hardware, winograd=False))
+    if forecast_memory(network, plain, data_bytes).peak <= _SAFE_SHARE * free:
+        return prepared  # without building the kernels, which belongs on the run's clock
+    need, notices = forecast_memory(network, plan, data_bytes), []
+    owner = "the GPU" if plan.hardware.gpus else "this machine or job"
+    if need.peak > _SAFE_SHARE * free and (savings := _turn_on_savings(plan, network)):
+        typed = " ".join(f"{key}={spell(value)}" for key, value in savings.items())
+        notices.append(
+            f"The run would need about {format_bytes(need.peak)}, and {owner} has "
+            f"{format_bytes(free)} free, so it uses {typed}. That is slower, and changes no "
+            "result; model.gradient_checkpointing=false prevents it."
+        )
+        plan = replace(plan, config=with_settings(plan.config, savings))
+        need = forecast_memory(network, plan, data_bytes)
+    if need.least > total and not plan.config.dry_run:
+        raise CifarLabError(
+            f"The weights and activations alone need {format_bytes(need.least)}, and {owner} has "
+            f"{format_bytes(total)} of memory. {MEMORY_ADVICE}"
+        )
+    if need.peak > _SAFE_SHARE * free:
+        notices.append(
+            f"The run may not fit: it needs about {format_bytes(need.peak)}, and {owner} has "
+            f"{format_bytes(free)} free. {MEMORY_ADVICE}"
+        )
+    return replace(prepared, plan=plan, notices=(*prepared.notices, *notices))
+
+
+def _turn_on_savings(plan: Plan, network: nn.Module) -> dict[str, bool]:
+    """Checkpoint the network if that is up to us, and return the settings that say so."""
+    config, savings = plan.config, {}
+    if not config.trainer.fit_memory or config.model.gradient_checkpointing:
+        return {}
+    if enable_checkpointing(network, noise_images(config, 2)):
+        savings["model.gradient_checkpointing"] = True
+    if config.trainer.keep_memory and not plan.hardware.gpus:  # it would keep what is saved
+        savings["trainer.keep_memory"] = False
+    return savings
+
+
+def _room(plan: Plan) -> tuple[int, int]:
+    """The bytes that are free for the run, and those that it could have at the most."""
+    if gpus := plan.hardware.gpus:
+        capacity = plan.hardware.accelerator.capacity(gpus)
+        return capacity, capacity
+    host, own = host_memory(), psutil.Process().memory_info().rss
+    free = min(host.total, host.available + own * (plan.hardware.processes == 1))
+    return free, host.total + psutil.swap_memory().total
+
+
+@contextmanager
+def explaining_memory_errors() -> Iterator[None]:
+    try:
+        yield
+    except (MemoryError, RuntimeError) as error:
+        if is_out_of_memory(error):
+            raise CifarLabError(f"Out of memory. {MEMORY_ADVICE}") from error
+        raise
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    known_type = isinstance(error, MemoryError | torch.OutOfMemoryError)
+    words = ("can't allocate", "bad_alloc", "MPS backend out of memory")
+    return known_type or any(each in str(error) for each in words)

@@ -1,0 +1,128 @@
+"""The summary with which a run starts: its plan, and where it came from."""
+
+import platform
+import subprocess
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field
+from datetime import UTC, datetime
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+from cifar_lab.config.hardware.resolve import usable_cores
+from cifar_lab.data.ancestry import data_record
+from cifar_lab.errors import CifarLabError
+from cifar_lab.runs.code import Code
+from cifar_lab.runs.directory import FORMAT_VERSION
+from cifar_lab.runs.metrics import UNKNOWN_AT_THE_START
+from cifar_lab.training.planning.preflight import Size
+from cifar_lab.training.planning.prepare import PreparedRun
+from cifar_lab.training.planning.resume import ResumePoint
+
+_FOR_RESUMING_ALONE = ("epoch_totals", "since_last_row", "validation")
+
+
+@dataclass
+class Progress:
+    """What a resumed run needs besides tensors. Checkpoints hold it as a dictionary."""
+
+    steps: int = 0
+    skipped_steps: int = 0
+    stopped_early: bool = False
+    epoch_totals: dict[str, list[Any]] = field(default_factory=dict)
+    """By column: the epoch's sum or extreme so far, and the steps that a mean divides it by."""
+    since_last_row: dict[str, float] = field(default_factory=dict)
+    """By column: the latest value that no row holds yet."""
+    validation: dict[str, float | None] = field(default_factory=dict)
+    """The latest validation, under the summary's keys."""
+    best_val_accuracy: float | None = None
+    best_step: int | None = None
+    train_seconds: float = 0.0
+    total_seconds: float = 0.0
+    peak_memory_bytes: int = 0
+    activation_bytes: int = 0
+
+    def for_summary(self, batch_size: int) -> dict[str, Any]:
+        figures = {k: v for k, v in asdict(self).items() if k not in _FOR_RESUMING_ALONE}
+        speed = self.steps * batch_size / max(self.train_seconds, 1e-9)
+        return figures | self.validation | {"images_per_second": speed}
+
+
+def diverged(what: str, step: int) -> CifarLabError:
+    return CifarLabError(
+        f"{what} stopped being finite at step {step}; no checkpoint was replaced since. "
+        "Lower optimizer.lr, add scheduler.warmup_epochs, or set trainer.gradient_clip_val."
+    )
+
+
+def starting_summary(
+    prepared: PreparedRun, size: Size, start: ResumePoint, code: Code
+) -> dict[str, Any]:
+    plan, hardware = prepared.plan, prepared.plan.hardware
+    packages = ("cifar-lab", "torch", "torchvision", "lightning", "hydra-core", "numpy")
+    return {
+        "format_version": FORMAT_VERSION,
+        "status": "running",
+        "steps": start.steps_done,
+        "planned_steps": plan.steps,
+        "steps_per_epoch": plan.steps_per_epoch,
+        "parameters": size.parameters,
+        "flops": size.flops,
+        "outside_data": start.identity.outside_data,
+        "strategy": hardware.strategy,
+        "devices": hardware.devices,
+        "num_nodes": hardware.nodes,
+        "precision": hardware.precision,
+        **dict.fromkeys(UNKNOWN_AT_THE_START),
+        "data": data_record(prepared.dataset, prepared.selection),
+        "hardware": {
+            "accelerator": hardware.accelerator.name,
+            "name": hardware.device_name,
+            "usable_cores": usable_cores(),
+            "threads": hardware.threads,
+            "winograd": hardware.winograd,
+            "platform": platform.platform(),
+        },
+        "versions": {"python": platform.python_version()} | {p: _version(p) for p in packages},
+        "identity": start.identity.record(),
+        "git_commit": _own_commit(),
+        "user_git": _users_repository(code),
+        "started": datetime.now(UTC).isoformat(timespec="milliseconds"),
+    }
+
+
+def _version(package: str) -> str | None:
+    with suppress(metadata.PackageNotFoundError):
+        return metadata.version(package)
+    return None
+
+
+def _own_commit() -> str | None:
+    """cifar_lab's, when it runs from a checkout; with -dirty for unsaved changes."""
+    checkout = Path(__file__).resolve().parents[2]
+    return _commit(checkout) if (checkout / ".git").exists() else None
+
+
+def _users_repository(code: Code) -> dict[str, Any] | None:
+    """The one that holds their code, or else the folder that they run from."""
+    if any(source.is_copy for source in code.sources.values()):
+        return None
+    files = [source.path for source in code.sources.values()]
+    folder = files[0].parent if files else Path.cwd()
+    if not (commit := _commit(folder)):
+        return None
+    are_tracked = not files or _git(folder, "ls-files", "--error-unmatch", "--", *files)
+    is_clean = bool(are_tracked) and not commit.endswith("-dirty")
+    return {"commit": commit.removesuffix("-dirty"), "clean": is_clean}
+
+
+def _commit(folder: Path) -> str | None:
+    return _git(folder, "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*")
+
+
+def _git(folder: Path, *arguments: str | Path) -> str | None:
+    with suppress(OSError, subprocess.SubprocessError):
+        command = ["git", *map(str, arguments)]
+        said = subprocess.run(command, cwd=folder, capture_output=True, timeout=10, check=True)
+        return said.stdout.decode(errors="replace").strip()
+    return None
