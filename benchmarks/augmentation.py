@@ -13,7 +13,7 @@ from cifar_lab.config.hardware.resolve import keeping_freed_memory
 from cifar_lab.config.loading.compose import compose
 from cifar_lab.data.augment.epoch import AugmentedEpoch, StoredImages
 from cifar_lab.data.augment.per_image import build_transforms
-from cifar_lab.data.dataset import make_dataset
+from cifar_lab.data.load import make_dataset
 from cifar_lab.data.normalization import Normalization, Normalize
 from cifar_lab.data.shapes import generate_shapes
 

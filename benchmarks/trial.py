@@ -19,7 +19,7 @@ from cifar_lab.config.hardware.resolve import resolve_hardware
 from cifar_lab.config.loading.compose import compose
 from cifar_lab.config.plan import make_plan
 from cifar_lab.data.load import load_dataset
-from cifar_lab.data.ordering import stratified
+from cifar_lab.data.splits import stratified
 from cifar_lab.inference.scorer import Scorer
 from cifar_lab.runs.model import load_model
 from cifar_lab.training.run import run

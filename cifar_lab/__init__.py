@@ -8,15 +8,15 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from cifar_lab.config.loading.compose import Settings, compose
     from cifar_lab.data.batch import Batch
-    from cifar_lab.data.module import ImageDataModule
     from cifar_lab.runs import Run
+    from cifar_lab.training.data_module import ImageDataModule
     from cifar_lab.training.module.classifier import Classifier
 
 __all__ = ["Batch", "Classifier", "ImageDataModule", "compose", "fit", "sweep"]
 _HOMES = {
     "Batch": "data.batch",
     "Classifier": "training.module.classifier",
-    "ImageDataModule": "data.module",
+    "ImageDataModule": "training.data_module",
     "compose": "config.loading.compose",
 }
 

@@ -12,7 +12,7 @@ from benchmarks.differences import differences
 from cifar_lab.config.hardware.resolve import resolve_hardware
 from cifar_lab.config.loading.compose import compose
 from cifar_lab.config.plan import make_plan
-from cifar_lab.data.selection import validation_size
+from cifar_lab.data.splits import validation_size
 from cifar_lab.errors import Interrupted
 from cifar_lab.training.run import run
 from tests.warm import run_warm

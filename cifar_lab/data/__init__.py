@@ -1,1 +1,1 @@
-"""Finding, reading, ordering and augmenting images."""
+"""From files to batches: reading images, splitting them, ordering them and augmenting them."""

@@ -1,9 +1,7 @@
-"""A data set in memory, in an order that does not depend on the layout it was read from."""
+"""A data set in memory, and the digests and fingerprints that its images are known by."""
 
 import hashlib
 import os
-import zlib
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -13,8 +11,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cifar_lab.config.hardware.host_memory import host_memory
-from cifar_lab.config.schema.data import DataConfig
-from cifar_lab.data.ordering import content_order, reorder_in_place, stratified, with_copies
 from cifar_lab.data.seen import NOTHING, Seen
 from cifar_lab.errors import CifarLabError
 from cifar_lab.text import format_bytes
@@ -24,14 +20,15 @@ MAX_CLASSES = 10_000
 CIFAR10_CLASSES = (
     "airplane", "automobile", "bird", "cat", "deer", "dog", "frog", "horse", "ship", "truck",
 )  # fmt: skip
-_WHOLE_CIFAR10 = {
+WHOLE_CIFAR10 = {
     "train": "72083841cd0fa633f09b24c0833cf6d6a1809caff400317117334e0aa6b0ed46",
     "test": "f1bbb931260cda782c84c1948c82d910e2c193cb1d56756293f445027090946b",
 }
-_WHOLE_CIFAR100 = {
+WHOLE_CIFAR100 = {
     "train": "37a2b72bd30f9438ff20798c661450f58f138c034f556846cd744a56bbb09967",
     "test": "b9ad4d741ee82873becf8846c246715e789a57766586a9677a8bbe26c8b30279",
 }
+_PIECE_BYTES = 2**22
 
 
 @dataclass(frozen=True)
@@ -40,7 +37,7 @@ class Split:
     """(count, side, side, RGB)"""
     labels: NDArray[np.int64]
     positions: NDArray[np.int64] | None = None
-    """None for images that stand as they do in the files."""
+    """See `index`. None for images that stand as they do in the files."""
     checksums: NDArray[np.int64] | None = None
     """Of the images at their own size, for a split that does not depend on `data.image_size`."""
     paths: NDArray[np.bytes_] | None = None
@@ -55,7 +52,7 @@ class Split:
 
     @property
     def index(self) -> NDArray[np.int64]:
-        """Each image's position in the order of the files that it was read from."""
+        """Each image's position in the order of the files. Settings and batches count by it."""
         return np.arange(len(self)) if self.positions is None else self.positions
 
     def __getitem__(self, rows: slice) -> "Split":
@@ -63,7 +60,7 @@ class Split:
 
     def reordered(self, order: NDArray[np.int64]) -> "Split":
         """It takes over the images' memory, so this split is of no use afterwards."""
-        reorder_in_place(self.images, order)
+        _reorder_in_place(self.images, order)
         return self._with_rows(self.images, order)
 
     def identified(self, origin: object) -> "Split":
@@ -106,7 +103,10 @@ class Contents:
 
 @dataclass(frozen=True)
 class Dataset:
+    """Its images stand in an order that does not depend on the layout they were read from."""
+
     train: Split
+    """All images outside the test set. A `Selection` says which of them a run uses."""
     test: Split
     classes: tuple[str, ...]
     fingerprint: dict[str, str]
@@ -116,8 +116,9 @@ class Dataset:
     source_count: int = 0
     """The images in the files that the training images are from, with any that were left out."""
     white: int | None = None
+    """In image files of more than 8 bits, the value that became 255."""
     file_rows: NDArray[np.int64] | None = None
-    """Where those files hold others too: the row in them of each training image, by its index."""
+    """Where the files hold others too: the row in them of each training image, by its index."""
     is_divided: bool = False
     """Whether the test images were held out here, and not given."""
     is_published: bool = False
@@ -131,7 +132,7 @@ class Dataset:
     def description(self) -> str:
         if self.origin is None:
             return "synthetic shapes (not CIFAR-10)"
-        if self.fingerprint == _WHOLE_CIFAR10:
+        if self.fingerprint == WHOLE_CIFAR10:
             return "CIFAR-10"
         family = family_of(self.classes)
         if family == "cifar100":
@@ -168,11 +169,6 @@ class Dataset:
         }
 
 
-def digest_of(pixels: NDArray[np.uint8]) -> int:
-    """What an RGB image's content is known by, in 64 bits."""
-    return int.from_bytes(hashlib.sha256(np.ascontiguousarray(pixels).data).digest()[:8])
-
-
 def family_of(classes: tuple[str, ...]) -> str | None:
     if sorted(classes) == list(CIFAR10_CLASSES):
         return "cifar10"
@@ -181,10 +177,6 @@ def family_of(classes: tuple[str, ...]) -> str | None:
 
 def official_name(name: str) -> str:
     return {"cra": "crab"}.get(name, name)  # a slip in Hugging Face's copy of CIFAR-100
-
-
-def same_classes(first: Sequence[str], second: Sequence[str]) -> bool:
-    return list(map(official_name, first)) == list(map(official_name, second))
 
 
 def check_bytes(pixels: int, where: object) -> None:
@@ -196,77 +188,52 @@ def check_bytes(pixels: int, where: object) -> None:
         )
 
 
-def make_dataset(
-    contents: Contents, origin: str | None, config: DataConfig | None = None, seen: Seen = NOTHING
-) -> Dataset:
-    """It takes over the memory of the contents. Without a test set, it holds a part out as one."""
-    classes, notices, config = contents.classes, contents.notices, config or DataConfig()
-    if not 2 <= len(classes) <= MAX_CLASSES:
-        raise CifarLabError(
-            f"{origin} has {len(classes):,} classes; from 2 to {MAX_CLASSES:,} are needed."
-        )
-    splits = [split for split in (contents.train, contents.test) if split is not None]
-    if not all(splits):
-        raise CifarLabError(f"{origin} has a split with no images. Get a complete copy.")
-    splits = [split.identified(origin) for split in splits]
-    source_count = contents.source_count or len(splits[0])
-    if is_divided := len(splits) == 1:
-        splits, notice = _divided(splits[0], config, NOTHING if config.allow_seen else seen)
-        notices += (notice,)
-
-    orders, digests = zip(
-        *(content_order(split.images, split.labels, len(classes)) for split in splits), strict=True
-    )
-    fingerprint = dict(zip(("train", "test"), digests, strict=True))
-    if fingerprint == _WHOLE_CIFAR10 and classes == tuple("0123456789"):
-        classes = CIFAR10_CLASSES
-    is_published = (
-        origin is None
-        or fingerprint in (_WHOLE_CIFAR10, _WHOLE_CIFAR100)
-        or (family_of(classes), *map(len, splits)) == ("cifar100", 50_000, 10_000)
-    )
-    if not (keeps_copies := is_published or config.rules == 2):
-        # As good as random, and no image's place depends on the size or on the other images.
-        orders = tuple(np.lexsort((split.labels, split.contents)) for split in splits)
-    train, test = (split.reordered(order) for split, order in zip(splits, orders, strict=True))
-    file_rows = None
-    if len(train) < source_count and config.rules > 2:
-        file_rows, indices = np.unique(train.index, return_inverse=True)
-        train = replace(train, positions=indices)
-    return Dataset(
-        *(train, test, classes, fingerprint, origin, notices, source_count, contents.white),
-        *(file_rows, is_divided, is_published, keeps_copies, seen),
-    )
+def digest_of(pixels: NDArray[np.uint8]) -> int:
+    """What an RGB image's content is known by, in 64 bits."""
+    return int.from_bytes(hashlib.sha256(np.ascontiguousarray(pixels).data).digest()[:8])
 
 
-def _divided(whole: Split, config: DataConfig, seen: Seen) -> tuple[list[Split], str]:
-    """By checksum, which is as good as at random, and the same in every layout. With a notice."""
-    checksums = whole.checksums
-    if checksums is None:
-        checksums = np.array([zlib.crc32(image.tobytes()) for image in whole.images])
-    order, is_seen = checksums.argsort(kind="stable"), seen.among(whole)
-    wanted = min(max(1, round(config.test_fraction * len(whole))), len(whole) - 1)
-    is_test = stratified(whole.labels[order], wanted, ~is_seen[order])
-    if config.rules > 2:
-        is_test = with_copies(is_test, whole.contents[order])
-    if not (count := int(is_test.sum())):
-        raise CifarLabError(
-            f"No image is left to test on, as the starting weights were trained on "
-            f"{seen.in_words(whole)}. Add new images, or set data.allow_seen=true."
-        )
-    if count == len(whole):
-        raise CifarLabError(
-            "With their copies, the test images would be all that there are. Add other images, "
-            "or lower data.test_fraction."
-        )
-    how = "the same for every seed, with each class in proportion."
-    if is_seen.any():
-        how = f"only unseen ones, as the starting weights were trained on {seen.in_words(whole)}."
-        how += f" Too few are left for data.test_fraction, which asks for {wanted:,}." * (
-            count < wanted
-        )
-    whole = whole.reordered(order[is_test.argsort(kind="stable")])
-    return [whole[:-count], whole[-count:]], (
-        f"The data has no test set, so {count:,} of its {len(whole):,} images are held out as "
-        f"one: {how}"
-    )
+def content_order(
+    images: NDArray[np.uint8], labels: NDArray[np.int64], classes: int
+) -> tuple[NDArray[np.int64], str]:
+    """Sort the records, hash them, and shuffle them so that any prefix is a fair sample.
+
+    A record is a label and then the red, green and blue planes, as in CIFAR's binary files.
+    """
+    count, side = images.shape[:2]
+    prefixes = labels.astype(">u1" if classes <= 256 else ">u2")
+    planes = images.reshape(count, 3, side, side)  # the same memory
+    _transpose_in_place(images, planes, (0, 3, 1, 2))
+    order = planes.reshape(count, -1).view(f"V{3 * side * side}").ravel().argsort(kind="stable")
+    order = order[labels[order].argsort(kind="stable")]
+    digest = hashlib.sha256()
+    for index in order:
+        digest.update(prefixes[index : index + 1].data)
+        digest.update(planes[index])
+    _transpose_in_place(planes, images, (0, 2, 3, 1))
+    return order[np.random.RandomState(0).permutation(count)], digest.hexdigest()
+
+
+def _reorder_in_place(images: NDArray[np.uint8], order: NDArray[np.int64]) -> None:
+    """As `images[:] = images[order]`, along the cycles of the permutation."""
+    sources = order.tolist()
+    for start in range(len(sources)):
+        if sources[start] == start:
+            continue
+        first, place = images[start].copy(), start
+        while (source := sources[place]) != start:
+            images[place], sources[place], place = images[source], place, source
+        images[place], sources[place] = first, place
+
+
+def _transpose_in_place(
+    source: NDArray[np.uint8], target: NDArray[np.uint8], axes: tuple[int, ...]
+) -> None:
+    rows = _PIECE_BYTES // source[0].nbytes
+    for start in range(0, len(source), rows):
+        piece = source[start : start + rows].copy().transpose(axes)
+        if axes[-1] == 1:  # channel by channel, NumPy is several times quicker
+            for channel in range(3):
+                target[start : start + rows, ..., channel] = piece[..., channel]
+        else:
+            target[start : start + rows] = piece

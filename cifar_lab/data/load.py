@@ -1,31 +1,51 @@
-"""From the data settings to a Dataset."""
+"""From the data settings to a Dataset: find the files, choose a reader, and order the images."""
 
 import os
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
+
 from cifar_lab.config.schema.data import DataConfig, OwnDataConfig
 from cifar_lab.config.targets.resolving import require_own_code
 from cifar_lab.console import notice
-from cifar_lab.data.dataset import Contents, Dataset, family_of, make_dataset
-from cifar_lab.data.readers import arrays, cifar, folders, huggingface
-from cifar_lab.data.readers.cifar import archive_source
+from cifar_lab.data.dataset import (
+    CIFAR10_CLASSES,
+    MAX_CLASSES,
+    WHOLE_CIFAR10,
+    WHOLE_CIFAR100,
+    Contents,
+    Dataset,
+    content_order,
+    family_of,
+)
+from cifar_lab.data.file_names import entries, plain_name
+from cifar_lab.data.readers import (
+    HELD_OUT_NAMES,
+    Options,
+    Source,
+    arrays,
+    cifar,
+    folders,
+    huggingface,
+    options_of,
+)
 from cifar_lab.data.readers.download import download
-from cifar_lab.data.readers.names import entries, plain_name
-from cifar_lab.data.readers.source import HELD_OUT_NAMES, Finder, Options, Source, options_of
 from cifar_lab.data.seen import NOTHING, Seen
 from cifar_lab.data.shapes import generate_shapes
+from cifar_lab.data.splits import hold_out_test_set
 from cifar_lab.errors import CifarLabError
 from cifar_lab.files import cache_folder, reading, user_path
 
 _TITLES = {"cifar10": "CIFAR-10", "cifar100": "CIFAR-100"}
 _FILE_ENDINGS = (".gz", ".tgz", ".tar", ".zip", ".parquet", ".arrow", ".npz", ".npy", ".csv")
-
-
-def data_root(config: DataConfig) -> Path:
-    root = config.root or os.environ.get("CIFAR_LAB_DATA") or cache_folder()
-    return user_path(root).absolute()
+_LEVELS = 3  # the folder itself, its parent, and one more wrapping
+_WHOLE_FOLDERS = (cifar.find_batches, huggingface.find)
+"""Where one of these finds data, there is nothing else to look for."""
+_AMONG_OTHERS = (cifar.find_archives, folders.find, arrays.find)
+_QUICKEST_FIRST = ("python", "binary", "parquet", "folders", "arrow", "arrays", "archive")
+_NOT_READ = (".mat", ".h5", ".hdf5", ".pt", ".pth", ".pkl", ".json", ".xlsx", ".xls", ".tfrecord")
 
 
 def load_dataset(config: DataConfig, seen: Seen = NOTHING) -> Dataset:
@@ -33,7 +53,7 @@ def load_dataset(config: DataConfig, seen: Seen = NOTHING) -> Dataset:
     if isinstance(config, OwnDataConfig):
         from cifar_lab.data.readers.torch_datasets import read_torch_datasets
 
-        contents = read_torch_datasets(config, root := data_root(config), options_of(config))
+        contents = read_torch_datasets(config, root := _data_root(config), options_of(config))
         return make_dataset(contents, str(root), config, seen)
     if config.name == "shapes":
         if config.root is not None:
@@ -53,19 +73,6 @@ def load_dataset(config: DataConfig, seen: Seen = NOTHING) -> Dataset:
             f"Use data={found}, or another data.root."
         )
     return make_dataset(contents, str(source.path), config, seen)
-
-
-def read_for_testing(root: Path, config: DataConfig, white: int | None = None) -> Contents:
-    """Any labelled images, at the size that the settings ask for."""
-    with reading(root):
-        sources = find_sources(root, options_of(config, test_only=True, white=white))
-    if not sources:
-        raise _no_data(root, "--data")
-    contents = (source := choose_source(sources, "folder")).read()
-    train, test = (
-        part and part.identified(source.path) for part in (contents.train, contents.test)
-    )
-    return replace(contents, train=train, test=test)
 
 
 def load_again(
@@ -93,10 +100,71 @@ def load_again(
     return dataset
 
 
-def _find_or_download(config: DataConfig) -> Source:
-    root, options = data_root(config), options_of(config)
+def read_for_testing(root: Path, config: DataConfig, white: int | None = None) -> Contents:
+    """Any labelled images, at the size that the settings ask for."""
     with reading(root):
-        sources = find_sources(root, options)
+        sources = _find_sources(root, options_of(config, test_only=True, white=white))
+    if not sources:
+        raise _no_data(root, "--data")
+    contents = (source := _choose_source(sources, "folder")).read()
+    train, test = (
+        part and part.identified(source.path) for part in (contents.train, contents.test)
+    )
+    return replace(contents, train=train, test=test)
+
+
+def make_dataset(
+    contents: Contents, origin: str | None, config: DataConfig | None = None, seen: Seen = NOTHING
+) -> Dataset:
+    """It takes over the memory of the contents. Without a test set, it holds a part out as one."""
+    classes, notices, config = contents.classes, contents.notices, config or DataConfig()
+    if not 2 <= len(classes) <= MAX_CLASSES:
+        raise CifarLabError(
+            f"{origin} has {len(classes):,} classes; from 2 to {MAX_CLASSES:,} are needed."
+        )
+    splits = [split for split in (contents.train, contents.test) if split is not None]
+    if not all(splits):
+        raise CifarLabError(f"{origin} has a split with no images. Get a complete copy.")
+    splits = [split.identified(origin) for split in splits]
+    source_count = contents.source_count or len(splits[0])
+    if is_divided := len(splits) == 1:
+        splits, how = hold_out_test_set(splits[0], config, NOTHING if config.allow_seen else seen)
+        notices += (how,)
+
+    orders, digests = zip(
+        *(content_order(split.images, split.labels, len(classes)) for split in splits), strict=True
+    )
+    fingerprint = dict(zip(("train", "test"), digests, strict=True))
+    if fingerprint == WHOLE_CIFAR10 and classes == tuple("0123456789"):
+        classes = CIFAR10_CLASSES
+    is_published = (
+        origin is None
+        or fingerprint in (WHOLE_CIFAR10, WHOLE_CIFAR100)
+        or (family_of(classes), *map(len, splits)) == ("cifar100", 50_000, 10_000)
+    )
+    if not (keeps_copies := is_published or config.rules == 2):
+        # As good as random, and no image's place depends on the size or on the other images.
+        orders = tuple(np.lexsort((split.labels, split.contents)) for split in splits)
+    train, test = (split.reordered(order) for split, order in zip(splits, orders, strict=True))
+    file_rows = None
+    if len(train) < source_count and config.rules > 2:
+        file_rows, indices = np.unique(train.index, return_inverse=True)
+        train = replace(train, positions=indices)
+    return Dataset(
+        *(train, test, classes, fingerprint, origin, notices, source_count, contents.white),
+        *(file_rows, is_divided, is_published, keeps_copies, seen),
+    )
+
+
+def _data_root(config: DataConfig) -> Path:
+    root = config.root or os.environ.get("CIFAR_LAB_DATA") or cache_folder()
+    return user_path(root).absolute()
+
+
+def _find_or_download(config: DataConfig) -> Source:
+    root, options = _data_root(config), options_of(config)
+    with reading(root):
+        sources = _find_sources(root, options)
     if config.root is None and config.name in _TITLES:
         # The default folder is shared, so the other CIFAR there does not stand in the way.
         sources = [source for source in sources if source.family in (None, config.name)]
@@ -107,7 +175,7 @@ def _find_or_download(config: DataConfig) -> Source:
     fetch, names_a_file = config.download, root.name.lower().endswith(_FILE_ENDINGS)
     may_download = config.name in _TITLES and fetch.enabled and fetch.mirrors and not names_a_file
     if sources:
-        source = choose_source(sources, config.name)
+        source = _choose_source(sources, config.name)
         if not (source.is_loose and may_download):
             return source
         if contents := _if_it_is_cifar(source, config.name):
@@ -118,7 +186,7 @@ def _find_or_download(config: DataConfig) -> Source:
     if fetch.md5 is None:
         raise CifarLabError("A download needs its checksum. Set data.download.md5.")
     download(archive := root / fetch.file, fetch)
-    return archive_source(archive, options)
+    return cifar.archive_source(archive, options)
 
 
 def _if_it_is_cifar(source: Source, name: str) -> Contents | None:
@@ -139,15 +207,7 @@ def _no_data(root: Path, setting: str) -> CifarLabError:
     )
 
 
-_LEVELS = 3  # the folder itself, its parent, and one more wrapping
-_WHOLE_FOLDERS: tuple[Finder, ...] = (cifar.find_batches, huggingface.find)
-"""Where one of these finds data, there is nothing else to look for."""
-_AMONG_OTHERS: tuple[Finder, ...] = (cifar.find_archives, folders.find, arrays.find)
-_QUICKEST_FIRST = ("python", "binary", "parquet", "folders", "arrow", "arrays", "archive")
-_NOT_READ = (".mat", ".h5", ".hdf5", ".pt", ".pth", ".pkl", ".json", ".xlsx", ".xls", ".tfrecord")
-
-
-def find_sources(root: Path, options: Options) -> list[Source]:
+def _find_sources(root: Path, options: Options) -> list[Source]:
     if root.is_dir():
         return _search(root, options, _LEVELS)
     if not root.is_file():
@@ -163,7 +223,21 @@ def find_sources(root: Path, options: Options) -> list[Source]:
     return by_file or [cifar.archive_source(root, options)]
 
 
-def choose_source(sources: list[Source], name: str) -> Source:
+def _search(folder: Path, options: Options, levels: int) -> list[Source]:
+    found: list[Source] = []
+    for find in _WHOLE_FOLDERS:
+        found += find(folder, options)
+        if found and not found[-1].is_loose:
+            return found
+    found += [source for find in _AMONG_OTHERS for source in find(folder, options)]
+    for child in entries(folder) if levels > 1 else ():
+        if plain_name(child.name) not in ("train", *HELD_OUT_NAMES):
+            with suppress(CifarLabError, PermissionError):  # a closed neighbour is no obstacle
+                found += _search(child, options, levels - 1) if child.is_dir() else []
+    return found
+
+
+def _choose_source(sources: list[Source], name: str) -> Source:
     """Prefer the family asked for, then the layout that is quickest to read."""
 
     def rank(source: Source) -> tuple[bool, int, int, int]:
@@ -182,17 +256,3 @@ def choose_source(sources: list[Source], name: str) -> Source:
             f"Both {best.path} and {rivals[0].path} hold data. Point data.root at one of them."
         )
     return best
-
-
-def _search(folder: Path, options: Options, levels: int) -> list[Source]:
-    found: list[Source] = []
-    for find in _WHOLE_FOLDERS:
-        found += find(folder, options)
-        if found and not found[-1].is_loose:
-            return found
-    found += [source for find in _AMONG_OTHERS for source in find(folder, options)]
-    for child in entries(folder) if levels > 1 else ():
-        if plain_name(child.name) not in ("train", *HELD_OUT_NAMES):
-            with suppress(CifarLabError, PermissionError):  # a closed neighbour is no obstacle
-                found += _search(child, options, levels - 1) if child.is_dir() else []
-    return found

@@ -1,7 +1,8 @@
-"""The global generators that users' code draws from: torch's, NumPy's and Python's."""
+"""Our own random streams, and the seeds of the global generators that users' code draws from."""
 
 import hashlib
 import random
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -9,6 +10,14 @@ import numpy as np
 import torch
 
 from cifar_lab.config.hardware.accelerators import ACCELERATORS
+
+
+def random_stream(seed: int, epoch: int, purpose: str) -> np.random.RandomState:
+    """Each purpose has its own stream, so turning one augmentation on changes no other.
+
+    NumPy promises never to change RandomState's numbers, which old runs need to resume exactly.
+    """
+    return np.random.RandomState([seed, epoch, zlib.crc32(purpose.encode())])
 
 
 def seed_of(*place: object) -> int:

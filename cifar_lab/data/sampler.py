@@ -1,6 +1,5 @@
-"""Which positions of an epoch each process takes, and the random numbers of each position."""
+"""The order of an epoch's images, plain or by hard examples, and each process's share of it."""
 
-import zlib
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -10,15 +9,8 @@ from torch import Tensor, distributed
 from torch.utils.data import DistributedSampler
 
 from cifar_lab.config.plan import Plan
+from cifar_lab.data.randomness import random_stream
 from cifar_lab.errors import CifarLabError
-
-
-def random_stream(seed: int, epoch: int, purpose: str) -> np.random.RandomState:
-    """Each purpose has its own stream, so turning one augmentation on changes no other.
-
-    NumPy promises never to change RandomState's numbers, which old runs need to resume exactly.
-    """
-    return np.random.RandomState([seed, epoch, zlib.crc32(purpose.encode())])
 
 
 class MicroBatch(NamedTuple):

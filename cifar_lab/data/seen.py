@@ -10,8 +10,7 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from cifar_lab.data.ordering import with_copies
-from cifar_lab.data.readers.names import plain_name
+from cifar_lab.data.file_names import plain_name
 
 if TYPE_CHECKING:
     from cifar_lab.data.dataset import Split
@@ -68,6 +67,11 @@ class Seen:
 
 
 NOTHING = Seen(np.empty(0, np.uint64))
+
+
+def with_copies(chosen: NDArray[np.bool_], digests: NDArray[np.uint64]) -> NDArray[np.bool_]:
+    """The chosen images, and those with the same content."""
+    return np.isin(digests, digests[chosen])
 
 
 def _keys(split: "Split") -> NDArray[np.uint64]:

@@ -6,9 +6,9 @@ from pathlib import Path
 import numpy as np
 
 from cifar_lab import console
+from cifar_lab.data.file_names import entries, plain_name
+from cifar_lab.data.readers import options_of
 from cifar_lab.data.readers.arrays import StoredArray, array_files, read_pairs
-from cifar_lab.data.readers.names import entries, plain_name
-from cifar_lab.data.readers.source import options_of
 from cifar_lab.errors import CifarLabError
 from cifar_lab.inference.evaluation import class_numbers, introduction, predictions_for
 from cifar_lab.inference.scorer import Scorer

@@ -9,16 +9,15 @@ from numpy.typing import NDArray
 from cifar_lab import console
 from cifar_lab.config.plan import within_limit
 from cifar_lab.config.targets.resolving import outside_code
-from cifar_lab.data.ancestry import inherited_in, trained_on
-from cifar_lab.data.dataset import Split
+from cifar_lab.data.dataset import Split, content_order
 from cifar_lab.data.load import load_again, read_for_testing
-from cifar_lab.data.ordering import content_order
-from cifar_lab.data.readers.tables import are_numbers, match_classes
-from cifar_lab.data.selection import seen_test_images
+from cifar_lab.data.readers.class_names import are_numbers, match_classes
+from cifar_lab.data.splits import seen_test_images
 from cifar_lab.errors import CifarLabError
 from cifar_lab.files import user_path
 from cifar_lab.inference.scorer import Scorer
 from cifar_lab.runs import Run
+from cifar_lab.runs.ancestry import inherited_in, trained_on
 from cifar_lab.runs.identity import run_of
 from cifar_lab.runs.migration import UNKNOWN
 from cifar_lab.runs.model import TrainedModel

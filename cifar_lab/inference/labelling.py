@@ -12,10 +12,10 @@ from numpy.typing import NDArray
 from scipy.special import softmax
 
 from cifar_lab.console import aside
+from cifar_lab.data.file_names import files_below, is_image_name
+from cifar_lab.data.readers import Options, options_of
 from cifar_lab.data.readers.decoding import Decoded, as_rgb, as_square, decode, is_flat, white_of
-from cifar_lab.data.readers.images import listed
-from cifar_lab.data.readers.names import files_below, is_image_name
-from cifar_lab.data.readers.source import Options, options_of
+from cifar_lab.data.readers.image_stack import listed
 from cifar_lab.errors import CifarLabError
 from cifar_lab.inference.scorer import Scorer
 from cifar_lab.runs.model import TrainedModel

@@ -103,8 +103,8 @@ class Run:
 
     def load_dataset(self, data_root: str | None = None, trust_code: bool = False) -> "Dataset":
         """The run's data, read again and never downloaded."""
-        from cifar_lab.data.ancestry import inherited
         from cifar_lab.data.load import load_again
+        from cifar_lab.runs.ancestry import inherited
 
         fingerprint = self.summary["data"]["fingerprint"]
         with self.own_code(trust_code, "data"):

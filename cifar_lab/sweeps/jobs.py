@@ -19,10 +19,10 @@ from cifar_lab.config.loading.saved import write_settings
 from cifar_lab.config.schema import Config
 from cifar_lab.config.settings import with_setting
 from cifar_lab.config.targets.instantiate import check_targets
-from cifar_lab.data.ancestry import DataRecords
 from cifar_lab.errors import CifarLabError
 from cifar_lab.parallel.signals import StopRequest
 from cifar_lab.runs import Run, copies
+from cifar_lab.runs.ancestry import DataRecords
 from cifar_lab.runs.code import Code
 from cifar_lab.runs.directory import CHECKPOINTS, FORMAT_VERSION, SUMMARY_FILE, write_summary
 from cifar_lab.runs.identity import BUDGET, Change, Identity

@@ -12,10 +12,9 @@ from lightning.pytorch.callbacks import LambdaCallback
 from lightning.pytorch.utilities import rank_zero_only
 
 from cifar_lab.config.hardware.resolve import tuned
-from cifar_lab.data.ancestry import data_record
-from cifar_lab.data.module import ImageDataModule
 from cifar_lab.data.normalization import Normalization
 from cifar_lab.data.randomness import keeping_random_states
+from cifar_lab.data.splits import data_record
 from cifar_lab.errors import CifarLabError
 from cifar_lab.imports import quick_imports
 from cifar_lab.parallel.cluster import RankInfo
@@ -34,6 +33,7 @@ from cifar_lab.training.callbacks.evaluating import TestCurve
 from cifar_lab.training.callbacks.logged_values import LoggedValues
 from cifar_lab.training.callbacks.step_boundary import StepBoundary
 from cifar_lab.training.callbacks.step_metrics import OptimizerWatch, StepMetrics
+from cifar_lab.training.data_module import ImageDataModule
 from cifar_lab.training.module import building
 from cifar_lab.training.module.classifier import Classifier
 from cifar_lab.training.module.reloading import loading_problem

@@ -18,7 +18,7 @@ from cifar_lab.config.loading.saved import check_readable_when_saved, write_sett
 from cifar_lab.config.schema import Config
 from cifar_lab.config.settings import idle_settings, with_settings
 from cifar_lab.config.targets.instantiate import check_targets
-from cifar_lab.data.ancestry import data_record, write_inherited
+from cifar_lab.data.splits import data_record
 from cifar_lab.errors import CifarLabError, Interrupted, OutOfTime
 from cifar_lab.files import remove_staged_files, user_path, writing
 from cifar_lab.imports import quick_imports
@@ -27,6 +27,7 @@ from cifar_lab.parallel.processes import Child, child_processes, start_importing
 from cifar_lab.parallel.signals import StopRequest
 from cifar_lab.runs import Run, copies
 from cifar_lab.runs import directory as files
+from cifar_lab.runs.ancestry import write_inherited
 from cifar_lab.runs.code import Code
 from cifar_lab.runs.identity import Identity, targets_of
 from cifar_lab.training.planning.describe import is_long, plan_text, result_text

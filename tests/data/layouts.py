@@ -10,8 +10,8 @@ import numpy as np
 from PIL import Image
 
 from cifar_lab.config.schema.data import DataConfig, DownloadConfig
-from cifar_lab.data.dataset import CIFAR10_CLASSES, Contents, Split, make_dataset
-from cifar_lab.data.load import load_dataset
+from cifar_lab.data.dataset import CIFAR10_CLASSES, Contents, Split
+from cifar_lab.data.load import load_dataset, make_dataset
 
 HUNDRED = ("aquarium_fish", *(f"thing_{number:02}" for number in range(99)))
 

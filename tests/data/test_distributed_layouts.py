@@ -10,8 +10,8 @@ import torch
 from PIL import Image
 
 from cifar_lab import compose
-from cifar_lab.data.dataset import Contents, make_dataset
-from cifar_lab.data.load import load_again, load_dataset
+from cifar_lab.data.dataset import Contents
+from cifar_lab.data.load import load_again, load_dataset, make_dataset
 from cifar_lab.data.readers import arrays
 from cifar_lab.data.readers.decoding import decode
 from cifar_lab.errors import CifarLabError

@@ -15,9 +15,9 @@ from PIL import Image
 from pyarrow.parquet import read_table, write_table
 
 from cifar_lab.config.schema.data import DataConfig, OwnDataConfig
-from cifar_lab.data.dataset import Contents, Split, make_dataset
-from cifar_lab.data.load import load_dataset, read_for_testing
-from cifar_lab.data.readers.tables import match_classes
+from cifar_lab.data.dataset import Contents, Split
+from cifar_lab.data.load import load_dataset, make_dataset, read_for_testing
+from cifar_lab.data.readers.class_names import match_classes
 from cifar_lab.errors import CifarLabError
 from tests.data import layouts
 from tests.data.layouts import CLEAN, assert_same, sample

@@ -13,14 +13,13 @@ from lightning.pytorch import Callback, Trainer
 from PIL import Image, ImageOps
 
 from cifar_lab import Classifier, ImageDataModule, compose
-from cifar_lab.data import ancestry
-from cifar_lab.data.ancestry import DataRecords, data_record, inherited
 from cifar_lab.data.load import load_dataset
 from cifar_lab.data.seen import NOTHING
-from cifar_lab.data.selection import select
+from cifar_lab.data.splits import data_record, select
 from cifar_lab.errors import CifarLabError
 from cifar_lab.inference.evaluation import evaluate
-from cifar_lab.runs import audit_labels, load_run
+from cifar_lab.runs import ancestry, audit_labels, load_run
+from cifar_lab.runs.ancestry import DataRecords, inherited
 from tests import frozen
 from tests.helpers import (
     ROOT,

@@ -7,8 +7,7 @@ import pytest
 from PIL import Image
 
 from cifar_lab.config.schema.data import DataConfig
-from cifar_lab.data.dataset import make_dataset
-from cifar_lab.data.load import load_dataset
+from cifar_lab.data.load import load_dataset, make_dataset
 from cifar_lab.data.normalization import measure_normalization
 from cifar_lab.data.readers import folders
 from cifar_lab.data.readers.decoding import as_rgb, as_square, decode

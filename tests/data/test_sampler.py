@@ -7,8 +7,8 @@ from torch.utils.data import DistributedSampler
 from cifar_lab.config.hardware.resolve import Hardware
 from cifar_lab.config.plan import make_plan
 from cifar_lab.config.settings import parse_config
-from cifar_lab.data.ordering import stratified
 from cifar_lab.data.sampler import StepSampler
+from cifar_lab.data.splits import stratified
 
 
 def plan(images, batch, devices=1, strategy="ddp", seed=0, **trainer):

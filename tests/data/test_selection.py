@@ -11,7 +11,7 @@ from torch.nn import functional
 from cifar_lab import Classifier, ImageDataModule, compose
 from cifar_lab.data.augment.transforms import rescale
 from cifar_lab.data.load import load_dataset
-from cifar_lab.data.selection import select
+from cifar_lab.data.splits import select
 from cifar_lab.errors import CifarLabError
 from cifar_lab.runs.directory import HELD_OUT_FILE
 from cifar_lab.runs.predictions import read_predictions

@@ -5,7 +5,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from cifar_lab import sweep
 from cifar_lab.data.load import load_dataset
-from cifar_lab.data.ordering import stratified
+from cifar_lab.data.splits import stratified
 from cifar_lab.errors import CifarLabError
 from cifar_lab.runs import compare, load_runs, plots
 from cifar_lab.runs.reports.page import write_html

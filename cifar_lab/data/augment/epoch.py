@@ -14,7 +14,7 @@ from cifar_lab.data.augment.per_image import Transform, apply_transforms
 from cifar_lab.data.batch import Batch
 from cifar_lab.data.dataset import Dataset
 from cifar_lab.data.normalization import Normalize
-from cifar_lab.data.sampler import random_stream
+from cifar_lab.data.randomness import random_stream
 
 
 @dataclass(frozen=True)

@@ -17,11 +17,9 @@ from numpy.lib import format as npy_format
 from numpy.typing import NDArray
 
 from cifar_lab.data.dataset import Contents, check_bytes
-from cifar_lab.data.readers.decoding import as_bytes, channels_last, scale_of
-from cifar_lab.data.readers.images import ImageStack
-from cifar_lab.data.readers.names import entries, plain_name
-from cifar_lab.data.readers.source import Options, Source
-from cifar_lab.data.readers.tables import (
+from cifar_lab.data.file_names import entries, plain_name
+from cifar_lab.data.readers import Options, Source
+from cifar_lab.data.readers.class_names import (
     MISSING,
     class_names,
     class_numbers,
@@ -29,6 +27,8 @@ from cifar_lab.data.readers.tables import (
     label_name,
     listed_classes,
 )
+from cifar_lab.data.readers.decoding import as_bytes, channels_last, scale_of
+from cifar_lab.data.readers.image_stack import ImageStack
 from cifar_lab.errors import CifarLabError
 
 _PIECE_BYTES = 2**24
@@ -99,28 +99,6 @@ class StoredArray:
                 yield stack.enter_context(archive.open(self.member))
 
 
-def arrays_in(path: Path) -> list[StoredArray]:
-    if path.suffix.lower() == ".npy":
-        return [StoredArray(path)]
-    with _explaining(path), zipfile.ZipFile(path) as archive:
-        return [StoredArray(path, name) for name in archive.namelist()]
-
-
-def _read_header(stream: IO[bytes]) -> Any:
-    is_first = npy_format.read_magic(stream) == (1, 0)
-    read = npy_format.read_array_header_1_0 if is_first else npy_format.read_array_header_2_0
-    return read(stream)
-
-
-@contextmanager
-def _explaining(place: object) -> Iterator[None]:
-    try:
-        yield
-    except _DAMAGE as error:
-        cause = (str(error) or repr(error)).splitlines()[0]
-        raise CifarLabError(f"Cannot read {place}: {cause}. Get a fresh copy.") from error
-
-
 Pair = tuple[StoredArray, StoredArray]
 """Images and their labels."""
 
@@ -141,6 +119,13 @@ def find_file(file: Path, options: Options) -> list[Source]:
 
 def array_files(folder: Path) -> list[Path]:
     return [path for path in entries(folder) if path.suffix.lower() in (".npy", ".npz")]
+
+
+def arrays_in(path: Path) -> list[StoredArray]:
+    if path.suffix.lower() == ".npy":
+        return [StoredArray(path)]
+    with _explaining(path), zipfile.ZipFile(path) as archive:
+        return [StoredArray(path, name) for name in archive.namelist()]
 
 
 def read_pairs(
@@ -196,41 +181,6 @@ def read_labels(stored: StoredArray) -> list[str]:
     return [names[index] for index in which]
 
 
-def _named_labels(stored: StoredArray, options: Options) -> list[str]:
-    labels = read_labels(stored)
-    rows = {label: row for row, label in reversed([*enumerate(labels)])}
-    places = {
-        label: f"Row {rows[label]} of {stored}" for label in sorted(rows, key=rows.__getitem__)
-    }
-    for label, place in places.items():
-        if label.strip() in MISSING and options.rules > 2:
-            raise CifarLabError(
-                f"{place} has the label {label!r}, which stands for a missing one. Label it or "
-                "remove that image, or if that is a class, spell it another way."
-            )
-    names = class_names(places, options)
-    return [names[label] for label in labels]
-
-
-def _read_beside(file: Path, options: Options) -> Contents:
-    """Of two sets in one folder, such as v4_data and v6_data, read the one that `file` is of."""
-
-    def words(path: Path) -> set[str]:
-        return set(re.findall(r"[a-z]+|\d+", plain_name(path.stem)))
-
-    files = array_files(file.parent)
-    arrays = [StoredArray(x) for x in {file, *files} if x.suffix.lower() == ".npy"]
-    roles = {array.path: _role(array, 2) for array in arrays if array.shape or array.path == file}
-    rivals = [x for x in roles if x != file and roles[x] == roles[file]]
-    foreign = set().union(*map(words, rivals)) - words(file)
-    files = [x for x in files if x not in rivals and not words(x) & foreign]
-    if options.test_only:  # score the named images, whatever their split
-        files = [x for x in files if x in roles and roles[x][0] in ("", roles[file][0])]
-    shared = {x: len(words(x) & words(file)) for x in files if x in roles}
-    beaten = {x for x in shared for y in shared if roles[x] == roles[y] and shared[x] < shared[y]}
-    return _read(file.parent, [x for x in files if x not in beaten], options)
-
-
 def _read(origin: Path, files: list[Path], options: Options) -> Contents:
     roles: dict[tuple[str, str], StoredArray] = {}
     for array in (array for path in files for array in arrays_in(path) if array.shape):
@@ -262,6 +212,25 @@ def _read(origin: Path, files: list[Path], options: Options) -> Contents:
     return replace(contents, notices=(*notices, *contents.notices))
 
 
+def _read_beside(file: Path, options: Options) -> Contents:
+    """Of two sets in one folder, such as v4_data and v6_data, read the one that `file` is of."""
+
+    def words(path: Path) -> set[str]:
+        return set(re.findall(r"[a-z]+|\d+", plain_name(path.stem)))
+
+    files = array_files(file.parent)
+    arrays = [StoredArray(x) for x in {file, *files} if x.suffix.lower() == ".npy"]
+    roles = {array.path: _role(array, 2) for array in arrays if array.shape or array.path == file}
+    rivals = [x for x in roles if x != file and roles[x] == roles[file]]
+    foreign = set().union(*map(words, rivals)) - words(file)
+    files = [x for x in files if x not in rivals and not words(x) & foreign]
+    if options.test_only:  # score the named images, whatever their split
+        files = [x for x in files if x in roles and roles[x][0] in ("", roles[file][0])]
+    shared = {x: len(words(x) & words(file)) for x in files if x in roles}
+    beaten = {x for x in shared for y in shared if roles[x] == roles[y] and shared[x] < shared[y]}
+    return _read(file.parent, [x for x in files if x not in beaten], options)
+
+
 def _role(array: StoredArray, files: int) -> tuple[str, str]:
     """The split by the array's name or its file's, and the part by its shape."""
     name = plain_name(array.name)
@@ -273,6 +242,22 @@ def _role(array: StoredArray, files: int) -> tuple[str, str]:
     return next(iter(named), "train"), "images" if is_images else "labels"
 
 
+def _named_labels(stored: StoredArray, options: Options) -> list[str]:
+    labels = read_labels(stored)
+    rows = {label: row for row, label in reversed([*enumerate(labels)])}
+    places = {
+        label: f"Row {rows[label]} of {stored}" for label in sorted(rows, key=rows.__getitem__)
+    }
+    for label, place in places.items():
+        if label.strip() in MISSING and options.rules > 2:
+            raise CifarLabError(
+                f"{place} has the label {label!r}, which stands for a missing one. Label it or "
+                "remove that image, or if that is a class, spell it another way."
+            )
+    names = class_names(places, options)
+    return [names[label] for label in labels]
+
+
 def _pixels(images: StoredArray) -> Iterator[NDArray[np.uint8]]:
     scale = 1
     if images.dtype != np.uint8:
@@ -282,3 +267,18 @@ def _pixels(images: StoredArray) -> Iterator[NDArray[np.uint8]]:
         scale = scale_of(images.dtype, extremes.min(initial=0), extremes.max(initial=0), images)
     for piece in images.pieces():
         yield as_bytes(channels_last(piece, images), scale)
+
+
+def _read_header(stream: IO[bytes]) -> Any:
+    is_first = npy_format.read_magic(stream) == (1, 0)
+    read = npy_format.read_array_header_1_0 if is_first else npy_format.read_array_header_2_0
+    return read(stream)
+
+
+@contextmanager
+def _explaining(place: object) -> Iterator[None]:
+    try:
+        yield
+    except _DAMAGE as error:
+        cause = (str(error) or repr(error)).splitlines()[0]
+        raise CifarLabError(f"Cannot read {place}: {cause}. Get a fresh copy.") from error

@@ -1,4 +1,4 @@
-"""One image file of any size, mode and depth, as a square of RGB."""
+"""From an image file or array of any size, mode and depth to a square of 8-bit RGB."""
 
 import sys
 import warnings
@@ -11,44 +11,10 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageFile, ImageOps, UnidentifiedImageError
 
-from cifar_lab.data.readers.names import UNREAD_ENDINGS
+from cifar_lab.data.file_names import UNREAD_ENDINGS
 from cifar_lab.errors import CifarLabError
 
-OVERSHOOT = 0.25  # bicubic resizing leaves floats a little outside 0 to 1
-
-
-def channels_last(images: NDArray[Any], place: object) -> NDArray[Any]:
-    """From (count, height, width), or with 1 or 3 channels before or after those."""
-    if images.ndim == 3 and images.size:
-        return images[..., None]
-    if images.ndim == 4 and images.size and images.shape[3] in (1, 3):
-        return images
-    if images.ndim == 4 and images.size and images.shape[1] in (1, 3):
-        return images.transpose(0, 2, 3, 1)
-    raise CifarLabError(
-        f"{place} has images of shape {images.shape[1:]}. Give them a height and a width, and 1 "
-        "or 3 channels before or after those."
-    )
-
-
-def scale_of(dtype: np.dtype[Any], lowest: float, highest: float, place: object) -> int:
-    """The factor that brings pixels with these extremes to the range from 0 to 255."""
-    if dtype.kind in "fb" and -OVERSHOOT <= lowest <= highest <= 1 + OVERSHOOT:
-        return 255
-    if not 0 <= lowest <= highest <= 255:
-        raise CifarLabError(
-            f"{place} has pixels from {lowest:g} to {highest:g}. Give them from 0 to 255, or as "
-            "floats from 0 to 1, and not normalised."
-        )
-    return 1
-
-
-def as_bytes(images: NDArray[Any], scale: int) -> NDArray[np.uint8]:
-    if images.dtype == np.uint8:
-        return images
-    return (images.astype(np.float32) * scale).round().clip(0, 255).astype(np.uint8)
-
-
+_OVERSHOOT = 0.25  # bicubic resizing leaves floats a little outside 0 to 1
 # A fixed list, because Pillow would hand some other formats to outside programs.
 _FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
 _OTHER_BYTE = {"B": "L", "L": "B", "N": "B" if sys.byteorder == "little" else "L"}
@@ -80,26 +46,6 @@ def decode(source: Path | BinaryIO, place: object, rules: int = 3) -> Decoded:
         raise CifarLabError(f"Cannot read {place}: {causes.get(type(error), error)}.") from error
 
 
-@contextmanager
-def _opened(source: Path | BinaryIO, rules: int) -> Iterator[ImageFile.ImageFile]:
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", Image.DecompressionBombWarning)
-        with Image.open(source, formats=(*_FORMATS, "AVIF") if rules > 2 else _FORMATS) as opened:
-            yield opened
-
-
-def _low_byte_tiles(image: ImageFile.ImageFile) -> list[Any]:
-    """Pillow keeps the high bytes of 16-bit colour. In the other byte order, it keeps the low."""
-    tiles = []
-    for tile in image.tile:
-        raw, *rest = tile.args if isinstance(tile.args, tuple) else (tile.args,)
-        if str(raw)[:-1] not in ("RGB;16", "RGBA;16"):
-            return []
-        raw = str(raw)[:-1] + _OTHER_BYTE[str(raw)[-1]]
-        tiles.append(tile._replace(args=(raw, *rest) if rest else raw))
-    return tiles
-
-
 def from_pillow(image: Image.Image, rules: int = 3) -> Decoded:
     if not image.mode.startswith(("I", "F")):
         return image
@@ -107,7 +53,7 @@ def from_pillow(image: Image.Image, rules: int = 3) -> Decoded:
     if rules == 2:
         if image.mode == "F":
             raise ValueError("floating-point pixels have no agreed range")
-    elif not (values.min() >= -OVERSHOOT and np.isfinite(values.max())):
+    elif not (values.min() >= -_OVERSHOOT and np.isfinite(values.max())):
         raise ValueError(f"its values run from {values.min():g} to {values.max():g}, not from 0")
     return values.astype(np.float32 if image.mode == "F" else np.int32)
 
@@ -115,7 +61,7 @@ def from_pillow(image: Image.Image, rules: int = 3) -> Decoded:
 def white_of(values: NDArray[Any]) -> int:
     """The top of the fewest bits that hold an image, so that one more seldom changes the scale."""
     highest = (values[..., :3] if values.ndim == 3 else values).max()
-    if values.dtype.kind == "f" and highest <= 1 + OVERSHOOT:
+    if values.dtype.kind == "f" and highest <= 1 + _OVERSHOOT:
         return 1
     return 2 ** max(8, int(highest).bit_length()) - 1
 
@@ -151,3 +97,55 @@ def as_square(image: Image.Image, side: int, resize: str) -> NDArray[np.uint8]:
 def is_flat(pixels: NDArray[Any]) -> bool:
     """Whether an image has one colour."""
     return pixels.flat[0] == pixels[len(pixels) // 2].flat[0] and (pixels == pixels[0, 0]).all()
+
+
+def channels_last(images: NDArray[Any], place: object) -> NDArray[Any]:
+    """From (count, height, width), or with 1 or 3 channels before or after those."""
+    if images.ndim == 3 and images.size:
+        return images[..., None]
+    if images.ndim == 4 and images.size and images.shape[3] in (1, 3):
+        return images
+    if images.ndim == 4 and images.size and images.shape[1] in (1, 3):
+        return images.transpose(0, 2, 3, 1)
+    raise CifarLabError(
+        f"{place} has images of shape {images.shape[1:]}. Give them a height and a width, and 1 "
+        "or 3 channels before or after those."
+    )
+
+
+def scale_of(dtype: np.dtype[Any], lowest: float, highest: float, place: object) -> int:
+    """The factor that brings pixels with these extremes to the range from 0 to 255."""
+    if dtype.kind in "fb" and -_OVERSHOOT <= lowest <= highest <= 1 + _OVERSHOOT:
+        return 255
+    if not 0 <= lowest <= highest <= 255:
+        raise CifarLabError(
+            f"{place} has pixels from {lowest:g} to {highest:g}. Give them from 0 to 255, or as "
+            "floats from 0 to 1, and not normalised."
+        )
+    return 1
+
+
+def as_bytes(images: NDArray[Any], scale: int) -> NDArray[np.uint8]:
+    if images.dtype == np.uint8:
+        return images
+    return (images.astype(np.float32) * scale).round().clip(0, 255).astype(np.uint8)
+
+
+@contextmanager
+def _opened(source: Path | BinaryIO, rules: int) -> Iterator[ImageFile.ImageFile]:
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", Image.DecompressionBombWarning)
+        with Image.open(source, formats=(*_FORMATS, "AVIF") if rules > 2 else _FORMATS) as opened:
+            yield opened
+
+
+def _low_byte_tiles(image: ImageFile.ImageFile) -> list[Any]:
+    """Pillow keeps the high bytes of 16-bit colour. In the other byte order, it keeps the low."""
+    tiles = []
+    for tile in image.tile:
+        raw, *rest = tile.args if isinstance(tile.args, tuple) else (tile.args,)
+        if str(raw)[:-1] not in ("RGB;16", "RGBA;16"):
+            return []
+        raw = str(raw)[:-1] + _OTHER_BYTE[str(raw)[-1]]
+        tiles.append(tile._replace(args=(raw, *rest) if rest else raw))
+    return tiles

@@ -12,9 +12,17 @@ from pathlib import Path
 import numpy as np
 
 from cifar_lab.data.dataset import Contents
+from cifar_lab.data.file_names import entries, files_below, is_image_name, plain_name
+from cifar_lab.data.readers import HELD_OUT_NAMES, Options, Source
 from cifar_lab.data.readers.cache import cached
-from cifar_lab.data.readers.images import ImageStack, gather
-from cifar_lab.data.readers.label_tables import (
+from cifar_lab.data.readers.class_names import (
+    class_names,
+    class_numbers,
+    in_class_order,
+    label_name,
+)
+from cifar_lab.data.readers.image_stack import ImageStack, gather
+from cifar_lab.data.readers.tables import (
     Labelled,
     has_labels,
     heads_labels,
@@ -22,9 +30,6 @@ from cifar_lab.data.readers.label_tables import (
     is_table_name,
     labelled_by,
 )
-from cifar_lab.data.readers.names import entries, files_below, is_image_name, plain_name
-from cifar_lab.data.readers.source import HELD_OUT_NAMES, Options, Source
-from cifar_lab.data.readers.tables import class_names, class_numbers, in_class_order, label_name
 from cifar_lab.errors import CifarLabError
 from cifar_lab.text import plural
 
@@ -33,6 +38,8 @@ _SPLITS = ("train", *HELD_OUT_NAMES)
 
 @dataclass
 class Listing:
+    """The files and labels that were found, before any is decoded."""
+
     options: Options
     splits: dict[str, list[Labelled]] = field(default_factory=dict)
     tables: list[Path] = field(default_factory=list)
@@ -45,9 +52,84 @@ class Listing:
         return [name for name in HELD_OUT_NAMES if self.splits.get(name)]
 
 
-def list_images(root: Path, table: Path | None, options: Options) -> Listing:
+def find(folder: Path, options: Options) -> list[Source]:
+    inside, parts = entries(folder), _split_folders(folder, options)
+    source = Source("folders", folder, partial(_read, folder, None, options), is_loose=True)
+    if "train" in parts:
+        return [replace(source, is_loose=plain_name(parts["train"].name) != "train")]
+    with_images = sum(_has_images(path, options) for path in inside if path.is_dir())
+    fewest = 1 if options.test_only else 2  # training needs two classes
+    has_table = any(map(is_table_name, inside)) and (with_images or _has_images(folder, options))
+    is_found = has_table or parts or with_images >= fewest or _metadata_among(inside, options)
+    return [source] if is_found else []
+
+
+def find_table(file: Path, options: Options) -> list[Source]:
+    """The metadata in a folder `train` stands for the whole data set, with its test images."""
+    if plain_name(file.parent.name) == "train" and _metadata_among([file], options):
+        return find(file.parent.parent, options)
+    read = partial(_read, file.parent, file, options)
+    return [Source("folders", file, read)] if is_table_name(file) or is_metadata_name(file) else []
+
+
+def _read(root: Path, table: Path | None, options: Options) -> Contents:
+    listing = _list_images(root, table, options)
+    splits = {"train": listing.splits["train"]} if listing.splits.get("train") else {}
+    if listing.held_out:
+        splits["test"] = listing.splits[listing.held_out[0]]
+    if not splits:
+        raise CifarLabError(f"{root} holds no labelled images. Put each in its class's folder.")
+    if "train" not in splits and not options.test_only:
+        _check_nothing_else(root, splits["test"], options)
+    notices = [f"The {name} images are not used." for name in listing.held_out[1:]]
+    classes = listing.classes or in_class_order({x.label for x in next(iter(splits.values()))})
+    if options.test_only and "test" in splits:  # each spelling is matched to the model's classes
+        classes = in_class_order({*classes, *(image.label for image in splits["test"])})
+        splits.pop("train", None)
+    files = [image.path for images in splits.values() for image in images]
+    decode = partial(decode_listing, root, splits, classes, options)
+    contents = cached(table or root, [*files, *listing.tables], decode, (options, classes))
+    return replace(contents, notices=(*listing.notices, *notices, *contents.notices))
+
+
+def _check_nothing_else(root: Path, test: list[Labelled], options: Options) -> None:
+    known = {image.path for image in test}
+    if other := next(
+        (p for p in _images_among(files_below(root), options) if p not in known), None
+    ):
+        raise CifarLabError(
+            f"{root} has test images, and others such as {other} that are in no split. "
+            "Put the training images in a folder called train."
+        )
+
+
+def decode_listing(
+    root: Path, splits: dict[str, list[Labelled]], classes: tuple[str, ...], options: Options
+) -> Contents:
+    label_of = class_numbers({x.label for own in splits.values() for x in own}, classes, options)
+    for image in splits.get("test", ()):
+        if image.label not in label_of:
+            raise CifarLabError(
+                f"{image.place} is a class that the training images lack: {image.label}. "
+                "Rename or remove it."
+            )
+
+    def fill(stack: ImageStack) -> None:
+        for name, images in splits.items():
+            sources = ((image.path, str(image.path), label_of[image.label]) for image in images)
+            stack.decode_split(sources, len(images), name)
+
+    contents = gather(fill, sum(map(len, splits.values())), classes, options, root)
+    for name, images in splits.items():
+        split = getattr(contents, name)
+        paths = np.array([os.fsencode(images[position].path) for position in split.index])
+        contents = replace(contents, **{name: replace(split, paths=paths)})
+    return contents
+
+
+def _list_images(root: Path, table: Path | None, options: Options) -> Listing:
     """With a `table`, that alone gives the labels."""
-    listing, parts = Listing(options), split_folders(root, options)
+    listing, parts = Listing(options), _split_folders(root, options)
     _list_by_metadata(root, parts, table, listing)
     by_metadata = set(listing.splits)
     beside = [table] if table else [path for path in entries(root) if is_table_name(path)]
@@ -55,7 +137,7 @@ def list_images(root: Path, table: Path | None, options: Options) -> Listing:
         if name in by_metadata or (by_metadata and not parts):
             continue
         tables = [
-            path for path in beside if not parts or (split_named(path.stem) or "train") == name
+            path for path in beside if not parts or (_split_named(path.stem) or "train") == name
         ]
         tables += filter(is_table_name, entries(folder)) if parts else ()
         tables = [path for path in tables if name == "train" or has_labels(path)]
@@ -71,47 +153,32 @@ def list_images(root: Path, table: Path | None, options: Options) -> Listing:
                 _pass_over(path, name, listing)
         elif tables:
             _list_by_tables(folder, name, tables, listing)
-        elif name == "train" and (loose := images_among(entries(folder), options)):
+        elif name == "train" and (loose := _images_among(entries(folder), options)):
             raise _unlabelled(loose[0])
         else:
             listing.notices.append(f"{folder} has no labels, so it is not used.")
     return listing
 
 
-def split_folders(root: Path, options: Options) -> dict[str, Path]:
+def _split_folders(root: Path, options: Options) -> dict[str, Path]:
     """Training first. There are none where folders such as `train` and `bus` are classes."""
     inside = entries(root)
     folders = {plain_name(path.name): path for path in inside if path.is_dir()}
     named = {name: path for name, path in folders.items() if name in _SPLITS}
     if "train" not in named:  # such as Training, or seg_train
-        named = {split: p for name, p in folders.items() if (split := split_named(name))} | named
+        named = {split: p for name, p in folders.items() if (split := _split_named(name))} | named
     others = [path for path in folders.values() if path not in named.values()]
-    look_like_classes = any(has_images(path, options) for path in others) and all(
-        has_images(path, options) for path in named.values()
+    look_like_classes = any(_has_images(path, options) for path in others) and all(
+        _has_images(path, options) for path in named.values()
     )
     if look_like_classes and not any(map(is_table_name, inside)):
         return {}
     return {name: named[name] for name in _SPLITS if name in named}
 
 
-def split_named(name: str) -> str | None:
+def _split_named(name: str) -> str | None:
     words = re.findall("[a-z]+", re.sub("labels?", " ", plain_name(name)))
     return next((split for w in words if (split := w.removesuffix("ing")) in _SPLITS), None)
-
-
-def has_images(folder: Path, options: Options) -> bool:
-    """In the folder itself."""
-    inside = folder.iterdir() if os.access(folder, os.R_OK) else ()
-    return any(is_image_name(path, options.rules) for path in inside)
-
-
-def images_among(paths: Iterable[Path], options: Options) -> list[Path]:
-    return [path for path in paths if is_image_name(path, options.rules)]
-
-
-def metadata_among(paths: Iterable[Path], options: Options) -> list[Path]:
-    """Hugging Face's tables that have labels, and not only captions or the like."""
-    return [x for x in paths if options.rules > 2 and is_metadata_name(x) and heads_labels(x)]
 
 
 def _list_by_metadata(
@@ -123,12 +190,12 @@ def _list_by_metadata(
         return next((name for name, part in parts.items() if image.is_relative_to(part)), "train")
 
     near = (path for depth in range(3) for path in root.glob("*/" * depth + "[mM]etadata.*"))
-    tables = metadata_among([table] if table else sorted(near), listing.options)
+    tables = _metadata_among([table] if table else sorted(near), listing.options)
     if tables := [x for x in tables if "/." not in f"/{x.relative_to(root)}"]:
         used = [root] if not parts or root in (x.parent for x in tables) else parts.values()
         folders = [folder for folder in used if any(x.is_relative_to(folder) for x in tables)]
         files = (path for folder in folders for path in files_below(folder))
-        _label_by(dict.fromkeys(tables, split_of), images_among(files, listing.options), listing)
+        _label_by(dict.fromkeys(tables, split_of), _images_among(files, listing.options), listing)
 
 
 def _are_classes(folder: Path, listing: Listing) -> bool:
@@ -140,28 +207,22 @@ def _has_class_folders(folder: Path, listing: Listing, needs_two: bool) -> bool:
     """One folder that is no class, such as Tiny ImageNet's test/images, merely holds the images."""
     inside = [path for path in entries(folder) if path.is_dir()]
     if needs_two:
-        return sum(has_images(path, listing.options) for path in inside) > 1
+        return sum(_has_images(path, listing.options) for path in inside) > 1
     names = [plain_name(path.name) for path in inside]
     is_wrapping = len(names) == 1 and names[0] in ("images", "unknown", *_SPLITS)
     return bool(names) and (not is_wrapping or names[0] in map(plain_name, listing.classes))
 
 
-def _unlabelled(image: Path) -> CifarLabError:
-    return CifarLabError(
-        f"{image} has no label. Put each image in its class's folder, or add a labels.csv."
-    )
-
-
 def _list_class_folders(folder: Path, split: str, listing: Listing) -> None:
     inside, options = entries(folder), listing.options
-    if loose := [path for path in images_among(inside, options) if not path.is_dir()]:
+    if loose := [path for path in _images_among(inside, options) if not path.is_dir()]:
         raise _unlabelled(loose[0])
     folders = {path.name: path for path in inside if path.is_dir()}
     names = class_names(folders, options, are_folders=True)
     images, skipped = listing.splits.setdefault(split, []), []
     for name, class_folder in folders.items():
         files, place = list(files_below(class_folder)), str(class_folder)
-        own = [Labelled(path, names[name], place) for path in images_among(files, options)]
+        own = [Labelled(path, names[name], place) for path in _images_among(files, options)]
         if split == "train" and not own:
             raise CifarLabError(f"{class_folder} holds no images. Fill or remove it.")
         images += own
@@ -201,23 +262,13 @@ def _pass_over(table: Path, split: str, listing: Listing) -> None:
 def _list_by_tables(folder: Path, split: str, tables: list[Path], listing: Listing) -> None:
     by_split: dict[str, Path] = {}
     for table in tables:
-        own = split if split != "train" else split_named(table.stem) or "train"
+        own = split if split != "train" else _split_named(table.stem) or "train"
         if own != "train" and not has_labels(table):
             continue
         if (other := by_split.setdefault(own, table)) != table:
             raise _rivals(other, table)
     splits = {table: partial(_always, own) for own, table in by_split.items()}
-    _label_by(splits, images_among(files_below(folder), listing.options), listing)
-
-
-def _always(split: str, _image: Path) -> str:
-    return split
-
-
-def _rivals(one: Path, other: Path) -> CifarLabError:
-    return CifarLabError(
-        f"Both {one} and {other} may hold the labels. Point data.root at one of them."
-    )
+    _label_by(splits, _images_among(files_below(folder), listing.options), listing)
 
 
 def _label_by(
@@ -241,74 +292,32 @@ def _label_by(
         )
 
 
-def find(folder: Path, options: Options) -> list[Source]:
-    inside, parts = entries(folder), split_folders(folder, options)
-    source = Source("folders", folder, partial(_read, folder, None, options), is_loose=True)
-    if "train" in parts:
-        return [replace(source, is_loose=plain_name(parts["train"].name) != "train")]
-    with_images = sum(has_images(path, options) for path in inside if path.is_dir())
-    fewest = 1 if options.test_only else 2  # training needs two classes
-    has_table = any(map(is_table_name, inside)) and (with_images or has_images(folder, options))
-    is_found = has_table or parts or with_images >= fewest or metadata_among(inside, options)
-    return [source] if is_found else []
+def _has_images(folder: Path, options: Options) -> bool:
+    """In the folder itself."""
+    inside = folder.iterdir() if os.access(folder, os.R_OK) else ()
+    return any(is_image_name(path, options.rules) for path in inside)
 
 
-def find_table(file: Path, options: Options) -> list[Source]:
-    """The metadata in a folder `train` stands for the whole data set, with its test images."""
-    if plain_name(file.parent.name) == "train" and metadata_among([file], options):
-        return find(file.parent.parent, options)
-    read = partial(_read, file.parent, file, options)
-    return [Source("folders", file, read)] if is_table_name(file) or is_metadata_name(file) else []
+def _images_among(paths: Iterable[Path], options: Options) -> list[Path]:
+    return [path for path in paths if is_image_name(path, options.rules)]
 
 
-def _read(root: Path, table: Path | None, options: Options) -> Contents:
-    listing = list_images(root, table, options)
-    splits = {"train": listing.splits["train"]} if listing.splits.get("train") else {}
-    if listing.held_out:
-        splits["test"] = listing.splits[listing.held_out[0]]
-    if not splits:
-        raise CifarLabError(f"{root} holds no labelled images. Put each in its class's folder.")
-    if "train" not in splits and not options.test_only:
-        _check_nothing_else(root, splits["test"], options)
-    notices = [f"The {name} images are not used." for name in listing.held_out[1:]]
-    classes = listing.classes or in_class_order({x.label for x in next(iter(splits.values()))})
-    if options.test_only and "test" in splits:  # each spelling is matched to the model's classes
-        classes = in_class_order({*classes, *(image.label for image in splits["test"])})
-        splits.pop("train", None)
-    files = [image.path for images in splits.values() for image in images]
-    decode = partial(decode_listing, root, splits, classes, options)
-    contents = cached(table or root, [*files, *listing.tables], decode, (options, classes))
-    return replace(contents, notices=(*listing.notices, *notices, *contents.notices))
+def _metadata_among(paths: Iterable[Path], options: Options) -> list[Path]:
+    """Hugging Face's tables that have labels, and not only captions or the like."""
+    return [x for x in paths if options.rules > 2 and is_metadata_name(x) and heads_labels(x)]
 
 
-def _check_nothing_else(root: Path, test: list[Labelled], options: Options) -> None:
-    known = {image.path for image in test}
-    if other := next((p for p in images_among(files_below(root), options) if p not in known), None):
-        raise CifarLabError(
-            f"{root} has test images, and others such as {other} that are in no split. "
-            "Put the training images in a folder called train."
-        )
+def _always(split: str, _image: Path) -> str:
+    return split
 
 
-def decode_listing(
-    root: Path, splits: dict[str, list[Labelled]], classes: tuple[str, ...], options: Options
-) -> Contents:
-    label_of = class_numbers({x.label for own in splits.values() for x in own}, classes, options)
-    for image in splits.get("test", ()):
-        if image.label not in label_of:
-            raise CifarLabError(
-                f"{image.place} is a class that the training images lack: {image.label}. "
-                "Rename or remove it."
-            )
+def _unlabelled(image: Path) -> CifarLabError:
+    return CifarLabError(
+        f"{image} has no label. Put each image in its class's folder, or add a labels.csv."
+    )
 
-    def fill(stack: ImageStack) -> None:
-        for name, images in splits.items():
-            sources = ((image.path, str(image.path), label_of[image.label]) for image in images)
-            stack.decode_split(sources, len(images), name)
 
-    contents = gather(fill, sum(map(len, splits.values())), classes, options, root)
-    for name, images in splits.items():
-        split = getattr(contents, name)
-        paths = np.array([os.fsencode(images[position].path) for position in split.index])
-        contents = replace(contents, **{name: replace(split, paths=paths)})
-    return contents
+def _rivals(one: Path, other: Path) -> CifarLabError:
+    return CifarLabError(
+        f"Both {one} and {other} may hold the labels. Point data.root at one of them."
+    )

@@ -12,11 +12,11 @@ from pathlib import Path
 from typing import Any
 
 from cifar_lab.data.dataset import Contents
+from cifar_lab.data.file_names import entries, plain_name
+from cifar_lab.data.readers import HELD_OUT_NAMES, Options, Source
 from cifar_lab.data.readers.cache import cached
-from cifar_lab.data.readers.images import Encoded, ImageStack, gather
-from cifar_lab.data.readers.names import entries, plain_name
-from cifar_lab.data.readers.source import HELD_OUT_NAMES, Options, Source
-from cifar_lab.data.readers.tables import MISSING, class_names, in_class_order, listed_classes
+from cifar_lab.data.readers.class_names import MISSING, class_names, in_class_order, listed_classes
+from cifar_lab.data.readers.image_stack import Encoded, ImageStack, gather
 from cifar_lab.errors import CifarLabError, require_extra
 
 _LABELS = ("fine_label", "labels", "label")

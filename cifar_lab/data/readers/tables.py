@@ -1,20 +1,26 @@
-"""Tables as scripts and spreadsheets save them, and the one rule for the names of classes."""
+"""Tables as scripts and spreadsheets save them, and the labelled images that a table names."""
 
 import csv
 import itertools
 import json
+import os
 import re
-import unicodedata
-from collections import Counter
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from decimal import Decimal
 from pathlib import Path
 from typing import NamedTuple
+from urllib.parse import unquote
 
-from cifar_lab.data.dataset import official_name
-from cifar_lab.data.readers.names import is_image_name, plain_name
-from cifar_lab.data.readers.source import Options
+from cifar_lab.data.file_names import is_image_name, plain_name
+from cifar_lab.data.readers import HELD_OUT_NAMES, Options
+from cifar_lab.data.readers.class_names import (
+    MISSING,
+    class_names,
+    exact_number,
+    label_name,
+    whole_number,
+)
 from cifar_lab.errors import CifarLabError
 from cifar_lab.files import as_cell, reading
 
@@ -24,15 +30,13 @@ FILE_COLUMNS = (
     "path", "file", "filename", "file_name", "filepath", "file_path", "image", "image_path",
     "image_name", "image_id", "img", "id", "name",
 )  # fmt: skip
-MISSING = frozenset((
-    "", "NA", "N/A", "n/a", "<NA>", "NaN", "nan", "NULL", "null", "None", r"\N", "#N/A", "#NA",
-    "#NULL!", "#REF!", "#VALUE!", "#NAME?", "#NUM!", "#DIV/0!",
-))  # fmt: skip
-"""What R, pandas, databases and spreadsheets write where they have no value."""
 _HEADINGS = {*LABEL_COLUMNS, *INDEX_COLUMNS, *FILE_COLUMNS}
-_NUMBER = re.compile(r"[+-]?\d{1,99}(\.\d*)?([eE][+-]\d\d?)?", re.ASCII)  # 1E3 is a name
 _MAX_BYTES = 500_000_000
 _TOP = 30  # lines, among which the heading is
+_TINY_IMAGENET_TABLE = "val_annotations.txt"
+_ROBOFLOW_TABLE = "_classes.csv"
+_ELSEWHERE = re.compile(r"/|\w+:/")  # a whole path or an address, from another machine
+_UPLOADED = re.compile("^[0-9a-f]{8}-")  # what Label Studio puts before a file's name
 
 
 class Row(NamedTuple):
@@ -61,6 +65,13 @@ class Table:
         return CifarLabError(f"Row {row.line} of {self.path} {text}.")
 
 
+class Labelled(NamedTuple):
+    path: Path
+    label: str
+    place: str
+    """What gave it the label, for messages."""
+
+
 def read_table(path: Path) -> Table:
     """Text with commas, semicolons or tabs, or a `.jsonl` file with a record on each line."""
     try:
@@ -79,6 +90,62 @@ def read_table(path: Path) -> Table:
         while not row.cells[-1]:
             row.cells.pop()
     return Table(path, rows[_count_titles(rows) :])
+
+
+def labelled_by(
+    path: Path, images: Sequence[Path], split_of: Callable[[Path], str], options: Options
+) -> dict[str, list[Labelled]]:
+    """By split: `split_of` the image, unless the table has a `split` column."""
+    table = read_table(path)
+    file_column, label_column, rows = _columns(table, options)
+    split_column, find = table.column(["split"]), _finder(path.parent, images)
+    found: list[tuple[str, Labelled]] = []
+    seen: dict[Path, Row] = {}
+    for row in rows:
+        if not (matches := find(named := table.cell(row, file_column, "file"))):
+            raise table.fault(row, f"names {named}, which is missing. Add it, or remove the row")
+        if len(matches) > 1:
+            raise table.fault(row, f"may mean {matches[0]} or {matches[1]}. Give the whole path")
+        if (first := seen.setdefault(image := matches[0], row)) is not row:
+            raise table.fault(row, f"names {named}, as row {first.line} does. Keep one of them")
+        own = split_of(image)
+        if split_column is not None:
+            own = plain_name(table.cell(row, split_column, "split"))
+        if own not in ("train", *HELD_OUT_NAMES):
+            raise table.fault(row, f"has the split {own}. Use train, val or test")
+        label = _label(table, row, label_column, options)
+        found.append((own, Labelled(image, label, f"Row {row.line} of {path}")))
+    places: dict[str, str] = {}
+    for _, labelled in found:
+        places.setdefault(labelled.label, labelled.place)
+    names, by_split = class_names(places, options), defaultdict(list)
+    for own, (image, label, place) in found:
+        by_split[own].append(Labelled(image, names[label], place))
+    return by_split
+
+
+def is_table_name(path: Path) -> bool:
+    name = plain_name(path.name)
+    is_table = name.endswith((".csv", ".tsv")) or name == _TINY_IMAGENET_TABLE
+    return is_table and "submission" not in name  # Kaggle's sample, whose labels mean nothing
+
+
+def is_metadata_name(path: Path) -> bool:
+    """Hugging Face's name for the table of an image folder."""
+    return plain_name(path.name) in ("metadata.csv", "metadata.jsonl")
+
+
+def has_labels(path: Path) -> bool:
+    """A competition's table of test images has one column."""
+    return any(len(row.cells) > 1 for row in read_table(path).rows)
+
+
+def heads_labels(path: Path) -> bool:
+    """Whether headings name the files and the labels, and any label is filled in."""
+    table = read_table(path)
+    if (column := table.column(LABEL_COLUMNS)) is None or table.column(FILE_COLUMNS) is None:
+        return False
+    return any(not _is_missing(x) for row in table.rows[1:] for x in row.cells[column:][:1])
 
 
 def _csv_rows(lines: list[str], path: Path) -> list[Row]:
@@ -113,7 +180,7 @@ def _count_titles(rows: list[Row]) -> int:
     """The rows above the heading. One that starts with a number or names an image is data."""
 
     def is_text(row: Row) -> bool:
-        return _number(row.cells[0]) is None and not any(map(is_image_name, row.cells))
+        return exact_number(row.cells[0]) is None and not any(map(is_image_name, row.cells))
 
     top = list(itertools.takewhile(is_text, rows[:_TOP]))
     is_wide = any(len(row.cells) > 1 for row in rows[len(top) :] or rows[-1:])
@@ -129,125 +196,79 @@ def _headings(row: Row) -> list[str]:
     return [plain_name(cell.removeprefix("#")).replace(" ", "_") for cell in row.cells]
 
 
-def _number(text: str) -> Decimal | None:
-    """A float would round 20240101000000001."""
-    return Decimal(text) if _NUMBER.fullmatch(text := text.strip()) else None
+def _columns(table: Table, options: Options) -> tuple[int, int | None, list[Row]]:
+    """The column of the labels is None where each class has a column of 0 and 1."""
+    first, name = table.rows[0].cells, plain_name(table.path.name)
+    files, labels = table.column(FILE_COLUMNS), table.column(LABEL_COLUMNS)
+    may_be_one_hot = labels is None or (name == _ROBOFLOW_TABLE and options.rules > 2)
+    if files is not None and may_be_one_hot and len(first) > 2:
+        marks = {x for row in table.rows[1:] for x in (*row.cells[:files], *row.cells[files + 1 :])}
+        if set(map(whole_number, marks)) == {0, 1}:
+            return files, None, table.rows[1:]
+    if files is not None and labels is not None:
+        return files, labels, table.rows[1:]
+    lacks_labels = table.column(["split"]) is not None and options.rules > 2
+    if lacks_labels or (len(first) != 2 and name != _TINY_IMAGENET_TABLE):
+        raise table.fault(
+            table.rows[0],
+            "needs a heading called file and one called label, or two columns alone. Separate "
+            "them by commas, semicolons or tabs, and remove any rows above the headings",
+        )
+    files = 1 if files == 1 or labels == 0 or is_image_name(first[-1]) else 0
+    has_heading = not (is_image_name(first[files]) or any(map(str.isdigit, first[files])))
+    return files, 1 - files, table.rows[has_heading:]
 
 
-def whole_number(cell: str) -> int | None:
-    """Also as a column of floats has it: 3.0, or NumPy's 3.000e+00."""
-    number = _number(cell)
-    return None if number is None or number != int(number) else int(number)
-
-
-def label_name(cell: str) -> str:
-    """What is left of a name without its letter case and the spelling of its number."""
-    number = whole_number(cell)
-    return plain_name(cell) if number is None else str(number)
-
-
-def class_names(
-    places: Mapping[str, object], options: Options, are_folders: bool = False
-) -> dict[str, str]:
-    """The class's name for each label of one table, array or folder, given with its place.
-
-    Names are in lower case, and a column of floats has whole numbers. Two labels become one class
-    only by `data.letter_case=ignore`.
-    """
+def _label(table: Table, row: Row, column: int | None, options: Options) -> str:
+    heading = table.rows[0].cells
+    if column is None:
+        cells = enumerate(zip(heading, row.cells, strict=False))
+        files = table.column(FILE_COLUMNS)
+        marked = [name for at, (name, mark) in cells if at != files and whole_number(mark)]
+        if len(marked) != 1 or marked == ["Unlabeled"]:  # Roboflow's word for none
+            what = ", ".join(marked) or "no class"
+            raise table.fault(row, f"marks {what}. Mark one class, or remove the row")
+        return marked[0]
+    label = table.cell(row, column, "label")
     if options.rules == 2:
-        return {x: plain_name(x) if are_folders else _former_name(x) for x in places}
-    keeps_case = options.letter_case == "keep" or options.test_only  # the model's classes decide
-    are_whole = all(whole_number(label) is not None for label in places)
-    names, firsts = {}, dict[str, str]()
-    for label, place in places.items():
-        text = _as_written(label)
-        first = firsts.setdefault(label_name(text if keeps_case else _look(text)), label)
-        if plain_name(first) != plain_name(text):
-            raise CifarLabError(
-                f"{places[first]} has the label {first}, and {place} has {label}, which "
-                "looks alike or is the same number. Spell them alike, or give one another name."
-            )
-        if _as_written(first) != text and not (keeps_case or options.letter_case):
-            raise CifarLabError(
-                f"The labels {first} ({places[first]}) and {label} ({place}) differ only in case. "
-                "Set data.letter_case=keep for two classes, or data.letter_case=ignore for one."
-            )
-        text = label_name(text) if are_whole and not text.isdecimal() else text
-        names[label] = text if keeps_case else plain_name(text)
-    return names
+        return row.cells[column]
+    if _is_missing(label):
+        raise table.fault(
+            row,
+            f"has the label {label}, which stands for a missing one. Label it or remove the row, "
+            "or if that is a class, spell it another way",
+        )
+    if re.fullmatch(r"\[.*\]|\{.+\}", label):
+        raise table.fault(row, f"has the list {label} as its label. Give it one label")
+    if column == len(heading) - 1 and len(row.cells) > len(heading):
+        raise table.fault(row, "has more cells than the first row. Put its label in quotes")
+    return label
 
 
-def listed_classes(names: Sequence[str], options: Options) -> tuple[str, ...]:
-    """For data that lists its classes. Each entry is one, so `A` and `a` keep their case."""
-    plain = tuple(map(plain_name, names))
-    keeps_case = options.letter_case == "keep" or options.test_only or len({*plain}) < len(plain)
-    return tuple(map(_as_written, names)) if keeps_case and options.rules > 2 else plain
+def _is_missing(label: str) -> bool:
+    return label in MISSING or (label.startswith("-") and (whole_number(label) or 0) < 0)
 
 
-def _as_written(name: str) -> str:
-    return unicodedata.normalize("NFC", name.strip())
+def _finder(folder: Path, images: Sequence[Path]) -> Callable[[str], list[Path]]:
+    """A table may give a file's name with or without its ending, and with some of its folders."""
+    exact = {str(path): path for path in images}
+    by_name: dict[str, list[Path]] = defaultdict(list)
+    for path in images:
+        folders = [plain_name(part) for part in path.parts[-3:-1]]
+        for start in range(len(folders) + 1):
+            for name in (path.name, path.stem):
+                by_name["/".join([*folders[start:], plain_name(name)])].append(path)
 
+    def find(named: str) -> list[Path]:
+        named = named.replace("\\", "/").removeprefix("./")
+        if path := exact.get(f"{folder}{os.sep}{named}"):
+            return [path]
+        parts = plain_name(named).split("/")
+        names = ["/".join(parts[-3:]), label_name(named)]
+        if _ELSEWHERE.match(named):
+            decoded = plain_name(unquote(named.split("?d=")[-1])).split("/")
+            names += ["/".join(x[-count:]) for count in (3, 2, 1) for x in (parts, decoded)]
+            names.append(_UPLOADED.sub("", names[-1]))
+        return next(filter(None, map(by_name.get, names)), [])
 
-def _look(name: str) -> str:
-    """Without what tells a slip of the hand from its name: wide letters, a stop, unseen marks."""
-    seen = "".join(filter(str.isprintable, unicodedata.normalize("NFKC", name)))
-    return " ".join(seen.rstrip(".").split()) or name
-
-
-def _former_name(label: str) -> str:
-    """Stored runs read a label as a float where they could."""
-    try:
-        number = float(label)
-    except ValueError:
-        return plain_name(label)
-    return str(int(number)) if number.is_integer() and "_" not in label else plain_name(label)
-
-
-def are_numbers(names: Collection[str]) -> bool:
-    return all(name.removeprefix("-").isdecimal() for name in names)
-
-
-def in_class_order(names: Collection[str]) -> tuple[str, ...]:
-    """Names by their text, and numbers by their value."""
-    ordered = sorted(set(names))
-    return tuple(sorted(ordered, key=int) if are_numbers(ordered) else ordered)
-
-
-def numbering(classes: Sequence[str]) -> dict[str, int]:
-    """Each class's number by its name, and by its `label_name` where no other class shares that."""
-    plain = [label_name(name) for name in classes]
-    counts = Counter(plain)
-    loose = {name: number for number, name in enumerate(plain) if counts[name] == 1}
-    return loose | {name: number for number, name in enumerate(classes)}
-
-
-def class_numbers(
-    labels: Collection[str], classes: Sequence[str], options: Options
-) -> dict[str, int]:
-    """For those of a data set's labels that are among its classes, in any spelling."""
-    distinct = list(set(labels))
-    is_strict = options.letter_case == "keep" and not options.test_only
-    return {
-        label: number
-        for label, number in zip(distinct, match_classes(distinct, classes), strict=True)
-        if number is not None
-        and not (is_strict and classes[number] != label and whole_number(label) is None)
-    }
-
-
-def match_classes(names: Sequence[str], classes: Sequence[str]) -> list[int | None]:
-    """The place of each name among `classes`, or None.
-
-    A name finds itself, or else the only class that differs from it in letter case or in how a
-    number is spelled: `Cat` finds `cat`, and `7` finds `007`.
-    """
-    if tuple(names) == tuple(classes):  # a list of classes may have a name twice
-        return list(range(len(names)))
-    classes = [official_name(name) for name in classes]
-    counts, known = Counter(map(label_name, classes)), numbering(classes)
-    found = {}
-    for name in set(names):
-        own = official_name(_as_written(name))
-        is_alone = counts[plain := label_name(own)] == 1
-        found[name] = known.get(plain if is_alone else own)
-    return [found[name] for name in names]
+    return find

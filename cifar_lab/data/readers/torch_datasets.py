@@ -15,10 +15,10 @@ from cifar_lab.config.targets.resolving import Target, explaining
 from cifar_lab.console import progress_bar
 from cifar_lab.data.dataset import MAX_CLASSES, Contents
 from cifar_lab.data.randomness import keeping_random_states, seed_generators
+from cifar_lab.data.readers import Options
+from cifar_lab.data.readers.class_names import listed_classes
 from cifar_lab.data.readers.decoding import as_bytes, channels_last, from_pillow, scale_of
-from cifar_lab.data.readers.images import ImageStack, gather
-from cifar_lab.data.readers.source import Options
-from cifar_lab.data.readers.tables import listed_classes
+from cifar_lab.data.readers.image_stack import ImageStack, gather
 from cifar_lab.errors import CifarLabError
 
 

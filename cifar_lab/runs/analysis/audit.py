@@ -12,12 +12,12 @@ from scipy.special import softmax
 
 from cifar_lab.config.settings import parse_config
 from cifar_lab.console import notice
-from cifar_lab.data.ancestry import inherited
 from cifar_lab.data.dataset import Dataset, Split
 from cifar_lab.data.load import load_again
-from cifar_lab.data.selection import Rows, select
+from cifar_lab.data.splits import Rows, select
 from cifar_lab.errors import CifarLabError
 from cifar_lab.runs.analysis.table import load_runs
+from cifar_lab.runs.ancestry import inherited
 from cifar_lab.runs.directory import HELD_OUT_FILE
 from cifar_lab.runs.predictions import read_predictions
 from cifar_lab.runs.run import Run

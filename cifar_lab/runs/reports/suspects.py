@@ -5,8 +5,8 @@ from pathlib import Path
 
 import numpy as np
 
-from cifar_lab.data.lists import content_mark
-from cifar_lab.data.selection import Rows
+from cifar_lab.data.image_lists import content_mark
+from cifar_lab.data.splits import Rows
 from cifar_lab.files import write_atomically, write_csv
 from cifar_lab.runs.analysis.audit import Audit
 from cifar_lab.runs.reports import markup

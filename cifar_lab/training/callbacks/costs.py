@@ -8,9 +8,9 @@ from typing import Any
 from lightning.pytorch import Callback, LightningModule, Trainer
 
 from cifar_lab.config.plan import Plan
-from cifar_lab.data.module import ImageDataModule
 from cifar_lab.models.measures import held_per_image
 from cifar_lab.parallel.ranks import RankGroup
+from cifar_lab.training.data_module import ImageDataModule
 from cifar_lab.training.module.network import noise_images
 from cifar_lab.training.summary import Progress
 

@@ -5,12 +5,12 @@ from typing import Any
 from lightning.pytorch import Callback, LightningModule, Trainer
 
 from cifar_lab.config.plan import Plan
-from cifar_lab.data.module import ImageDataModule
 from cifar_lab.models.surgery import evaluating
 from cifar_lab.optim.state import scoring_weights
 from cifar_lab.parallel.ranks import ranks_of
 from cifar_lab.training.callbacks.costs import Costs
 from cifar_lab.training.callbacks.logged_values import LoggedValues
+from cifar_lab.training.data_module import ImageDataModule
 from cifar_lab.training.module.evaluation import score
 
 

@@ -19,19 +19,20 @@ from cifar_lab.config.schema.trainer import TrainerConfig
 from cifar_lab.config.settings import parse_config, saved_settings, with_setting
 from cifar_lab.config.targets.instantiate import build, build_callable
 from cifar_lab.config.targets.resolving import Target, explaining, outside_code, require_own_code
-from cifar_lab.data.ancestry import data_record, seen_record
-from cifar_lab.data.module import ImageDataModule
 from cifar_lab.data.randomness import keeping_random_states, seed_generators, seed_of
+from cifar_lab.data.splits import data_record
 from cifar_lab.errors import CifarLabError
 from cifar_lab.kernels.modules import use_winograd
 from cifar_lab.models.losses import WeightedCrossEntropy
 from cifar_lab.models.surgery import copy_of
 from cifar_lab.optim.optimizers import build_optimizer
 from cifar_lab.optim.stepping import build_scheduler
+from cifar_lab.runs.ancestry import seen_record
 from cifar_lab.runs.checkpoints import OWN_KEY, read_checkpoint, resolve_checkpoint
 from cifar_lab.runs.copies import as_trained
 from cifar_lab.runs.identity import Identity, run_of
 from cifar_lab.runs.scoring import build_metrics
+from cifar_lab.training.data_module import ImageDataModule
 from cifar_lab.training.module.network import new_network, starting_network, takes_channels_last
 from cifar_lab.training.module.reloading import are_alike
 

@@ -17,7 +17,6 @@ from cifar_lab.config.loading.compose import Settings
 from cifar_lab.config.schema import Views
 from cifar_lab.config.schema.optim import OptimizerConfig, SchedulerConfig
 from cifar_lab.data.batch import Batch
-from cifar_lab.data.module import ImageDataModule, as_config
 from cifar_lab.data.randomness import seed_generators, seed_of
 from cifar_lab.models.losses import check_splittable
 from cifar_lab.models.norm_groups import Bypasses, InGroups, NormGroups
@@ -31,6 +30,7 @@ from cifar_lab.runs.checkpoints import OWN_KEY
 from cifar_lab.runs.directory import FORMAT_VERSION
 from cifar_lab.runs.predictions import Predictions
 from cifar_lab.runs.scoring import Metrics, check_metric_names, scores_of
+from cifar_lab.training.data_module import ImageDataModule, as_config
 from cifar_lab.training.module import building, optimization
 from cifar_lab.training.module.evaluation import Evaluation
 from cifar_lab.training.module.optimization import update_average

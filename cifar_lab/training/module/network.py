@@ -16,7 +16,7 @@ from cifar_lab.config.targets.networks import build_network
 from cifar_lab.config.targets.resolving import is_ours
 from cifar_lab.data.normalization import Normalization
 from cifar_lab.data.randomness import keeping_random_states, seed_generators
-from cifar_lab.data.readers.tables import match_classes
+from cifar_lab.data.readers.class_names import match_classes
 from cifar_lab.errors import CifarLabError
 from cifar_lab.models.checkpointing import enable_checkpointing
 from cifar_lab.models.outputs import check_logits, logits_of

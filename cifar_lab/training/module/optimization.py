@@ -11,10 +11,10 @@ from torch import nn
 from torch.optim import Optimizer
 
 from cifar_lab.config.targets.resolving import Signature
-from cifar_lab.data.module import ENDLESS, ImageDataModule
 from cifar_lab.errors import CifarLabError
 from cifar_lab.optim.state import has_modes, load_across_hardware, scoring_weights, to_training
 from cifar_lab.optim.stepping import StepScheduler, as_torch_scheduler
+from cifar_lab.training.data_module import ENDLESS, ImageDataModule
 
 
 def make_optimizer(

@@ -11,16 +11,16 @@ from cifar_lab.config.hardware.resolve import Hardware
 from cifar_lab.config.plan import Plan, check_settings, make_plan
 from cifar_lab.config.schema import Config
 from cifar_lab.config.settings import with_setting
-from cifar_lab.data.ancestry import inherited
 from cifar_lab.data.dataset import Dataset
 from cifar_lab.data.load import load_dataset
 from cifar_lab.data.normalization import Normalization, measure_normalization
-from cifar_lab.data.selection import Selection, select
+from cifar_lab.data.splits import Selection, select
+from cifar_lab.runs.ancestry import inherited
 from cifar_lab.text import plural
 from cifar_lab.training.module.network import new_network
 
 if TYPE_CHECKING:
-    from cifar_lab.data.module import ImageDataModule
+    from cifar_lab.training.data_module import ImageDataModule
 
 
 _FEWEST_BATCHES, _FEW_STEPS = 5, 100
@@ -39,7 +39,7 @@ class PreparedRun:
         return self.plan.config
 
     def data_module(self, first_step: int = 0) -> "ImageDataModule":
-        from cifar_lab.data.module import ImageDataModule  # late, as it needs Lightning
+        from cifar_lab.training.data_module import ImageDataModule  # late, as it needs Lightning
 
         parts = (self.dataset, self.selection, self.normalization)
         return ImageDataModule.for_run(self.plan, *parts, first_step)

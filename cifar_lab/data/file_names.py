@@ -1,4 +1,4 @@
-"""File and class names, seen without the untidiness that copies pick up."""
+"""The names of files and folders, seen without the untidiness that copies pick up."""
 
 import unicodedata
 from collections.abc import Callable, Iterator

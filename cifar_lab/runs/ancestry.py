@@ -1,4 +1,4 @@
-"""What weights were trained on, through any chain of `init_from`, and a run's data record."""
+"""Which images a run's weights were trained on, through any chain of `init_from`."""
 
 import json
 from contextlib import suppress
@@ -13,9 +13,10 @@ from cifar_lab.config.settings import parse_config
 from cifar_lab.data.dataset import Dataset
 from cifar_lab.data.load import load_again, load_dataset
 from cifar_lab.data.seen import NOTHING, Seen
-from cifar_lab.data.selection import Selection, seen_test_images, select
+from cifar_lab.data.splits import Rows, Selection, data_record, select
 from cifar_lab.errors import CifarLabError
 from cifar_lab.files import reading, user_path, write_atomically
+from cifar_lab.runs.checkpoints import OWN_KEY, read_checkpoint, resolve_checkpoint
 
 INHERITED_FILE = "seen.json"
 _CHOOSING = {
@@ -78,7 +79,7 @@ def trained_on(
     seen = Seen(NOTHING.keys, (source,))
     if "config" not in record or source in heirs:
         return seen
-    config = parse_config(record["config"] | {"data": {"rules": 2} | record["config"]["data"]})
+    config = parse_config(record["config"])
     for place in dict.fromkeys((None, root)):
         with suppress(CifarLabError):
             dataset = load_again(config.data, record["data"]["fingerprint"], place, trust_code)
@@ -87,13 +88,6 @@ def trained_on(
     if earlier := config.init_from:
         seen |= trained_on(earlier, _record_of(earlier), root, trust_code, (*heirs, source))
     return seen
-
-
-def data_record(dataset: Dataset, selection: Selection) -> dict[str, Any]:
-    """Two equal records have the same images, on the same sides, with the same labels."""
-    sizes = {"train_images": len(selection.train), "val_images": len(selection.val)}
-    seen = {"seen_test_images": count} if (count := seen_test_images(dataset)) else {}
-    return dataset.record() | selection.record() | sizes | seen
 
 
 class DataRecords:
@@ -117,7 +111,7 @@ class DataRecords:
         return data_record(dataset, select(config.data, dataset))
 
 
-def _training_rows(config: Config, dataset: Dataset, record: dict[str, Any]) -> Any:
+def _training_rows(config: Config, dataset: Dataset, record: dict[str, Any]) -> Rows:
     """All of them, if the files of its subset or labels are gone or have changed."""
     with suppress(CifarLabError):
         selection = select(config.data, dataset)
@@ -128,10 +122,6 @@ def _training_rows(config: Config, dataset: Dataset, record: dict[str, Any]) -> 
 
 def _record_of(source: str) -> dict[str, Any]:
     """Nothing for a file from elsewhere. Loading the weights will say what is wrong with one."""
-    import torch
-
-    path = user_path(source)
-    with suppress(Exception):
-        file = path / "checkpoints" / "last.ckpt" if path.is_dir() else path
-        return dict(torch.load(file, "cpu", weights_only=True, mmap=True)["cifar_lab"])
+    with suppress(CifarLabError):
+        return dict(read_checkpoint(resolve_checkpoint(source))[OWN_KEY])
     return {}

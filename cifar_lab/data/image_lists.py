@@ -13,17 +13,10 @@ from numpy.typing import NDArray
 
 from cifar_lab.config.schema.data import DataConfig
 from cifar_lab.data.dataset import Dataset
+from cifar_lab.data.file_names import is_image_name, plain_name
 from cifar_lab.data.readers.arrays import arrays_in, read_labels
-from cifar_lab.data.readers.names import is_image_name, plain_name
-from cifar_lab.data.readers.tables import (
-    FILE_COLUMNS,
-    INDEX_COLUMNS,
-    LABEL_COLUMNS,
-    are_numbers,
-    match_classes,
-    read_table,
-    whole_number,
-)
+from cifar_lab.data.readers.class_names import are_numbers, match_classes, whole_number
+from cifar_lab.data.readers.tables import FILE_COLUMNS, INDEX_COLUMNS, LABEL_COLUMNS, read_table
 from cifar_lab.errors import CifarLabError
 from cifar_lab.files import reading
 from cifar_lab.text import plural
@@ -69,11 +62,8 @@ def read_new_labels(
     path: Path, dataset: Dataset, config: DataConfig
 ) -> tuple[NDArray[np.int64], str]:
     """For the rows of `dataset.train`, and a remark for the plan."""
-    entries, classes, train = (
-        _entries(path, "label", dataset, config),
-        dataset.classes,
-        dataset.train,
-    )
+    entries = _entries(path, "label", dataset, config)
+    classes, train = dataset.classes, dataset.train
     values, given = [entry.cells["label"] for entry in entries], np.empty(len(entries), np.int64)
     numbers = range(0 if are_numbers(classes) else len(classes))
     for number, label in enumerate(match_classes(values, classes)):

@@ -20,7 +20,6 @@ from cifar_lab.config.plan import Plan, limited, make_plan
 from cifar_lab.config.schema import Config
 from cifar_lab.config.settings import parse_config, with_settings
 from cifar_lab.config.targets.resolving import require_own_code
-from cifar_lab.data.ancestry import inherited
 from cifar_lab.data.augment.epoch import AugmentedEpoch, StoredImages
 from cifar_lab.data.augment.per_image import Transform, build_transforms
 from cifar_lab.data.augment.transforms import rescale
@@ -33,8 +32,9 @@ from cifar_lab.data.normalization import (
     measure_normalization,
 )
 from cifar_lab.data.sampler import HardExamples, StepSampler, evaluation_parts
-from cifar_lab.data.selection import Selection, select
+from cifar_lab.data.splits import Selection, select
 from cifar_lab.errors import CifarLabError
+from cifar_lab.runs.ancestry import inherited
 
 
 @dataclass(frozen=True)

@@ -13,9 +13,9 @@ from PIL import Image
 from cifar_lab.config.schema.data import SIDE
 from cifar_lab.console import progress_bar
 from cifar_lab.data.dataset import Contents, Split, check_bytes, digest_of
+from cifar_lab.data.readers import Options
+from cifar_lab.data.readers.class_names import are_numbers
 from cifar_lab.data.readers.decoding import Decoded, as_rgb, as_square, decode, is_flat, white_of
-from cifar_lab.data.readers.source import Options
-from cifar_lab.data.readers.tables import are_numbers
 from cifar_lab.errors import CifarLabError
 from cifar_lab.text import plural
 
