@@ -9,7 +9,7 @@ import timeit
 
 import numpy as np
 
-from cifar_lab.config.hardware.resolve import keeping_freed_memory
+from cifar_lab.config.hardware.host import keeping_freed_memory
 from cifar_lab.config.loading.compose import compose
 from cifar_lab.data.augment.epoch import AugmentedEpoch, StoredImages
 from cifar_lab.data.augment.per_image import build_transforms

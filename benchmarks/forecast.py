@@ -12,7 +12,7 @@ import subprocess
 import sys
 
 from benchmarks.fresh import summary_of
-from cifar_lab.config.hardware.host_memory import host_memory
+from cifar_lab.config.hardware.host import host_memory
 from cifar_lab.text import format_bytes
 
 CUT = ("trainer.max_steps=1", "trainer.limit_val_batches=1", "trainer.limit_test_batches=1")

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from benchmarks.rounds import ratio, take_turns
 from cifar_lab.config.hardware.accelerators import CPU
-from cifar_lab.config.hardware.resolve import keeping_freed_memory
+from cifar_lab.config.hardware.host import keeping_freed_memory
 from cifar_lab.config.loading.compose import compose
 from cifar_lab.config.targets.networks import build_network
 from cifar_lab.kernels.library import has_compiler, suits_this_cpu

@@ -27,7 +27,8 @@ from torchvision import transforms
 from benchmarks.rounds import ratio, take_turns
 from cifar_lab import console
 from cifar_lab.config import Config
-from cifar_lab.config.hardware.resolve import keeping_freed_memory, resolve_hardware, usable_cores
+from cifar_lab.config.hardware.host import keeping_freed_memory, usable_cores
+from cifar_lab.config.hardware.resolve import resolve_hardware
 from cifar_lab.config.loading.compose import compose
 from cifar_lab.kernels.modules import use_winograd
 from cifar_lab.runs import load_run

@@ -2,7 +2,7 @@
 
 from itertools import groupby, takewhile
 
-from cifar_lab.config.loading.choices import CONF_DIR
+from cifar_lab.config import CONF_DIR
 from cifar_lab.config.loading.compose import ConfigLoader, compose
 from cifar_lab.config.settings import (
     COMMAND_KEYS,
@@ -11,7 +11,7 @@ from cifar_lab.config.settings import (
     schema_fields,
     spell,
 )
-from cifar_lab.config.targets.resolving import Target
+from cifar_lab.config.targets import Target
 from cifar_lab.runs.identity import is_recipe
 
 INTRODUCTION = """# Settings

@@ -23,11 +23,10 @@ from torch.nn.modules.batchnorm import _NormBase
 from torch.utils import _pytree as pytree
 from torch.utils.flop_counter import FlopCounterMode
 
+from cifar_lab.config import CONF_DIR
 from cifar_lab.config.hardware.accelerators import CPU
 from cifar_lab.config.loading import hydra_internals
-from cifar_lab.config.loading.choices import CONF_DIR
 from cifar_lab.config.loading.compose import ConfigLoader
-from cifar_lab.config.loading.overrides import parse
 from cifar_lab.config.loading.user_files import LimitedFileSource
 from cifar_lab.kernels import operators
 from cifar_lab.kernels.library import suits_this_cpu, targets
@@ -59,11 +58,9 @@ def test_hydras_source_names_a_file_and_reads_its_header():
 
 def test_hydra_tells_of_each_file_that_it_merges():
     """config/loading/hydra_internals.py"""
-    names = []
     with ConfigLoader().hydra():
-        hydra_internals.compose_noting("config", ["model=wrn"], lambda name, _: names.append(name))
-    own = [name for name in names if not name.startswith("hydra/")]
-    assert own[:3] == ["schema_defaults", "config", "model/wrn"]
+        _, layers = hydra_internals.compose_in_layers("config", ["model=wrn"])
+    assert [layer.name for layer in layers[:3]] == ["schema_defaults", "config", "model/wrn"]
 
 
 def test_values_that_come_later_give_hydras_own_result():
@@ -71,10 +68,13 @@ def test_values_that_come_later_give_hydras_own_result():
     given = ["++seed=3", "model=wrn", "hydra.run.dir=here", "++model.more={a:[1,2]}"]
     with ConfigLoader().hydra():
         whole = hydra.compose("config", given, return_hydra_config=True)
-        tree = hydra.compose("config", ["model=wrn"], return_hydra_config=True)
-    values = [parse(text) for text in given if text != "model=wrn"]
-    hydra_internals.apply_values(tree, values, [*map(parse, given)])
+        tree, _ = hydra_internals.compose_in_layers("config", given)
     assert OmegaConf.to_container(tree) == OmegaConf.to_container(whole)
+
+
+def test_hydras_resolver_reads_the_tree_that_it_is_handed():
+    """config/loading/hydra_internals.py"""
+    assert ConfigLoader().compose(["name='${hydra:job.name}'"]).config.name == "train"
 
 
 def test_hydras_launchers_get_callbacks():

@@ -5,8 +5,8 @@ import subprocess
 import sys
 
 from cifar_lab import compose
-from cifar_lab.config.loading import merging
-from cifar_lab.config.loading.choices import CONF_DIR
+from cifar_lab.config import CONF_DIR
+from cifar_lab.config.loading import hydra_internals
 from cifar_lab.config.loading.compose import ConfigLoader
 from tests.helpers import MLP, ROOT, TINY
 
@@ -46,8 +46,8 @@ def test_a_composition_owes_nothing_to_an_earlier_one(tmp_path, monkeypatch):
 
 def test_an_edited_file_is_read_again_whether_it_is_ours_or_the_users(tmp_path, monkeypatch):
     ours, users = shutil.copytree(CONF_DIR, tmp_path / "conf"), tmp_path / "mine"
-    monkeypatch.setattr(merging, "CONF_DIR", ours)
-    monkeypatch.setattr(merging, "_BUILT_IN", f"file://{ours}")
+    monkeypatch.setattr(hydra_internals, "CONF_DIR", ours)
+    monkeypatch.setattr(hydra_internals, "_BUILT_IN", f"file://{ours}")
     (users / "experiment").mkdir(parents=True)
     for folder in (ours, users):
         for seed in (1, 2):

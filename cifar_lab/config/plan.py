@@ -143,20 +143,51 @@ def check_settings(config: Config, hardware: Hardware) -> None:
             f"data.batch_size={batch} does not divide over {hardware.devices_per_step} devices x "
             f"{trainer.accumulate_grad_batches} micro-batches. Use {nearest}."
         )
-    _check_norm_batch(config, hardware, batch // chunks)
+    if hardware.workers > 1:
+        _check_hogwild(config)
+    _check_norm_batch(config, batch // chunks)
     if config.average.decay and hardware.precision in ("bf16-true", "16-true"):
         raise CifarLabError(
             f"In {hardware.precision}, the small updates of average.decay would round to nothing. "
             "Use trainer.precision=bf16-mixed."
         )
-    if not isinstance(optimizer, OptimizerConfig):
-        if trainer.share_optimizer_state and hardware.workers > 1:
-            raise CifarLabError(
-                "trainer.share_optimizer_state needs a built-in optimizer, whose state exists "
-                "before the first step. Set it to false."
-            )
-    elif optimizer.name in ("sgd", "muon") and optimizer.nesterov and optimizer.momentum == 0:
+    if (
+        isinstance(optimizer, OptimizerConfig)
+        and optimizer.name in ("sgd", "muon")
+        and optimizer.nesterov
+        and optimizer.momentum == 0
+    ):
         raise CifarLabError("optimizer.nesterov=true needs optimizer.momentum above 0.")
+
+
+def lr_scale(config: Config) -> float:
+    ratio = config.data.batch_size / config.optimizer.reference_batch_size
+    return ratio if config.optimizer.scale_lr else 1.0
+
+
+def within_limit(limit: int | float, images: int, batch_size: int) -> int:
+    """How many images an evaluation scores under a limit on its batches."""
+    return min(images, limited(limit, math.ceil(images / batch_size)) * batch_size)
+
+
+def limited(limit: int | float, batches: int) -> int:
+    """Apply a count or a fraction. A fraction above 0 keeps at least one batch."""
+    if isinstance(limit, int):
+        return min(limit, batches)
+    return min(batches, max(int(limit * batches), 1 if limit else 0))
+
+
+def _check_hogwild(config: Config) -> None:
+    if config.model.norm_batch:
+        raise CifarLabError(
+            "model.norm_batch needs steps that follow each other, and Hogwild's overlap. "
+            "Use trainer.strategy=ddp."
+        )
+    if config.trainer.share_optimizer_state and not isinstance(config.optimizer, OptimizerConfig):
+        raise CifarLabError(
+            "trainer.share_optimizer_state needs a built-in optimizer, whose state exists "
+            "before the first step. Set it to false."
+        )
 
 
 def _check_sizes(data: DataConfig) -> None:
@@ -174,16 +205,11 @@ def _check_sizes(data: DataConfig) -> None:
             )
 
 
-def _check_norm_batch(config: Config, hardware: Hardware, micro_batch: int) -> None:
+def _check_norm_batch(config: Config, micro_batch: int) -> None:
     size = config.model.norm_batch
     if size and config.trainer.sync_batchnorm:
         raise CifarLabError(
             "trainer.sync_batchnorm would join model.norm_batch's groups. Drop one."
-        )
-    if size and hardware.workers > 1:
-        raise CifarLabError(
-            "model.norm_batch needs steps that follow each other, and Hogwild's overlap. "
-            "Use trainer.strategy=ddp."
         )
     if size and micro_batch % size:
         raise CifarLabError(
@@ -192,22 +218,5 @@ def _check_norm_batch(config: Config, hardware: Hardware, micro_batch: int) -> N
         )
 
 
-def lr_scale(config: Config) -> float:
-    ratio = config.data.batch_size / config.optimizer.reference_batch_size
-    return ratio if config.optimizer.scale_lr else 1.0
-
-
-def within_limit(limit: int | float, images: int, batch_size: int) -> int:
-    """How many images an evaluation scores under a limit on its batches."""
-    return min(images, limited(limit, math.ceil(images / batch_size)) * batch_size)
-
-
 def _chunks(config: Config, hardware: Hardware) -> int:
     return hardware.devices_per_step * config.trainer.accumulate_grad_batches
-
-
-def limited(limit: int | float, batches: int) -> int:
-    """Apply a count or a fraction. A fraction above 0 keeps at least one batch."""
-    if isinstance(limit, int):
-        return min(limit, batches)
-    return min(batches, max(int(limit * batches), 1 if limit else 0))

@@ -16,6 +16,8 @@ COMMAND_KEYS = (
     "resume", "resume_changed", "trust_code", "code_from", "dry_run", "sweep", "search",
     "trainer.fast_dev_run", "trainer.max_time", "trainer.fit_memory",
 )  # fmt: skip
+NAMED_ENTRIES = ("metrics", "data.augment.transforms", "trainer.callbacks")
+"""The sections whose entries have names of the user's choice."""
 _ONLY_FOR = {
     ("shapes",): ("data.train_size", "data.test_size"),
     ("sgd", "muon"): ("optimizer.momentum", "optimizer.nesterov"),
@@ -60,6 +62,19 @@ def with_settings(config: Config, changes: Mapping[str, Any]) -> Config:
 
 def with_setting(config: Config, key: str, value: Any) -> Config:
     return with_settings(config, {key: value})
+
+
+def remove_null_entries(settings: dict[str, Any]) -> None:
+    """`_target_=null` turns off what a file or a saved run added, which sweeps need."""
+    for key in NAMED_ENTRIES:
+        entries: Any = settings
+        for part in key.split("."):
+            entries = entries.get(part) if isinstance(entries, dict) else None
+        for name, entry in list(entries.items() if isinstance(entries, dict) else ()):
+            if entry is None or (isinstance(entry, dict) and entry.get("_target_", "") is None):
+                del entries[name]
+    if isinstance(module := settings.get("module"), dict) and module.get("_target_", "") is None:
+        module.clear()
 
 
 def differing_keys(first: Mapping[str, Any], second: Mapping[str, Any]) -> list[str]:

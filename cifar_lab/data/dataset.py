@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from cifar_lab.config.hardware.host_memory import host_memory
+from cifar_lab.config.hardware.host import host_memory
 from cifar_lab.data.seen import NOTHING, Seen
 from cifar_lab.errors import CifarLabError
 from cifar_lab.text import format_bytes

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from cifar_lab.config.schema.data import DataConfig, OwnDataConfig
-from cifar_lab.config.targets.resolving import require_own_code
+from cifar_lab.config.targets.trust import require_own_code
 from cifar_lab.console import notice
 from cifar_lab.data.dataset import (
     CIFAR10_CLASSES,

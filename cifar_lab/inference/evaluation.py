@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from cifar_lab import console
 from cifar_lab.config.plan import within_limit
-from cifar_lab.config.targets.resolving import outside_code
+from cifar_lab.config.targets.trust import outside_code
 from cifar_lab.data.dataset import Split, content_order
 from cifar_lab.data.load import load_again, read_for_testing
 from cifar_lab.data.readers.class_names import are_numbers, match_classes

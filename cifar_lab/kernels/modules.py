@@ -4,6 +4,9 @@ The classes keep torch's names, which printed networks and some initialisers go 
 """
 
 import copy
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from itertools import pairwise
 from operator import attrgetter
 from typing import Any, cast
@@ -12,15 +15,205 @@ import torch
 from torch import Tensor, nn
 
 from cifar_lab.kernels.batch_norm import batch_norm, kernels_for, normalize
+from cifar_lab.kernels.layout import Shape, best_tile
+from cifar_lab.kernels.library import Target, failure_to_build, target_for
+from cifar_lab.kernels.matrices import line_transforms
 from cifar_lab.kernels.operators import LAST, is_dispatched, is_transformed
-from cifar_lab.kernels.stem import convolve_stem
+from cifar_lab.kernels.stem import convolve_stem, is_stem
 from cifar_lab.kernels.winograd import convolve
 from cifar_lab.models import resnet
 from cifar_lab.models.norm_groups import in_groups
-from cifar_lab.models.surgery import class_of, specialize
+from cifar_lab.models.surgery import SavedState, class_of, specialize
+
+_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+_own_hooks = attrgetter(*_HOOKS)
+_global_hooks = attrgetter(*(f"_global{kind}" for kind in _HOOKS))
 
 
-def run_conv(
+def _as_torchs_own(layer: Any) -> nn.Module:
+    """For TorchScript, which cannot compile the kernels' Python."""
+    plain: nn.Module = copy.copy(layer)
+    plain.__class__ = type(layer).__bases__[0]
+    return plain
+
+
+class Conv2d(nn.Conv2d):
+    __prepare_scriptable__ = _as_torchs_own
+
+    def _conv_forward(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        result = _run_conv(self, input, weight, bias)
+        return super()._conv_forward(input, weight, bias) if result is None else result
+
+
+class BatchNorm2d(nn.BatchNorm2d):
+    __prepare_scriptable__ = _as_torchs_own
+    groups = 1
+    """Of images, each with statistics of its own. NormGroups sets it, for one pass."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        # A subclass may compute its weight, with side effects, each time that it is read.
+        result = _run_norm(self, input) if type(self) is BatchNorm2d else None
+        if result is None and self.groups > 1:
+            return in_groups(self, super().forward, input, self.groups)
+        return super().forward(input) if result is None else result
+
+
+class SiLU(nn.SiLU):
+    __prepare_scriptable__ = _as_torchs_own
+
+    def forward(self, input: Tensor) -> Tensor:
+        result = None if self.inplace else _run_silu(input)
+        return super().forward(input) if result is None else result
+
+
+class Sequential(nn.Sequential):
+    """Lets a layer do the pooling and the activation after it, so its output is never stored."""
+
+    __prepare_scriptable__ = _as_torchs_own
+
+    def forward(self, input: Any) -> Any:
+        return _run_in_turn(list(self), input)
+
+
+class BasicBlock(resnet.BasicBlock):
+    """Lets the last BatchNorm add the skip connection and apply the ReLU."""
+
+    __prepare_scriptable__ = _as_torchs_own
+
+    def forward(self, features: Tensor) -> Tensor:
+        if _role(self.branch) != "sequence" or _role(self.branch[-1]) != "norm":
+            return super().forward(features)
+        *layers, norm = self.branch
+        hidden, skip = _run_in_turn(layers, features), self.skip(features)
+        result = _run_norm(cast(BatchNorm2d, norm), hidden, activation="relu", skip=skip)
+        return (norm(hidden) + skip).relu_() if result is None else result
+
+
+_REPLACEMENTS: dict[type, type[nn.Module]] = {
+    nn.Conv2d: Conv2d,
+    nn.BatchNorm2d: BatchNorm2d,
+    nn.SiLU: SiLU,
+    resnet.BasicBlock: BasicBlock,
+}
+_ROLES: dict[type, str] = {
+    Conv2d: "conv",
+    BatchNorm2d: "norm",
+    nn.MaxPool2d: "pool",
+    nn.ReLU: "relu",
+    SiLU: "silu",
+    Sequential: "sequence",
+}
+# Longest first. ReLU and max-pooling commute; SiLU and max-pooling do not.
+_FUSIONS = (
+    ("norm", "pool", "relu"),
+    ("norm", "relu", "pool"),
+    ("norm", "pool", "silu"),
+    ("norm", "relu"),
+    ("norm", "silu"),
+    ("norm", "pool"),
+    ("conv", "pool"),
+)
+
+
+def use_winograd(network: nn.Module) -> None:
+    """Change, in place, the layers of exactly these classes, and Sequentials of them."""
+    for module in network.modules():
+        if class_of(module) in _REPLACEMENTS:
+            specialize(module, _REPLACEMENTS[class_of(module)])
+    for module in network.modules():
+        if class_of(module) is nn.Sequential and _can_fuse(cast(nn.Sequential, module)):
+            specialize(module, Sequential)
+
+
+def build_kernels(network: nn.Module, samples: list[Tensor], batch: int) -> str | None:
+    """Build now what batches like the samples will need, so that a plan can say whether it runs.
+
+    Return a notice if a build fails.
+    """
+    needed: dict[tuple[str, Target, str], None] = {}
+
+    def note(layer: nn.Module, inputs: tuple[Tensor, ...]) -> None:
+        if inputs and inputs[0].ndim == 4:
+            needed.update(dict.fromkeys(_libraries_for(layer, inputs[0], batch)))
+
+    with SavedState(network).in_place(), ExitStack() as hooks, torch.random.fork_rng(devices=[]):
+        for layer in network.modules():
+            if class_of(layer) in (nn.Conv2d, nn.BatchNorm2d, nn.SiLU):
+                hooks.enter_context(layer.register_forward_pre_hook(note))
+        for images in samples:
+            with torch.no_grad():
+                network(images)
+    with ThreadPoolExecutor() as compilers:
+        failures = compilers.map(lambda each: failure_to_build(*each), needed)
+        return next(filter(None, failures), None)
+
+
+def _libraries_for(
+    layer: nn.Module, images: Tensor, batch: int
+) -> Iterator[tuple[str, Target, str]]:
+    _, inputs, height, width = images.shape
+    if not isinstance(layer, nn.Conv2d):
+        if target := target_for(inputs):
+            yield "batch_norm", target, ""
+        return
+    outputs, stride = layer.out_channels, layer.stride[0]
+    narrow, wide = target_for(inputs, outputs), target_for(outputs)
+    if not wide or (layer.dilation, layer.groups) != ((1, 1), 1):
+        return
+    is_winograd = layer.kernel_size == (3, 3) and layer.padding in ((1, 1), "same") and stride <= 2
+    shape = Shape(batch, inputs, height, width, outputs, stride, pool=False)
+    if is_winograd and narrow and (tile := best_tile(shape)):
+        yield "winograd", wide, ""
+        yield "transforms", narrow, line_transforms(tile, stride)
+    elif stride == 1 and is_stem(inputs, *layer.kernel_size):
+        yield "stem", wide, ""
+
+
+def _can_fuse(sequence: nn.Sequential) -> bool:
+    is_flat = not any(layer is None or list(layer.children()) for layer in sequence)
+    return is_flat and any(pair in _FUSIONS for pair in pairwise(map(_role, sequence)))
+
+
+def _run_in_turn(layers: list[nn.Module], features: Any) -> Any:
+    roles = tuple(map(_role, layers))
+    while layers:
+        features, count = _run_fused(layers[0], roles, features) or (layers[0](features), 1)
+        layers, roles = layers[count:], roles[count:]
+    return features
+
+
+def _run_fused(first: Any, roles: tuple[str | None, ...], images: Any) -> tuple[Tensor, int] | None:
+    """The output of this layer and of some that follow, and how many they were."""
+    for fusion in _FUSIONS:
+        if roles[: len(fusion)] != fusion:
+            continue
+        if fusion[0] == "conv":
+            result = _run_conv(first, images, first.weight, first.bias, pool=True)
+        else:
+            activation = next((role for role in fusion[1:] if role != "pool"), "none")
+            result = _run_norm(first, images, "pool" in fusion, activation)
+        if result is not None:
+            return result, len(fusion)
+    return None
+
+
+def _role(layer: Any) -> str | None:
+    """None for a layer that must be called: one with hooks, or with methods of its own."""
+    role = _ROLES.get(type(layer))
+    if role is None or not vars(layer).keys().isdisjoint(("forward", "_conv_forward")):
+        return None
+    if any(_own_hooks(layer)) or any(_global_hooks(nn.modules.module)):
+        return None
+    return None if role == "pool" and not _halves(layer) else role
+
+
+def _halves(pool: nn.MaxPool2d) -> bool:
+    sizes = ((pool.kernel_size, 2), (pool.stride, 2), (pool.padding, 0), (pool.dilation, 1))
+    is_plain = not pool.ceil_mode and not pool.return_indices
+    return is_plain and all(size in (wanted, (wanted, wanted)) for size, wanted in sizes)
+
+
+def _run_conv(
     conv: nn.Conv2d, images: Tensor, weight: Tensor, bias: Tensor | None, pool: bool = False
 ) -> Tensor | None:
     if not (
@@ -42,7 +235,7 @@ def run_conv(
     return result
 
 
-def run_norm(
+def _run_norm(
     norm: nn.BatchNorm2d,
     images: Tensor,
     pool: bool = False,
@@ -74,7 +267,7 @@ def run_norm(
     return output
 
 
-def run_silu(images: Tensor) -> Tensor | None:
+def _run_silu(images: Tensor) -> Tensor | None:
     if not _suits_norm(images, False) or _need_gradients(images):
         return None
     unchanged = images.new_tensor([[0], [1]]).expand(2, images.shape[1])
@@ -123,147 +316,3 @@ def _is_channels_last(tensor: Tensor) -> bool:
 
 def _need_gradients(*tensors: Tensor | None) -> bool:
     return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
-
-
-_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
-_own_hooks = attrgetter(*_HOOKS)
-_global_hooks = attrgetter(*(f"_global{kind}" for kind in _HOOKS))
-
-
-def _as_torchs_own(layer: Any) -> nn.Module:
-    """For TorchScript, which cannot compile the kernels' Python."""
-    plain: nn.Module = copy.copy(layer)
-    plain.__class__ = type(layer).__bases__[0]
-    return plain
-
-
-class Conv2d(nn.Conv2d):
-    __prepare_scriptable__ = _as_torchs_own
-
-    def _conv_forward(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        result = run_conv(self, input, weight, bias)
-        return super()._conv_forward(input, weight, bias) if result is None else result
-
-
-class BatchNorm2d(nn.BatchNorm2d):
-    __prepare_scriptable__ = _as_torchs_own
-    groups = 1
-    """Of images, each with statistics of its own. NormGroups sets it, for one pass."""
-
-    def forward(self, input: Tensor) -> Tensor:
-        # A subclass may compute its weight, with side effects, each time that it is read.
-        result = run_norm(self, input) if type(self) is BatchNorm2d else None
-        if result is None and self.groups > 1:
-            return in_groups(self, super().forward, input, self.groups)
-        return super().forward(input) if result is None else result
-
-
-class SiLU(nn.SiLU):
-    __prepare_scriptable__ = _as_torchs_own
-
-    def forward(self, input: Tensor) -> Tensor:
-        result = None if self.inplace else run_silu(input)
-        return super().forward(input) if result is None else result
-
-
-class Sequential(nn.Sequential):
-    """Lets a layer do the pooling and the activation after it, so its output is never stored."""
-
-    __prepare_scriptable__ = _as_torchs_own
-
-    def forward(self, input: Any) -> Any:
-        return _run_in_turn(list(self), input)
-
-
-class BasicBlock(resnet.BasicBlock):
-    """Lets the last BatchNorm add the skip connection and apply the ReLU."""
-
-    __prepare_scriptable__ = _as_torchs_own
-
-    def forward(self, features: Tensor) -> Tensor:
-        if _role(self.branch) != "sequence" or _role(self.branch[-1]) != "norm":
-            return super().forward(features)
-        *layers, norm = self.branch
-        hidden, skip = _run_in_turn(layers, features), self.skip(features)
-        result = run_norm(cast(BatchNorm2d, norm), hidden, activation="relu", skip=skip)
-        return (norm(hidden) + skip).relu_() if result is None else result
-
-
-_REPLACEMENTS: dict[type, type[nn.Module]] = {
-    nn.Conv2d: Conv2d,
-    nn.BatchNorm2d: BatchNorm2d,
-    nn.SiLU: SiLU,
-    resnet.BasicBlock: BasicBlock,
-}
-_ROLES: dict[type, str] = {
-    Conv2d: "conv",
-    BatchNorm2d: "norm",
-    nn.MaxPool2d: "pool",
-    nn.ReLU: "relu",
-    SiLU: "silu",
-    Sequential: "sequence",
-}
-# Longest first. ReLU and max-pooling commute; SiLU and max-pooling do not.
-_FUSIONS = (
-    ("norm", "pool", "relu"),
-    ("norm", "relu", "pool"),
-    ("norm", "pool", "silu"),
-    ("norm", "relu"),
-    ("norm", "silu"),
-    ("norm", "pool"),
-    ("conv", "pool"),
-)
-
-
-def use_winograd(network: nn.Module) -> None:
-    """Change, in place, the layers of exactly these classes, and Sequentials of them."""
-    for module in network.modules():
-        if class_of(module) in _REPLACEMENTS:
-            specialize(module, _REPLACEMENTS[class_of(module)])
-    for module in network.modules():
-        if class_of(module) is nn.Sequential and _can_fuse(cast(nn.Sequential, module)):
-            specialize(module, Sequential)
-
-
-def _can_fuse(sequence: nn.Sequential) -> bool:
-    is_flat = not any(layer is None or list(layer.children()) for layer in sequence)
-    return is_flat and any(pair in _FUSIONS for pair in pairwise(map(_role, sequence)))
-
-
-def _run_in_turn(layers: list[nn.Module], features: Any) -> Any:
-    roles = tuple(map(_role, layers))
-    while layers:
-        features, count = _run_fused(layers[0], roles, features) or (layers[0](features), 1)
-        layers, roles = layers[count:], roles[count:]
-    return features
-
-
-def _run_fused(first: Any, roles: tuple[str | None, ...], images: Any) -> tuple[Tensor, int] | None:
-    """The output of this layer and of some that follow, and how many they were."""
-    for fusion in _FUSIONS:
-        if roles[: len(fusion)] != fusion:
-            continue
-        if fusion[0] == "conv":
-            result = run_conv(first, images, first.weight, first.bias, pool=True)
-        else:
-            activation = next((role for role in fusion[1:] if role != "pool"), "none")
-            result = run_norm(first, images, "pool" in fusion, activation)
-        if result is not None:
-            return result, len(fusion)
-    return None
-
-
-def _role(layer: Any) -> str | None:
-    """None for a layer that must be called: one with hooks, or with methods of its own."""
-    role = _ROLES.get(type(layer))
-    if role is None or not vars(layer).keys().isdisjoint(("forward", "_conv_forward")):
-        return None
-    if any(_own_hooks(layer)) or any(_global_hooks(nn.modules.module)):
-        return None
-    return None if role == "pool" and not _halves(layer) else role
-
-
-def _halves(pool: nn.MaxPool2d) -> bool:
-    sizes = ((pool.kernel_size, 2), (pool.stride, 2), (pool.padding, 0), (pool.dilation, 1))
-    is_plain = not pool.ceil_mode and not pool.return_indices
-    return is_plain and all(size in (wanted, (wanted, wanted)) for size, wanted in sizes)

@@ -9,8 +9,8 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from cifar_lab.config.schema.optim import OwnSchedulerConfig, SchedulerConfig
+from cifar_lab.config.targets import Signature
 from cifar_lab.config.targets.instantiate import build
-from cifar_lab.config.targets.resolving import Signature
 from cifar_lab.errors import CifarLabError
 from cifar_lab.optim.schedule import Schedule
 

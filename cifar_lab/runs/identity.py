@@ -24,7 +24,7 @@ from cifar_lab.config.settings import (
     saved_settings,
     spell,
 )
-from cifar_lab.config.targets.resolving import is_ours, outside_code
+from cifar_lab.config.targets.trust import is_ours, outside_code
 from cifar_lab.data.dataset import official_name
 from cifar_lab.errors import CifarLabError
 from cifar_lab.files import reading, user_path, writing_atomically

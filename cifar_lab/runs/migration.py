@@ -8,12 +8,13 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from cifar_lab.config.loading.choices import CONF_DIR, choices_in
-from cifar_lab.config.loading.inheritance import name_of
+from cifar_lab.config import CONF_DIR
+from cifar_lab.config.loading.overrides import choices_in
 from cifar_lab.config.loading.saved import read_settings
 from cifar_lab.config.schema import Config
 from cifar_lab.config.settings import saved_settings, with_setting
-from cifar_lab.config.targets.resolving import outside_code
+from cifar_lab.config.targets import name_of
+from cifar_lab.config.targets.trust import outside_code
 from cifar_lab.runs.code import PLATFORM
 
 UNKNOWN = "not recorded"

@@ -14,8 +14,9 @@ from torch import Tensor, nn
 from cifar_lab.config.schema import CLASSIFIER, Config
 from cifar_lab.config.schema.data import SIDE
 from cifar_lab.config.settings import parse_config
+from cifar_lab.config.targets import Target
 from cifar_lab.config.targets.networks import build_network
-from cifar_lab.config.targets.resolving import Target, require_own_code
+from cifar_lab.config.targets.trust import require_own_code
 from cifar_lab.data.augment.transforms import rescale
 from cifar_lab.data.normalization import Normalization, Normalize
 from cifar_lab.data.randomness import keeping_random_states, seed_generators

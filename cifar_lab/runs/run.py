@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 import yaml
 
-from cifar_lab.config.loading.choices import CONF_DIR
+from cifar_lab.config import CONF_DIR
 from cifar_lab.config.schema import Config
 from cifar_lab.config.settings import flatten, parse_config, saved_settings, spell
 from cifar_lab.errors import CifarLabError

@@ -10,8 +10,8 @@ from torch.backends import cudnn
 from torch.nn import functional
 
 from cifar_lab.config.schema import Config
+from cifar_lab.config.targets import explaining
 from cifar_lab.config.targets.instantiate import build_callable
-from cifar_lab.config.targets.resolving import explaining
 from cifar_lab.errors import CifarLabError
 from cifar_lab.models.outputs import logits_of
 from cifar_lab.runs.predictions import Predictions

@@ -72,7 +72,7 @@ def _share_of_machine(job: SweepJob, slot: int, at_once: int) -> dict[str, str]:
         return {}
     with quick_imports():
         from cifar_lab.config.hardware.accelerators import gpu_count
-        from cifar_lab.config.hardware.resolve import usable_cores
+        from cifar_lab.config.hardware.host import usable_cores
 
     trainer = job.config.trainer
     processes = trainer.devices if isinstance(trainer.devices, int) and trainer.devices > 0 else 1

@@ -19,7 +19,7 @@ from cifar_lab.config.loading.compose import Settings, compose
 from cifar_lab.config.plan import Plan, limited, make_plan
 from cifar_lab.config.schema import Config
 from cifar_lab.config.settings import parse_config, with_settings
-from cifar_lab.config.targets.resolving import require_own_code
+from cifar_lab.config.targets.trust import require_own_code
 from cifar_lab.data.augment.epoch import AugmentedEpoch, StoredImages
 from cifar_lab.data.augment.per_image import Transform, build_transforms
 from cifar_lab.data.augment.transforms import rescale

@@ -9,7 +9,7 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from cifar_lab.config.hardware.resolve import usable_cores
+from cifar_lab.config.hardware.host import usable_cores
 from cifar_lab.data.splits import data_record
 from cifar_lab.errors import CifarLabError
 from cifar_lab.runs.code import Code

@@ -42,7 +42,7 @@ def test_checksums_are_torchvisions():
 def test_wrong_values_of_every_setting_are_refused_by_name(key):
     default = flatten(Config().model_dump()).get(key, {})
     free_text = re.search(
-        r"^name|^model\.|_target_|root|subset|labels|resume|init_from|project|tracking_uri", key
+        r"^name|^model\.|_target_|root|subset|labels|resume$|_from|project|tracking_uri", key
     )
     wrong = [*WRONG, *([] if free_text else ["nonsense"]), *([True] * (type(default) is not bool))]
     for value in wrong[key == "name" :]:  # -7 is a name

@@ -1,12 +1,8 @@
 import pytest
 
 from cifar_lab.config.hardware.accelerators import CPU, CUDA
-from cifar_lab.config.hardware.resolve import (
-    choose_gpus,
-    choose_precision,
-    resolve_hardware,
-    usable_cores,
-)
+from cifar_lab.config.hardware.host import usable_cores
+from cifar_lab.config.hardware.resolve import choose_gpus, choose_precision, resolve_hardware
 from cifar_lab.config.schema.trainer import TrainerConfig
 from cifar_lab.errors import CifarLabError
 from tests.helpers import plan_for

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from cifar_lab import compose
-from cifar_lab.kernels import ahead, library
+from cifar_lab.kernels import library, modules
 from cifar_lab.kernels.modules import use_winograd
 from cifar_lab.training.module.network import new_network, noise_images
 from tests.helpers import CONVNET, largest_gap, plan_for, train, weights_of
@@ -77,7 +77,7 @@ def test_building_is_on_the_runs_clock(tmp_path, monkeypatch, devices):
         return library.failure_to_build(*arguments)
 
     clock = time.perf_counter
-    monkeypatch.setattr(ahead, "failure_to_build", build_for_an_hour)
+    monkeypatch.setattr(modules, "failure_to_build", build_for_an_hour)
     summary = train(tmp_path, *CONVNET, *BRIEF, f"trainer.devices={devices}").summary
     assert summary["total_seconds"] > 3600 > summary["train_seconds"]
 
@@ -85,10 +85,10 @@ def test_building_is_on_the_runs_clock(tmp_path, monkeypatch, devices):
 @pytest.mark.parametrize("model", ["simple_cnn", "resnet20"])
 def test_what_is_built_ahead_is_what_a_step_uses(monkeypatch, unloaded, model):
     built, used, config, load = set(), set(), compose(f"model={model}"), library._load
-    monkeypatch.setattr(ahead, "failure_to_build", lambda *each: built.add(each))
+    monkeypatch.setattr(modules, "failure_to_build", lambda *each: built.add(each))
     monkeypatch.setattr(library, "_load", lambda *each: used.add(each[1:]) or load(*each))
     network = new_network(config, 10).to(memory_format=torch.channels_last)
-    ahead.build_kernels(network, [noise_images(config, 2)], 24)
+    modules.build_kernels(network, [noise_images(config, 2)], 24)
     use_winograd(network)
     network(noise_images(config, 24).contiguous(memory_format=torch.channels_last))
     assert built == used != set()

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from cifar_lab import compose
-from cifar_lab.config.hardware.host_memory import HostMemory, host_memory
+from cifar_lab.config.hardware.host import HostMemory, host_memory
 from cifar_lab.errors import CifarLabError
 from cifar_lab.models.measures import held_per_image
 from cifar_lab.training.module.network import new_network

@@ -1,19 +1,19 @@
 """What the hardware settings come to on this machine."""
 
-import ctypes
-import math
-import os
-import platform
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, Literal
 
-import psutil
 import torch
 
 from cifar_lab.config.hardware.accelerators import CPU, CUDA, MPS, Accelerator
+from cifar_lab.config.hardware.host import (
+    keeping_freed_memory,
+    return_freed_memory,
+    threads_each,
+    usable_cores,
+)
 from cifar_lab.config.schema.trainer import TrainerConfig
 from cifar_lab.errors import CifarLabError
 from cifar_lab.kernels.library import has_compiler, suits_this_cpu
@@ -125,13 +125,31 @@ def resolve_hardware(trainer: TrainerConfig) -> Hardware:
         nodes=trainer.num_nodes,
         strategy=("ddp" if several else "single") if strategy == "auto" else strategy,
         precision=precision,
-        threads=trainer.threads or _threads_each(1 if strategy == "dp" else devices),
+        threads=trainer.threads or threads_each(1 if strategy == "dp" else devices),
         device_name=accelerator.device_name(first),
         notices=notices + why_this,
         winograd=winograd,
         compile=compiles,
         accelerator=accelerator,
     )
+
+
+@contextmanager
+def tuned(config: TrainerConfig, hardware: Hardware) -> Iterator[None]:
+    """Set torch's and glibc's global switches for a run, and put them back afterwards."""
+    with ExitStack() as undo:
+        undo.callback(torch.set_num_threads, torch.get_num_threads())
+        torch.set_num_threads(hardware.threads)
+        # The Trainer sets these two and leaves them set.
+        undo.callback(setattr, torch.backends.cudnn, "benchmark", torch.backends.cudnn.benchmark)
+        deterministic = torch.are_deterministic_algorithms_enabled()
+        undo.callback(torch.use_deterministic_algorithms, deterministic)
+        undo.enter_context(hardware.accelerator.tuned(config.tf32))
+        if config.keep_memory and not hardware.gpus:
+            undo.enter_context(keeping_freed_memory())
+        elif not hardware.gpus:
+            return_freed_memory()
+        yield
 
 
 def _choose_accelerator(trainer: TrainerConfig) -> tuple[Accelerator, tuple[str, ...]]:
@@ -190,19 +208,6 @@ def choose_precision(
     return fastest, (f"{trainer.precision} is not native to this {device}, so {fastest} is used.",)
 
 
-def usable_cores(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
-    """Physical cores, within this process's affinity and its container's quota."""
-    limits = [psutil.cpu_count(logical=False) or os.cpu_count() or 1]
-    if hasattr(os, "sched_getaffinity"):
-        limits.append(len(os.sched_getaffinity(0)))
-    for names in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
-        with suppress(OSError, ValueError):
-            quota, period = map(int, " ".join((cgroup / n).read_text() for n in names).split())
-            if quota > 0:
-                limits.append(math.ceil(quota / period))
-    return min(limits)
-
-
 def _cpu_processes(trainer: TrainerConfig) -> int:
     if isinstance(trainer.devices, list):
         raise CifarLabError(
@@ -217,63 +222,3 @@ def _cpu_processes(trainer: TrainerConfig) -> int:
             f"{plural(usable_cores(), 'core')}. Use trainer.accumulate_grad_batches instead."
         )
     return trainer.devices
-
-
-def _threads_each(processes: int) -> int:
-    if threads := _count_in("OMP_NUM_THREADS"):
-        return threads
-    cores = _count_in("SLURM_CPUS_PER_TASK")
-    if cores and _count_in("SLURM_NTASKS") > 1:
-        return cores
-    return max(1, min(usable_cores(), cores or usable_cores()) // processes)
-
-
-def _count_in(variable: str) -> int:
-    value = os.environ.get(variable, "")
-    return int(value) if value.isdecimal() else 0
-
-
-# From glibc's malloc.h, with their defaults.
-_M_TRIM_THRESHOLD, _DEFAULT_TRIM_THRESHOLD = -1, 128 * 1024
-_M_MMAP_THRESHOLD, _DEFAULT_MMAP_THRESHOLD = -3, 128 * 1024
-_M_MMAP_MAX, _DEFAULT_MMAP_MAX = -4, 65536
-
-
-@contextmanager
-def keeping_freed_memory() -> Iterator[None]:
-    """By default glibc hands each large activation back to the kernel, and faults it in again."""
-    if platform.libc_ver()[0] != "glibc":
-        yield
-        return
-    libc = ctypes.CDLL(None)
-    libc.mallopt(_M_MMAP_MAX, 0)
-    libc.mallopt(_M_TRIM_THRESHOLD, -1)
-    try:
-        yield
-    finally:
-        libc.mallopt(_M_MMAP_MAX, _DEFAULT_MMAP_MAX)
-        libc.mallopt(_M_TRIM_THRESHOLD, _DEFAULT_TRIM_THRESHOLD)
-        libc.malloc_trim(0)
-
-
-def return_freed_memory() -> None:
-    """Or else glibc raises its threshold, and tensors of up to 32 MB leave holes in the heap."""
-    if platform.libc_ver()[0] == "glibc":
-        ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, _DEFAULT_MMAP_THRESHOLD)
-
-
-@contextmanager
-def tuned(config: TrainerConfig, hardware: Hardware) -> Iterator[None]:
-    with ExitStack() as undo:
-        undo.callback(torch.set_num_threads, torch.get_num_threads())
-        torch.set_num_threads(hardware.threads)
-        # The Trainer sets these two and leaves them set.
-        undo.callback(setattr, torch.backends.cudnn, "benchmark", torch.backends.cudnn.benchmark)
-        deterministic = torch.are_deterministic_algorithms_enabled()
-        undo.callback(torch.use_deterministic_algorithms, deterministic)
-        undo.enter_context(hardware.accelerator.tuned(config.tf32))
-        if config.keep_memory and not hardware.gpus:
-            undo.enter_context(keeping_freed_memory())
-        elif not hardware.gpus:
-            return_freed_memory()
-        yield

@@ -10,8 +10,9 @@ from pathlib import Path
 import yaml
 from omegaconf import OmegaConf
 
-from cifar_lab.config.loading.choices import CONF_DIR, GROUPS
+from cifar_lab.config import CONF_DIR
 from cifar_lab.config.loading.compose import ConfigLoader
+from cifar_lab.config.loading.overrides import GROUPS
 from cifar_lab.config.settings import listed_values, schema_fields
 from cifar_lab.errors import CifarLabError
 from cifar_lab.files import user_path

@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self, cast
@@ -12,27 +12,33 @@ import hydra
 import yaml
 from hydra.core.config_store import ConfigStore
 from hydra.core.global_hydra import GlobalHydra
-from hydra.core.hydra_config import HydraConfig
 from hydra.errors import HydraException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from cifar_lab.config.loading.choices import CONF_DIR, DEFAULT_GROUPS, GROUPS, choices_in
-from cifar_lab.config.loading.hydra_internals import own_hydra
-from cifar_lab.config.loading.inheritance import remove_null_entries, settle_targets
-from cifar_lab.config.loading.merging import SCHEMA, Layer, compose_in_layers
-from cifar_lab.config.loading.overrides import key_of, literal, tidy
-from cifar_lab.config.loading.saved import (
-    CONFIG_FILE,
-    SUMMARY_FILE,
-    check_interpolations,
-    read_settings,
-    resumed_config,
+from cifar_lab.config import CONF_DIR
+from cifar_lab.config.loading.hydra_internals import SCHEMA, Layer, compose_in_layers, own_hydra
+from cifar_lab.config.loading.inheritance import settle_targets, take_architecture
+from cifar_lab.config.loading.limits import check_interpolations
+from cifar_lab.config.loading.overrides import (
+    DEFAULT_GROUPS,
+    GROUPS,
+    choices_in,
+    key_of,
+    literal,
+    tidy,
 )
+from cifar_lab.config.loading.saved import SUMMARY_FILE, resumed_config
 from cifar_lab.config.loading.user_files import LimitedFileSource, UserFolderSource, as_experiment
-from cifar_lab.config.schema import Config, ModelConfig
-from cifar_lab.config.settings import assign, differing_keys, flatten, is_under, parse_config
-from cifar_lab.config.targets.resolving import require_own_code
+from cifar_lab.config.schema import Config
+from cifar_lab.config.settings import (
+    assign,
+    differing_keys,
+    flatten,
+    is_under,
+    parse_config,
+    remove_null_entries,
+)
 from cifar_lab.errors import CifarLabError, require_extra
 from cifar_lab.files import user_path
 
@@ -122,7 +128,7 @@ class ConfigLoader:
 
     def compose(self, overrides: Sequence[str]) -> Composed:
         with self.hydra():
-            tree, settings, notices = self._settle(overrides)
+            tree, settings, notices = self._merge(overrides)
             resume = settings.get("resume")
             if isinstance(resume, str) and resume not in ("", "auto"):
                 config = resumed_config(user_path(resume), self._changes(overrides, settings))
@@ -145,20 +151,20 @@ class ConfigLoader:
         with self.hydra(), _as_short_errors():
             return hydra.compose(self.config_name, self.tidy(overrides), return_hydra_config=True)
 
-    def _settle(self, overrides: Sequence[str]) -> tuple[DictConfig, dict[str, Any], list[str]]:
+    def _merge(self, overrides: Sequence[str]) -> tuple[DictConfig, dict[str, Any], list[str]]:
+        """Hydra's whole tree, our unchecked settings, and notices."""
         with _as_short_errors():
             tidied = self.tidy(overrides)
             tree, layers = compose_in_layers(self.config_name, tidied)
-            check_interpolations(OmegaConf.to_container(tree))
-            HydraConfig.instance().set_config(tree)  # for ${hydra:...} in users' files
-            own_keys = [str(key) for key in tree if key != "hydra"]
-            settings = _resolved(OmegaConf.masked_copy(tree, own_keys))
-        notices = settle_targets(settings, layers, _typed_groups(tidied))
-        is_left_to_us = not any("code_from" in x.settings for x in layers if x.name != SCHEMA)
-        if is_left_to_us and (self.config_path / SUMMARY_FILE).is_file():  # the repeat of a run
-            settings["code_from"] = str(self.config_path.absolute())
-        if take_architecture(settings, layers, _typed_groups(tidied)) and is_left_to_us:
-            settings["code_from"] = settings.get("code_from") or settings["init_from"]
+            settings = _own_settings(tree)
+        typed = _typed_groups(tidied)
+        notices = settle_targets(settings, layers, typed)
+        has_its_network = take_architecture(settings, layers, typed)
+        if not any("code_from" in layer.settings for layer in layers if layer.name != SCHEMA):
+            if (self.config_path / SUMMARY_FILE).is_file():  # the repeat of a run
+                settings["code_from"] = str(self.config_path.absolute())
+            elif has_its_network:
+                settings["code_from"] = settings["init_from"]
         if _sets(layers, "model", "gradient_checkpointing"):
             assign(settings, "trainer.fit_memory", False)
         if settings.get("name") is None:
@@ -185,7 +191,7 @@ class ConfigLoader:
     def _changes(self, overrides: Sequence[str], settings: dict[str, Any]) -> dict[str, Any]:
         """What the user asked for: the keys that they named, and those that their choices set."""
         asked = flatten(settings)
-        changed = differing_keys(asked, flatten(replace(self, given=None)._settle([])[1]))
+        changed = differing_keys(asked, flatten(replace(self, given=None)._merge([])[1]))
         named = [key_of(override) for override in overrides]
         groups = [key for key in named if self.choices_of(key)]
         named = [key for key in named if key not in groups]
@@ -234,6 +240,16 @@ def _idle_hydra_settings(layers: Sequence[Layer], overrides: Sequence[str]) -> I
         yield f"{key} has no effect: cifar_lab keeps its own directories, logs and sweeper."
 
 
+def _own_settings(tree: DictConfig) -> dict[str, Any]:
+    """All but Hydra's own, resolved. That takes a slow copy, which most configs can do without."""
+    settings = cast(dict[str, Any], OmegaConf.to_container(tree))
+    check_interpolations(settings)
+    del settings["hydra"]
+    if not any(mark in repr(settings) for mark in ("${", "???")):
+        return settings
+    return _resolved(OmegaConf.masked_copy(tree, list(map(str, settings))))
+
+
 def _resolved(tree: DictConfig) -> dict[str, Any]:
     return cast(dict[str, Any], OmegaConf.to_container(tree, resolve=True, throw_on_missing=True))
 
@@ -265,47 +281,3 @@ def _as_short_errors() -> Iterator[None]:
         if isinstance(error, UnicodeError | yaml.reader.ReaderError):
             text = "a YAML file is not UTF-8. Save it as UTF-8."
         raise CifarLabError(f"Cannot compose the config: {text}") from error
-
-
-_DEFAULTS = (SCHEMA, "model/simple_cnn")
-_HOW_TO_TRAIN = ModelConfig.model_fields.keys() - {"name", "target"}
-
-
-def take_architecture(settings: dict[str, Any], layers: Sequence[Layer], chosen: set[str]) -> bool:
-    """Change the settings in place, where the user has made no choice of their own.
-
-    Return whether the network is now that run's.
-    """
-    source = settings.get("init_from")
-    saved = _settings_of(user_path(source)) if isinstance(source, str) and source else {}
-    if not isinstance(old := saved.get("model"), dict):
-        return False
-    asked = [layer for layer in layers if layer.name not in _DEFAULTS]
-    model = {key: value for layer in asked for key, value in layer.section("model").items()}
-    is_taken = False
-    if "model" in chosen or "_target_" in model:
-        if settings["model"].get("_target_") != old.get("_target_"):
-            return False
-    elif settings["model"].get("_target_") != old.get("_target_"):
-        if not settings.get("trust_code"):
-            require_own_code(old, source, "add trust_code=true")
-        kept = {k: v for k, v in settings["model"].items() if k in _HOW_TO_TRAIN or k in model}
-        settings["model"] = {k: v for k, v in old.items() if k not in _HOW_TO_TRAIN} | kept
-        is_taken = True
-    size = saved.get("data", {}).get("image_size")
-    if size and not any("image_size" in layer.section("data") for layer in asked):
-        settings["data"]["image_size"] = size
-    return is_taken
-
-
-def _settings_of(path: Path) -> dict[str, Any]:
-    """Nothing for a file from elsewhere. Loading the weights will say what is wrong with one."""
-    if (path / CONFIG_FILE).is_file():
-        return read_settings(path)
-    if path.is_file():
-        import torch
-
-        with suppress(Exception):
-            checkpoint = torch.load(path, "cpu", weights_only=True, mmap=True)
-            return dict(checkpoint["cifar_lab"]["config"])
-    return {}

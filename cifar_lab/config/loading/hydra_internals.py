@@ -1,10 +1,15 @@
-"""All that cifar_lab needs of Hydra's private parts. tests/test_private_hooks.py tries each."""
+"""A Hydra of our own, which also tells who set what.
+
+This is the one file that uses Hydra's private parts. tests/test_private_hooks.py tries each.
+"""
 
 import os
-from collections.abc import Callable, Iterator, Sequence
+import pickle
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import hydra
 from hydra._internal.callbacks import Callbacks
@@ -20,7 +25,29 @@ from hydra.core.utils import JobRuntime
 from hydra.plugins.config_source import ConfigResult
 from hydra.types import HydraContext
 from hydra.version import VersionBase
-from omegaconf import DictConfig
+from omegaconf import Container, DictConfig, OmegaConf
+
+from cifar_lab.config import CONF_DIR
+from cifar_lab.config.loading.overrides import parse
+
+COMMAND_LINE = "the command line"
+SCHEMA = "schema_defaults"
+_BUILT_IN = f"file://{CONF_DIR}"
+_MERGED: dict[tuple[object, ...], bytes] = {}
+
+
+@dataclass(frozen=True)
+class Layer:
+    """One of the files that Hydra merged, or the command line."""
+
+    name: str
+    """Such as `model/wrn` or `experiment/fast90`."""
+    settings: dict[str, Any]
+    is_built_in: bool = False
+
+    def section(self, key: str) -> dict[str, Any]:
+        found = self.settings.get(key)
+        return found if isinstance(found, dict) else {}
 
 
 class FolderSource(FileConfigSource):
@@ -56,22 +83,59 @@ def own_hydra(folder: Path, file_source: type[FolderSource]) -> Iterator[GlobalH
         singletons.update(callers)
 
 
-def compose_noting(
-    config_name: str, overrides: Sequence[str], note: Callable[[str, ConfigResult], None]
-) -> DictConfig:
-    """`hydra.compose`, which tells `note` of each file that it merges, in order."""
+def compose_in_layers(config_name: str, overrides: list[str]) -> tuple[DictConfig, list[Layer]]:
+    """`hydra.compose`, within `own_hydra`, and what went into the result, in order."""
+    given = [parse(override) for override in overrides]
+    # Plain values are put in afterwards, so that runs that differ in them share the merged files.
+    values = [] if any(o.is_delete() for o in given) else [*filter(_is_value, given)]
+    choices = tuple(text for text in overrides if not values or not _is_value(parse(text)))
+    tree, layers = _merged_files(config_name, choices)
+    _apply_values(tree, values, given)
+    # For ${hydra:...} in users' files. set_config would spend a fifth of the time on a copy.
+    HydraConfig.instance().cfg = cast(Any, tree)
+    typed = OmegaConf.create()
+    for override in given:
+        if not override.is_delete() and not override.key_or_group.startswith("hydra"):
+            OmegaConf.update(typed, override.key_or_group, override.value())
+    return tree, [*layers, Layer(COMMAND_LINE, _plain(typed))]
+
+
+def launcher_context(instance: GlobalHydra, tree: DictConfig) -> HydraContext:
+    return HydraContext(instance.config_loader(), Callbacks(tree))
+
+
+def _is_value(override: Override) -> bool:
+    """Whether it leaves the choice of files alone."""
+    key = override.key_or_group
+    return key != "hydra.searchpath" and (override.is_force_add() or key.startswith("hydra."))
+
+
+def _merged_files(config_name: str, choices: tuple[str, ...]) -> tuple[DictConfig, list[Layer]]:
+    """Merging takes Hydra 0.15 s, so the jobs of a sweep share it where only conf/ is read."""
     loader: Any = GlobalHydra.instance().config_loader()
+    files = hash(tuple(file.read_bytes() for file in CONF_DIR.rglob("*.yaml") if file.is_file()))
+    key = (config_name, choices, tuple(map(repr, loader.get_sources())), files)
+    if key in _MERGED:
+        return pickle.loads(_MERGED[key])  # our own, and far quicker than a deepcopy
+    layers, places = [], set()
 
     def load_and_note(default: Any, repo: Any) -> ConfigResult:
+        name = default.config_path
         result = ConfigLoaderImpl._load_single_config(loader, default, repo)
-        note(default.config_path, result)
+        if name != SCHEMA and result.provider != "hydra":
+            places.add(result.path)
+        if not name.startswith("hydra/"):
+            layers.append(Layer(name, _plain(result.config), result.path == _BUILT_IN))
         return result
 
     loader._load_single_config = load_and_note
-    return hydra.compose(config_name, list(overrides), return_hydra_config=True)
+    tree = hydra.compose(config_name, list(choices), return_hydra_config=True)
+    if places <= {_BUILT_IN}:
+        _MERGED[key] = pickle.dumps((tree, layers))
+    return tree, layers
 
 
-def apply_values(tree: DictConfig, values: list[Override], given: Sequence[Override]) -> None:
+def _apply_values(tree: DictConfig, values: list[Override], given: Sequence[Override]) -> None:
     """End a composition that left out the `values`, as if it had had all that were `given`."""
     ConfigLoaderImpl._apply_overrides_to_config(values, tree)
     tree.hydra.runtime.cwd = os.fspath(Path.cwd())
@@ -84,5 +148,5 @@ def apply_values(tree: DictConfig, values: list[Override], given: Sequence[Overr
     )
 
 
-def launcher_context(instance: GlobalHydra, tree: DictConfig) -> HydraContext:
-    return HydraContext(instance.config_loader(), Callbacks(tree))
+def _plain(config: Container) -> Any:
+    return OmegaConf.to_container(config)

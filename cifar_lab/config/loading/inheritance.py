@@ -1,25 +1,29 @@
-"""What a choice with a `_target_` keeps of the settings of the one that it replaces.
+"""What a section inherits: from the choice that its `_target_` replaces, and from `init_from`.
 
 Hydra merges all files into one tree, so `model._target_=my.Net` would get simple_cnn's name and
-arguments, and `+experiment=fast90 model=resnet20` speednet's widths.
+arguments, and `+experiment=fast90 model=resnet20` speednet's widths. The layers tell who set each
+key, and so for which choice it was meant. Both public functions change the settings in place, and
+their `typed` are the groups that were chosen on the command line.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cache
 from typing import Any
 
 import yaml
 
-from cifar_lab.config.loading.choices import CONF_DIR
-from cifar_lab.config.loading.merging import COMMAND_LINE, SCHEMA, Layer
-from cifar_lab.config.schema import Config
+from cifar_lab.config import CONF_DIR
+from cifar_lab.config.loading.hydra_internals import COMMAND_LINE, SCHEMA, Layer
+from cifar_lab.config.loading.saved import settings_of
+from cifar_lab.config.schema import Config, ModelConfig
 from cifar_lab.config.schema.data import DataConfig
 from cifar_lab.config.schema.optim import LearningRates
 from cifar_lab.config.settings import assign, flatten
-from cifar_lab.config.targets.resolving import Target
+from cifar_lab.config.targets import Target, name_of
+from cifar_lab.config.targets.trust import require_own_code
 from cifar_lab.errors import CifarLabError
+from cifar_lab.files import user_path
 
 # The settings of a section that are ours whatever its target.
 _COMMON = {
@@ -37,121 +41,127 @@ _RATES = tuple(
     for group in ("", "filters.", "matrices.", "biases.")
     for rate in ("lr", "weight_decay")
 )
-_NAMED_ENTRIES = ("metrics", "data.augment.transforms", "trainer.callbacks")
+_DEFAULT_LAYERS = (SCHEMA, "model/simple_cnn")
+_HOW_TO_TRAIN = ModelConfig.model_fields.keys() - {"name", "target"}
 
 
-def name_of(target: object) -> str:
-    return str(target).replace(":", ".").rpartition(".")[2]
-
-
-def settle_targets(
-    settings: dict[str, Any], layers: Sequence[Layer], chosen: set[str]
-) -> list[str]:
-    """Change the settings in place, and return notices. `chosen` are the groups that were typed."""
-    notices: list[str] = []
+def settle_targets(settings: dict[str, Any], layers: Sequence[Layer], typed: set[str]) -> list[str]:
+    """Leave each `_target_` only what was meant for it, and return notices of what it lost."""
+    notices = []
     for key in _COMMON:
         if not isinstance(section := settings.get(key), dict):
             continue
-        was_typed = key in chosen
-        own = _without_rival_target(key, section, layers) if was_typed else layers
+        own = _without_rival_target(key, section, layers) if key in typed else layers
         if "_target_" not in section or not any("_target_" in x.section(key) for x in own):
             continue
         if section["_target_"] is None and key != "model":  # back to the built-in choice
             settings[key] = {k: v for k, v in section.items() if k in _stock_keys(key)}
             continue
-        choice = _Choice(key, section, own, was_typed)
+        choice = _Choice(key, section, own, was_typed=key in typed)
         if key == "optimizer":
-            notices += choice.take_own_rates(settings.get("resume") not in (None, "", "auto"))
-        notices += (*choice.drop_inherited(), *choice.take_name())
+            choice.take_own_rates(resumes=settings.get("resume") not in (None, "", "auto"))
+        choice.drop_inherited_arguments()
+        choice.take_name()
+        notices += choice.notices
     return notices
 
 
-def remove_null_entries(settings: dict[str, Any]) -> None:
-    """`_target_=null` turns off what a file or a saved run added, which sweeps need."""
-    for key in _NAMED_ENTRIES:
-        entries: Any = settings
-        for part in key.split("."):
-            entries = entries.get(part) if isinstance(entries, dict) else None
-        for name, entry in list(entries.items() if isinstance(entries, dict) else ()):
-            if entry is None or (isinstance(entry, dict) and entry.get("_target_", "") is None):
-                del entries[name]
-    if isinstance(module := settings.get("module"), dict) and module.get("_target_", "") is None:
-        module.clear()
+def take_architecture(settings: dict[str, Any], layers: Sequence[Layer], typed: set[str]) -> bool:
+    """Take the network and the image size of `init_from`'s run, where the user has chosen none.
+
+    Return whether the network was taken.
+    """
+    source = settings.get("init_from")
+    saved = settings_of(user_path(source)) if isinstance(source, str) and source else {}
+    if not isinstance(old := saved.get("model"), dict):
+        return False
+    asked = [layer for layer in layers if layer.name not in _DEFAULT_LAYERS]
+    model = {key: value for layer in asked for key, value in layer.section("model").items()}
+    is_another = settings["model"].get("_target_") != old.get("_target_")
+    if is_another and ("model" in typed or "_target_" in model):
+        return False
+    if is_another:
+        if not settings.get("trust_code"):
+            require_own_code(old, source, "add trust_code=true")
+        kept = {k: v for k, v in settings["model"].items() if k in _HOW_TO_TRAIN or k in model}
+        settings["model"] = {k: v for k, v in old.items() if k not in _HOW_TO_TRAIN} | kept
+    size = saved.get("data", {}).get("image_size")
+    if size and not any("image_size" in layer.section("data") for layer in asked):
+        settings["data"]["image_size"] = size
+    return is_another
 
 
-@dataclass
 class _Choice:
-    """A section with a `_target_`, and the layers that were merged into it."""
+    """A section with a `_target_`. A layer is known by its place in the order of merging."""
 
-    key: str
-    section: dict[str, Any]
-    layers: Sequence[Layer]
-    was_typed: bool
+    def __init__(
+        self, key: str, section: dict[str, Any], layers: Sequence[Layer], was_typed: bool
+    ) -> None:
+        self.key, self.section, self.layers, self.was_typed = key, section, layers, was_typed
+        self.target = section["_target_"]
+        self.notices: list[str] = []
+        setters = self._setters("_target_")
+        targets = [layers[index].section(key)["_target_"] for index in setters]
+        self.chooser = setters[targets.index(targets[-1])]
+        """The first layer that names this target. A later one that repeats it changes nothing."""
 
-    def drop_inherited(self) -> Iterator[str]:
-        """Remove the arguments that were meant for the choice that this one replaces."""
-        key, target = self.key, self.section["_target_"]
-        kept = (*_COMMON[key], "name", *self.layers[self._chooser].section(key))
-        for name in [name for name in self.section if name not in kept]:
-            index = max(self._setters(name), default=self._chooser)
-            is_default = self.layers[index].name == SCHEMA
-            if self._is_for_another(name, index) and (
-                is_default or not _takes_over(key, target, name)
-            ):
-                del self.section[name]
-                yield from self._notice(name, index)
-
-    def take_own_rates(self, resumes: bool) -> Iterator[str]:
+    def take_own_rates(self, resumes: bool) -> None:
         """One optimizer's rates seldom suit another: Prodigy wants 1 where Adam has 0.003."""
         for name in _RATES:
             setters = self._setters(name)
-            if not setters or not self._is_for_another(name, setters[-1]):
+            meant = [index for index in setters if self._is_meant_for_it(name, index)]
+            if not setters or setters[-1] in meant:
                 continue
-            inherited = flatten(self.section).get(name)
-            if meant := [index for index in setters if not self._is_for_another(name, index)]:
+            if meant:
                 value = flatten(self.layers[meant[-1]].section(self.key))[name]
-            elif "." in name:
+            elif "." in name:  # a group's, which then follows the optimizer's
                 value = None
             elif resumes:  # our default asks for no change, so the run keeps its saved rate
                 value = LearningRates.model_fields[name].default
             else:
                 value = _own_rate(self.section, name)
+            if flatten(self.section).get(name) not in (value, None):
+                self._note_loss(name, setters[-1])
             assign(self.section, name, value)
-            if value != inherited and inherited is not None:
-                yield from self._notice(name, setters[-1])
 
-    def take_name(self) -> Iterator[str]:
+    def drop_inherited_arguments(self) -> None:
+        """An argument for the replaced choice stays only if the target takes it over by name."""
+        kept = (*_COMMON[self.key], "name", *self.layers[self.chooser].section(self.key))
+        for name in [name for name in self.section if name not in kept]:
+            setter = max(self._setters(name), default=self.chooser)
+            if self._is_meant_for_it(name, setter):
+                continue
+            if self.layers[setter].name == SCHEMA or not _takes_over(self.key, self.target, name):
+                del self.section[name]
+                self._note_loss(name, setter)
+
+    def take_name(self) -> None:
+        """The target's own, unless a name came with it or after it."""
         namer = max(self._setters("name"), default=-1)
-        if self.key != "loss" and namer < self._chooser:
-            self.section["name"] = name_of(self.section["_target_"])
+        if self.key != "loss" and namer < self.chooser:
+            self.section["name"] = name_of(self.target)
         elif self.key == "model":
-            layers = self.layers[namer], self.layers[self._chooser]
-            yield from _check_name(self.section["name"], *layers)
-
-    @cached_property
-    def _chooser(self) -> int:
-        """The first layer that names this target. A later one that repeats it changes nothing."""
-        setters = self._setters("_target_")
-        targets = [self.layers[index].section(self.key)["_target_"] for index in setters]
-        return setters[targets.index(targets[-1])]
+            named_by, chosen_by = self.layers[namer], self.layers[self.chooser]
+            self.notices += _check_name(self.section["name"], named_by, chosen_by)
 
     def _setters(self, name: str) -> list[int]:
         sections = (layer.section(self.key) for layer in self.layers)
         return [i for i, each in enumerate(sections) if name in each or name in flatten(each)]
 
-    def _is_for_another(self, name: str, index: int) -> bool:
-        """So is all that came before the target, and what an experiment has for its own choice."""
-        if index <= self._chooser:
-            return index < self._chooser
-        layer, is_stock = self.layers[index], name.partition(".")[0] in _stock_keys(self.key)
-        overruled = layer.is_built_in or (self.was_typed and is_stock)
-        return _is_experiment(layer, self.key) and overruled
+    def _is_meant_for_it(self, name: str, setter: int) -> bool:
+        """What came before the target is not, nor what an experiment has for its own choice."""
+        layer = self.layers[setter]
+        if setter <= self.chooser or not _is_experiment(layer, self.key):
+            return setter >= self.chooser
+        is_stock = name.partition(".")[0] in _stock_keys(self.key)
+        return not (layer.is_built_in or (self.was_typed and is_stock))
 
-    def _notice(self, name: str, index: int) -> Iterator[str]:
-        layer, target = self.layers[index], name_of(self.section["_target_"])
+    def _note_loss(self, name: str, setter: int) -> None:
+        """A default that nobody asked for goes without a word."""
+        layer, target = self.layers[setter], name_of(self.target)
         was_asked_for = self.was_typed or _is_experiment(layer, self.key) or not layer.is_built_in
         if was_asked_for and layer.name != SCHEMA:
-            yield f"{layer.name} sets {self.key}.{name}, which {target} does not get."
+            self.notices += [f"{layer.name} sets {self.key}.{name}, which {target} does not get."]
 
 
 def _is_experiment(layer: Layer, key: str) -> bool:
@@ -212,14 +222,14 @@ def _takes_over(key: str, path: object, name: str) -> bool:
     return True
 
 
-def _check_name(name: object, named_by: Layer, chosen_by: Layer) -> Iterator[str]:
+def _check_name(name: object, named_by: Layer, chosen_by: Layer) -> list[str]:
     """Files that Hydra finds by itself are read as they are, so their choices stay mere names."""
     is_named_anew = chosen_by.name != f"model/{name}" and not named_by.name.startswith("model/")
     if not (is_named_anew and chosen_by.is_built_in):
-        return
+        return []
     if (CONF_DIR / "model" / f"{name}.yaml").is_file():
         raise CifarLabError(
             f"{named_by.name} gives the name {name} to {chosen_by.name}. To choose that model, "
             f"put `- override /model: {name}` into its defaults list."
         )
-    yield f"There is no model called {name}, so that is only a label for {chosen_by.name}."
+    return [f"There is no model called {name}, so that is only a label for {chosen_by.name}."]

@@ -1,19 +1,47 @@
-"""Overrides as people type them, made into what Hydra's grammar needs."""
+"""Overrides as people type them, of settings and of the choices in conf/, made fit for Hydra."""
 
 import functools
 import os
 import re
 import shlex
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from pathlib import Path
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override, Quote, QuotedString
 from hydra.errors import HydraException
 
-from cifar_lab.config.loading.choices import ADDED_GROUPS, find_choice
 from cifar_lab.errors import CifarLabError, did_you_mean
 
+DEFAULT_GROUPS = ("model", "data", "optimizer", "scheduler", "logger")
+"""Those in the defaults list of conf/config.yaml, whose choice Hydra overrides."""
+ADDED_GROUPS = ("loss", "module", "metrics", "search")
+"""Those whose choice Hydra appends."""
+GROUPS = ("experiment", *DEFAULT_GROUPS, *ADDED_GROUPS)
+SUFFIXES = (".yaml", ".yml")
 _PATH_KEYS = ("data.root", "resume", "init_from", "hydra.run.dir", "hydra.sweep.dir")
+
+
+def choices_in(folders: Iterable[Path], group: str) -> list[str]:
+    names = {
+        file.relative_to(folder / group).with_suffix("").as_posix()
+        for folder in folders
+        if group.isidentifier()
+        for file in (folder / group).rglob("*")
+        if file.suffix in SUFFIXES
+    }
+    return sorted(names)
+
+
+def find_choice(typed: object, choices: list[str]) -> str | None:
+    """The choice that a name means, in any letter case."""
+    matches = [choice for choice in choices if choice.casefold() == str(typed).casefold()]
+    return str(typed) if typed in matches else next(iter(matches), None)
+
+
+def unknown_choice(group: str, typed: str, choices: list[str]) -> str:
+    listed = ", ".join(choices) or "none"
+    return f"no {group} called {typed}.{did_you_mean(typed, choices)} The choices are: {listed}."
 
 
 def key_of(override: str) -> str:
@@ -59,10 +87,7 @@ def tidy(override: str, choices_of: Callable[[str], list[str]], sweeping: bool =
         # The schema, not Hydra, refuses unknown keys, since it can suggest the right one.
         return f"++{key}={value}"
     if not parsed.is_sweep_override() and value[:1] not in "['\"" and value not in choices:
-        raise CifarLabError(
-            f"There is no {key} called {value}.{did_you_mean(value, choices)} "
-            f"The choices are: {', '.join(choices)}."
-        )
+        raise CifarLabError(f"There is {unknown_choice(key, value, choices)}")
     if key == "experiment":  # whether or not Hydra sees a `# @package` line in the file
         return f"+experiment@_global_={value}"
     return f"+{key}={value}" if key in ADDED_GROUPS else f"{key}={value}"

@@ -1,108 +1,26 @@
 """A run's config.yaml, and the user's changes to it when the run is resumed."""
 
 import io
-import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 import yaml
 
-from cifar_lab.config.loading.inheritance import name_of, remove_null_entries
+from cifar_lab.config.loading.limits import check_yaml, check_yaml_stream
 from cifar_lab.config.schema import Config
-from cifar_lab.config.settings import assign, flatten, parse_config, saved_settings
-from cifar_lab.config.targets.resolving import outside_code, require_own_code
+from cifar_lab.config.settings import (
+    assign,
+    flatten,
+    parse_config,
+    remove_null_entries,
+    saved_settings,
+)
+from cifar_lab.config.targets import name_of
+from cifar_lab.config.targets.trust import outside_code, require_own_code
 from cifar_lab.errors import CifarLabError
 from cifar_lab.files import write_atomically
-
-MAX_BYTES, MAX_DEPTH, MAX_VALUES = 2**20, 32, 20_000
-LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
-
-
-def check_yaml(file: Path) -> None:
-    with file.open("rb") as stream:
-        check_yaml_stream(stream, str(file))
-
-
-def check_yaml_stream(stream: BinaryIO, file: str) -> None:
-    """Walk the parser's events, which neither recurses nor copies what an alias names."""
-    if len(stream.read(MAX_BYTES + 1)) > MAX_BYTES:
-        raise CifarLabError(f"{file} is over the limit of 1 MB for a config. Check the path.")
-    stream.seek(0)
-    total = 0
-    anchored: dict[str, tuple[int, int]] = {}  # the number of values, and their depth
-    opened: list[tuple[str | None, int]] = []  # the anchor, and the values before it
-    deepest = [0]  # within the file, and within each open list or mapping
-    for event in _events(stream, file):
-        count, depth = 1, 0
-        if isinstance(event, yaml.CollectionStartEvent):
-            opened.append((event.anchor, total))
-            deepest.append(0)
-        elif isinstance(event, yaml.CollectionEndEvent):
-            (anchor, before), count, depth = opened.pop(), 0, deepest.pop() + 1
-            anchored[anchor or ""] = (total - before, depth)
-        elif isinstance(event, yaml.AliasEvent):
-            if any(anchor == event.anchor for anchor, _ in opened):
-                raise CifarLabError(f"In {file}, &{event.anchor} holds itself. Remove that alias.")
-            count, depth = anchored.get(event.anchor or "", (1, 0))
-        total, deepest[-1] = total + count, max(deepest[-1], depth)
-        if len(opened) + depth > MAX_DEPTH:
-            raise _too_deep(file)
-        if total > MAX_VALUES:
-            raise CifarLabError(
-                f"{file} holds more than {MAX_VALUES:,} values, counting those that its aliases "
-                "repeat. Keep long lists in a file of their own, and give its path."
-            )
-
-
-def _events(stream: BinaryIO, file: str) -> Iterator[yaml.Event]:
-    try:
-        yield from yaml.parse(stream, LOADER)
-    except yaml.YAMLError as error:
-        if "nesting depth" in str(error):  # libyaml reads ahead, and meets its own limit first
-            raise _too_deep(file) from None
-        raise
-
-
-def _too_deep(file: str) -> CifarLabError:
-    return CifarLabError(f"{file} nests more than {MAX_DEPTH} levels deep. Flatten it.")
-
-
-def check_interpolations(tree: Any) -> None:
-    """OmegaConf copies what `${...}` names, and a few lines can double a value again and again."""
-    sizes: dict[tuple[str, ...], int] = {}
-
-    def size_at(path: tuple[str, ...], depth: int) -> int:
-        if path not in sizes:
-            if depth > 2 * MAX_DEPTH:
-                raise CifarLabError("The config's ${...} lead on and on. Give the values instead.")
-            sizes[path], value = 0, _value_at(tree, path)  # OmegaConf explains a circle itself
-            own = 0 if value is None else 50 + (len(value) if isinstance(value, str) else 0)
-            sizes[path] = own + sum(size_at(part, depth + 1) for part in _parts(value, path))
-        return sizes[path]
-
-    if size_at((), 0) > 2 * MAX_BYTES:
-        raise CifarLabError("The config's ${...} would make it larger than 2 MB. Use fewer.")
-
-
-def _parts(value: Any, path: tuple[str, ...]) -> Iterator[tuple[str, ...]]:
-    """The places of what a value holds, or may name in an interpolation."""
-    if isinstance(value, dict | list):
-        keys = value if isinstance(value, dict) else range(len(value))
-        yield from ((*path, str(key)) for key in keys)
-    elif isinstance(value, str):
-        for dots, name in re.findall(r"(?:\$\{|\$\{[\w.]+:)\s*(\.*)([\w.\[\]-]+)\s*[,}]", value):
-            yield (*(path[: -len(dots)] if dots else ()), *re.findall(r"[\w-]+", name))
-
-
-def _value_at(value: Any, path: tuple[str, ...]) -> Any:
-    for key in path:
-        if isinstance(value, list):
-            value = value[int(key)] if key.isdecimal() and int(key) < len(value) else None
-        else:
-            value = value.get(key) if isinstance(value, dict) else None
-    return value
-
 
 CONFIG_FILE, SUMMARY_FILE = "config.yaml", "summary.json"
 
@@ -115,16 +33,12 @@ def check_readable_when_saved(config: Config) -> None:
     check_yaml_stream(io.BytesIO(_as_yaml(config)), "The config")
 
 
-def _as_yaml(config: Config) -> bytes:
-    return yaml.safe_dump(saved_settings(config), sort_keys=False, allow_unicode=True).encode()
-
-
 def read_settings(directory: Path) -> dict[str, Any]:
     """Read config.yaml as data alone: no tags, and no interpolation."""
     path = directory / CONFIG_FILE
     try:
         check_yaml(path)
-        settings = yaml.load(path.read_bytes(), LOADER)
+        settings = yaml.load(path.read_bytes(), yaml.CSafeLoader)
     except (FileNotFoundError, NotADirectoryError):
         raise CifarLabError(
             f"{directory} is not a run directory: it has no {CONFIG_FILE}. Check the path."
@@ -134,6 +48,19 @@ def read_settings(directory: Path) -> dict[str, Any]:
     if not isinstance(settings, dict):
         raise CifarLabError(f"{path} holds no settings; restore it from a copy.")
     return settings
+
+
+def settings_of(path: Path) -> dict[str, Any]:
+    """Of a run or a checkpoint. Nothing for a file from elsewhere, or for a damaged one."""
+    if (path / CONFIG_FILE).is_file():
+        return read_settings(path)
+    if path.is_file():
+        import torch
+
+        with suppress(Exception):
+            checkpoint = torch.load(path, "cpu", weights_only=True, mmap=True)
+            return dict(checkpoint["cifar_lab"]["config"])
+    return {}
 
 
 def resumed_config(directory: Path, changes: Mapping[str, Any]) -> Config:
@@ -160,3 +87,8 @@ def resumed_config(directory: Path, changes: Mapping[str, Any]) -> Config:
         named = set(outside_code(changes))
         require_own_code(settings, directory / CONFIG_FILE, "add trust_code=true", named)
     return parse_config(settings)
+
+
+def _as_yaml(config: Config) -> bytes:
+    settings = saved_settings(config)
+    return yaml.dump(settings, None, yaml.CSafeDumper, sort_keys=False, allow_unicode=True).encode()

@@ -9,24 +9,24 @@ from typing import Any
 from hydra.plugins.config_source import ConfigResult
 from omegaconf import OmegaConf
 
-from cifar_lab.config.loading.choices import (
+from cifar_lab.config import CONF_DIR
+from cifar_lab.config.loading.hydra_internals import FolderSource, register_source
+from cifar_lab.config.loading.limits import check_yaml
+from cifar_lab.config.loading.overrides import (
     ADDED_GROUPS,
-    CONF_DIR,
     DEFAULT_GROUPS,
     SUFFIXES,
     choices_in,
     find_choice,
+    unknown_choice,
 )
-from cifar_lab.config.loading.hydra_internals import FolderSource, register_source
-from cifar_lab.config.loading.saved import check_yaml
 from cifar_lab.config.schema import Config
-from cifar_lab.config.settings import schema_fields
-from cifar_lab.errors import CifarLabError, did_you_mean
+from cifar_lab.config.settings import NAMED_ENTRIES, schema_fields
+from cifar_lab.errors import CifarLabError
 
 _KEYED_BY_SETTINGS = ("search.space", "hydra.sweeper.params")
-_SECTIONS = {key.rpartition(".")[0] for key, _ in schema_fields()} | {
-    "metrics", "data.augment.transforms", "trainer.callbacks", "hydra", "hydra.sweeper",
-}  # fmt: skip
+_SECTIONS = {key.rpartition(".")[0] for key, _ in schema_fields()}
+_SECTIONS |= {*NAMED_ENTRIES, "hydra", "hydra.sweeper"}
 
 
 class LimitedFileSource(FolderSource):
@@ -104,10 +104,7 @@ def _take_choice(body: dict[str, Any], group: str, choices: list[str], origin: s
     section = body.get(group)
     if isinstance(section, str) and "${" not in section:
         if not (choice := find_choice(section, choices)):
-            raise CifarLabError(
-                f"{origin}: there is no {group} called {section}.{did_you_mean(section, choices)} "
-                f"The choices are: {', '.join(choices) or 'none'}."
-            )
+            raise CifarLabError(f"{origin}: there is {unknown_choice(group, section, choices)}")
         del body[group]
         return choice
     if isinstance(section, dict) and "_target_" not in section:

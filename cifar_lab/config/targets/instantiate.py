@@ -1,4 +1,4 @@
-"""The one builder of `_target_`s. Hydra's `instantiate` walks the tree, and each call is checked.
+"""The one builder of `_target_`s. They nest by Hydra's rules, and each call is checked.
 
 An *offer* is a value that cifar_lab knows, such as `num_classes`. It goes to every target, at any
 depth, that has a parameter of that name and was not given it.
@@ -6,18 +6,15 @@ depth, that has a parameter of that name and was not given it.
 
 import inspect
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
-
-from hydra.errors import InstantiationException
-from hydra.utils import instantiate
-from omegaconf import OmegaConf
 
 from cifar_lab.config.schema import CLASSIFIER, Config
 from cifar_lab.config.schema.fields import Component
 from cifar_lab.config.settings import spell
-from cifar_lab.config.targets.resolving import Target, explaining, is_ours
+from cifar_lab.config.targets import Target, explaining
+from cifar_lab.config.targets.trust import is_ours
 from cifar_lab.errors import CifarLabError
 
 _RESERVED = ("_target_", "_partial_", "_recursive_", "_convert_", "_args_")
@@ -49,8 +46,7 @@ def build(
             first = [subject[1]]
         elif target.takes_any:
             taken[subject[0]] = subject[1]
-    call = partial(_call, target, node, taken, False, first)
-    return _instantiate(_callable_node(call, node, setting, offers))
+    return _call(target, node, offers, taken, first)
 
 
 def build_callable(node: Node, setting: str, offers: Node = _NOTHING) -> Callable[..., Any]:
@@ -59,7 +55,7 @@ def build_callable(node: Node, setting: str, offers: Node = _NOTHING) -> Callabl
     is_the_thing = not inspect.isclass(target.callee) and (
         node.get("_partial_") or target.lacks_positional([*node, *offers])
     )
-    built = _instantiate(_prepared({**node, "_partial_": is_the_thing}, setting, offers))
+    built = _built({**node, "_partial_": is_the_thing}, setting, offers)
     if not callable(built):
         raise CifarLabError(f"{setting}._target_={target.path} makes nothing that can be called.")
     return built
@@ -97,72 +93,49 @@ def _nodes(value: Any, setting: str) -> Iterator[tuple[str, Node]]:
             yield from _nodes(item, f"{setting}.{index}")
 
 
-def _instantiate(tree: Node) -> Any:
-    try:
-        config = OmegaConf.create(dict(tree), flags={"allow_objects": True})
-        return instantiate(config, _convert_="all")
-    except InstantiationException as error:
-        failure = error.__cause__ or error
-    raise failure  # outside the handler, so that Hydra's wrapping is not part of the traceback
-
-
 def _target_of(node: Node, setting: str) -> Target:
     if not isinstance(path := node.get("_target_"), str | type):
         raise CifarLabError(f"{setting}._target_ must be the import path of a class or a function.")
     return Target(path, setting)
 
 
-def _callable_node(call: Callable[..., Any], node: Node, setting: str, offers: Node) -> Any:
-    def prepare(name: str, value: Any) -> Any:
-        recursive = node.get("_recursive_", True)
-        return _prepared(value, f"{setting}.{name}", offers) if recursive else _verbatim(value)
-
-    arguments = {name: prepare(name, v) for name, v in node.items() if name not in _RESERVED}
-    positional = [prepare("_args_", value) for value in node.get("_args_") or ()]
-    return {
-        "_target_": lambda *args, **kwargs: call(args, kwargs),
-        "_args_": positional,
-    } | arguments
-
-
-def _prepared(value: Any, setting: str, offers: Node) -> Any:
+def _built(value: Any, setting: str, offers: Node) -> Any:
+    """The value with its targets built. Text is final: nothing in it is interpolated again."""
     if isinstance(value, list):
-        return [_prepared(item, f"{setting}.{i}", offers) for i, item in enumerate(value)]
+        return [_built(item, f"{setting}.{i}", offers) for i, item in enumerate(value)]
     if isinstance(value, Mapping) and "_target_" in value:
         target, is_partial = _target_of(value, setting), bool(value.get("_partial_"))
-        # Whoever completes a partial hands it the optimizer or the parameters.
-        taken = {k: v for k, v in target.named(offers).items() if not is_partial or _is_plain(v)}
-        call = partial(_call, target, value, taken, is_partial, [])
-        return _callable_node(call, value, setting, offers)
+        taken = target.named(offers)
+        if is_partial:  # whoever completes it hands it the optimizer or the parameters
+            taken = {name: v for name, v in taken.items() if isinstance(v, int | float | str)}
+        return _call(target, value, offers, taken, is_partial=is_partial)
     if isinstance(value, Mapping):
-        return {key: _prepared(item, f"{setting}.{key}", offers) for key, item in value.items()}
+        return {key: _built(item, f"{setting}.{key}", offers) for key, item in value.items()}
     if isinstance(value, str) and value in ("planned_steps", "steps_per_epoch"):
         return offers.get(value, value)
-    # Settings are resolved already, and a saved run's text must not be resolved again.
-    return value if value is None or isinstance(value, int | float) else _verbatim(value)
-
-
-def _verbatim(value: Any) -> Node:
-    return {"_target_": lambda: value}
-
-
-def _is_plain(value: object) -> bool:
-    return isinstance(value, int | float | str)
+    return value
 
 
 def _call(
     target: Target,
     node: Node,
-    offered: Node,
-    is_partial: bool,
-    first: list[Any],
-    args: tuple[Any, ...],
-    given: dict[str, Any],
+    offers: Node,
+    taken: Node,
+    first: Sequence[Any] = (),
+    is_partial: bool = False,
 ) -> Any:
-    args, kwargs = (*first, *args), {**offered, **given}
+    """`taken` are the offers for this target, and `first` comes before the node's `_args_`."""
+
+    def argument(name: str, value: Any) -> Any:
+        is_recursive = node.get("_recursive_", True)
+        return _built(value, f"{target.setting}.{name}", offers) if is_recursive else value
+
+    args = (*first, *(argument("_args_", value) for value in node.get("_args_") or ()))
+    given = {name: argument(name, value) for name, value in node.items() if name not in _RESERVED}
+    kwargs = {**taken, **given}
     for name in given.keys() & target.parameters.keys():
         kwargs[name] = _as_annotated(given[name], target.parameters[name].annotation)
-    target.check_names(given, hidden=[*offered, *list(target.parameters)[: len(args)]])
+    target.check_names(given, hidden=[*taken, *list(target.parameters)[: len(args)]])
     if is_partial:
         return partial(target.callee, *args, **kwargs)
     target.check_complete(kwargs, len(args))

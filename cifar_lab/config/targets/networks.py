@@ -10,10 +10,11 @@ from torch import nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.nn.parameter import is_lazy
 
-from cifar_lab.config.hardware.host_memory import host_memory
+from cifar_lab.config.hardware.host import host_memory
 from cifar_lab.config.schema.data import SIDE
+from cifar_lab.config.targets import Target, explaining
 from cifar_lab.config.targets.instantiate import build
-from cifar_lab.config.targets.resolving import TIMM, Target, explaining, is_ours
+from cifar_lab.config.targets.trust import TIMM, is_ours
 from cifar_lab.errors import CifarLabError
 from cifar_lab.models.surgery import evaluating
 from cifar_lab.text import format_bytes

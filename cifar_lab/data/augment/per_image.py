@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from cifar_lab.config.schema.data import AugmentConfig
+from cifar_lab.config.targets import explaining
 from cifar_lab.config.targets.instantiate import build_callable
-from cifar_lab.config.targets.resolving import explaining
 from cifar_lab.data.randomness import keeping_random_states, seed_generators
 from cifar_lab.errors import CifarLabError
 

@@ -10,8 +10,8 @@ import numpy as np
 from PIL import Image
 
 from cifar_lab.config.schema.data import OwnDataConfig
+from cifar_lab.config.targets import Target, explaining
 from cifar_lab.config.targets.instantiate import build
-from cifar_lab.config.targets.resolving import Target, explaining
 from cifar_lab.console import progress_bar
 from cifar_lab.data.dataset import MAX_CLASSES, Contents
 from cifar_lab.data.randomness import keeping_random_states, seed_generators

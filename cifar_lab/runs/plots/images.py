@@ -8,7 +8,7 @@ import numpy as np
 from matplotlib.figure import Figure
 from numpy.typing import NDArray
 
-from cifar_lab.config.targets.resolving import require_own_code
+from cifar_lab.config.targets.trust import require_own_code
 from cifar_lab.runs.plots.style import new_figure, short
 from cifar_lab.runs.predictions import surest_mistakes
 from cifar_lab.runs.run import Run

@@ -7,8 +7,8 @@ from lightning.pytorch import Callback
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 from cifar_lab.config.schema import Config
+from cifar_lab.config.targets import Target
 from cifar_lab.config.targets.instantiate import build
-from cifar_lab.config.targets.resolving import Target
 from cifar_lab.errors import CifarLabError
 
 # Each of these would take over something that the plan or the run decides.

@@ -13,7 +13,7 @@ from cifar_lab.config.plan import Plan
 from cifar_lab.config.schema import Config
 from cifar_lab.config.schema.data import DataConfig
 from cifar_lab.config.targets.networks import build_network
-from cifar_lab.config.targets.resolving import is_ours
+from cifar_lab.config.targets.trust import is_ours
 from cifar_lab.data.normalization import Normalization
 from cifar_lab.data.randomness import keeping_random_states, seed_generators
 from cifar_lab.data.readers.class_names import match_classes

@@ -10,7 +10,7 @@ from lightning.pytorch import Trainer
 from torch import nn
 from torch.optim import Optimizer
 
-from cifar_lab.config.targets.resolving import Signature
+from cifar_lab.config.targets import Signature
 from cifar_lab.errors import CifarLabError
 from cifar_lab.optim.state import has_modes, load_across_hardware, scoring_weights, to_training
 from cifar_lab.optim.stepping import StepScheduler, as_torch_scheduler

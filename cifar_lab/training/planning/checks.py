@@ -11,7 +11,7 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from cifar_lab.config.schema.fields import Component
-from cifar_lab.config.targets.resolving import explaining
+from cifar_lab.config.targets import explaining
 from cifar_lab.data.batch import Batch
 from cifar_lab.data.randomness import keeping_random_states
 from cifar_lab.errors import CifarLabError

@@ -5,13 +5,13 @@ from pathlib import Path
 from typing import Any
 
 from cifar_lab.config.hardware.resolve import Hardware
-from cifar_lab.config.loading.inheritance import name_of
 from cifar_lab.config.plan import Plan
 from cifar_lab.config.schema import CLASSIFIER, Config, ModelConfig
 from cifar_lab.config.schema.data import SIDE
 from cifar_lab.config.schema.fields import Component
 from cifar_lab.config.schema.optim import SchedulerConfig
 from cifar_lab.config.settings import spell
+from cifar_lab.config.targets import name_of
 from cifar_lab.optim.schedule import Schedule
 from cifar_lab.runs.metrics import SCORES
 from cifar_lab.text import format_bytes, format_seconds, format_table, plural

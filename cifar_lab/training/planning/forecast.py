@@ -12,7 +12,8 @@ from functools import partial
 import torch
 from torch import nn
 
-from cifar_lab.config.hardware.resolve import resolve_hardware, tuned, usable_cores
+from cifar_lab.config.hardware.host import usable_cores
+from cifar_lab.config.hardware.resolve import resolve_hardware, tuned
 from cifar_lab.config.plan import Plan
 from cifar_lab.data.batch import Batch
 from cifar_lab.data.randomness import keeping_random_states

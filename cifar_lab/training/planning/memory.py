@@ -9,7 +9,7 @@ import psutil
 import torch
 from torch import nn
 
-from cifar_lab.config.hardware.host_memory import host_memory
+from cifar_lab.config.hardware.host import host_memory
 from cifar_lab.config.plan import Plan
 from cifar_lab.config.settings import spell, with_settings
 from cifar_lab.errors import MEMORY_ADVICE, CifarLabError

@@ -12,7 +12,7 @@ from cifar_lab.config.schema import Config
 from cifar_lab.config.settings import with_setting
 from cifar_lab.errors import require_extra
 from cifar_lab.imports import quick_imports
-from cifar_lab.kernels.ahead import build_kernels
+from cifar_lab.kernels.modules import build_kernels
 from cifar_lab.models.measures import flops_per_image
 from cifar_lab.training.module.network import (
     check_network,
