@@ -20,7 +20,7 @@ from cifar_lab.config.loading.compose import compose
 from cifar_lab.config.plan import make_plan
 from cifar_lab.data.load import load_dataset
 from cifar_lab.data.splits import stratified
-from cifar_lab.inference.scorer import Scorer
+from cifar_lab.inference.on_device import ModelOnDevice
 from cifar_lab.runs.model import load_model
 from cifar_lab.training.run import run
 
@@ -40,14 +40,14 @@ def trial(overrides: list[str], count: int) -> tuple[float, float]:
     )
     with tempfile.TemporaryDirectory() as folder, console.muted():
         run(config, folder)
-        scorer = Scorer(load_model(folder))
+        model = ModelOnDevice(load_model(folder))
 
     held_out = stratified(train.labels, count)
     images, labels = train.images[held_out], torch.from_numpy(train.labels[held_out])
     accuracies, losses = [], []
     for view in (images, images[:, :, ::-1].copy()):
         logits = torch.from_numpy(
-            np.concatenate([scorer(part)[0] for part in np.array_split(view, 20)])
+            np.concatenate([model.logits(part) for part in np.array_split(view, 20)])
         )
         accuracies.append((logits.argmax(1) == labels).double().mean().item())
         scales = np.arange(0.6, 3, 0.05)

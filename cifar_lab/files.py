@@ -4,6 +4,7 @@ import codecs
 import csv
 import os
 import shutil
+import zipfile
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -43,6 +44,18 @@ def writing(path: Path) -> Iterator[None]:
             f"Cannot write {path}: {error.strerror or error}. "
             "Free some space, or choose a folder that you may write to."
         ) from error
+
+
+def load_torch_file(path: Path, peek: bool = False) -> Any:
+    """Tensors and plain types alone, so no code is run. A peek reads and checks no tensor."""
+    import torch
+
+    if not peek and zipfile.is_zipfile(path):
+        with zipfile.ZipFile(path) as archive:
+            # torch ignores the checksums, and would hand back flipped bits as weights.
+            if any(info.CRC for info in archive.infolist()) and archive.testzip():
+                raise ValueError("a checksum is wrong")
+    return torch.load(path, "cpu", weights_only=True, mmap=peek)
 
 
 def write_atomically(path: Path, content: bytes | memoryview, backup: Path | None = None) -> None:

@@ -10,11 +10,10 @@ from cifar_lab.data.file_names import entries, plain_name
 from cifar_lab.data.readers import options_of
 from cifar_lab.data.readers.arrays import StoredArray, array_files, read_pairs
 from cifar_lab.errors import CifarLabError
-from cifar_lab.inference.evaluation import class_numbers, introduction, predictions_for
-from cifar_lab.inference.scorer import Scorer
-from cifar_lab.runs import average_predictions
+from cifar_lab.inference.evaluation import class_numbers
+from cifar_lab.inference.on_device import ModelOnDevice
 from cifar_lab.runs.model import TrainedModel
-from cifar_lab.runs.predictions import Predictions
+from cifar_lab.runs.predictions import Predictions, average_predictions
 from cifar_lab.text import format_table
 
 SEVERITIES = 5
@@ -45,23 +44,14 @@ def score_corruptions(
     models: Sequence[TrainedModel], files: list[Path], labels: Path, views: str
 ) -> Scores:
     """Each file holds the test set once for each severity, from the mildest on."""
-    scorers, scores = [Scorer(model, views) for model in models], {}
-    for scorer in scorers:
-        console.say(f"{introduction(scorer)}, with --tta {views}, on {labels.parent}")
+    members, scores = [ModelOnDevice(model, views) for model in models], {}
+    for member in members:
+        console.say(f"{member}, with --tta {views}, on {labels.parent}")
     for file in files:
-        found = average_predictions(_predictions(scorer, file, labels) for scorer in scorers)
+        found = average_predictions(_predictions(member, file, labels) for member in members)
         correct = found.best_logits.argmax(1) == found.labels
         scores[plain_name(file.stem)] = correct.reshape(SEVERITIES, -1).mean(1).tolist()
     return scores
-
-
-def _predictions(scorer: Scorer, file: Path, labels: Path) -> Predictions:
-    pair = (StoredArray(file), StoredArray(labels))
-    contents = read_pairs(file, {"test": pair}, (), options_of(scorer.model.config.data, True))
-    if not contents.test or len(contents.test) % SEVERITIES:
-        raise CifarLabError(f"{file} must hold {SEVERITIES} severities of as many images each.")
-    numbers = class_numbers(contents.classes, scorer.model, labels)
-    return predictions_for(scorer, contents.test, numbers)
 
 
 def corruption_rows(scores: Scores) -> list[list[object]]:
@@ -73,6 +63,14 @@ def corruption_text(scores: Scores) -> str:
     heading = ["Accuracy at severity", *map(str, range(1, SEVERITIES + 1)), "mean"]
     rows = ([name, *(f"{v:.2%}" for v in values)] for name, values in _with_means(scores))
     return format_table([heading, *rows])
+
+
+def _predictions(member: ModelOnDevice, file: Path, labels: Path) -> Predictions:
+    pair = (StoredArray(file), StoredArray(labels))
+    contents = read_pairs(file, {"test": pair}, (), options_of(member.model.config.data, True))
+    if not contents.test or len(contents.test) % SEVERITIES:
+        raise CifarLabError(f"{file} must hold {SEVERITIES} severities of as many images each.")
+    return member.predictions(contents.test, class_numbers(contents.classes, member.model, labels))
 
 
 def _with_means(scores: Scores) -> Iterator[tuple[str, list[float]]]:

@@ -1,4 +1,4 @@
-"""Scoring a trained model on labelled images."""
+"""The command `evaluate`: a trained model on its own test set, or on other labelled images."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -15,7 +15,7 @@ from cifar_lab.data.readers.class_names import are_numbers, match_classes
 from cifar_lab.data.splits import seen_test_images
 from cifar_lab.errors import CifarLabError
 from cifar_lab.files import user_path
-from cifar_lab.inference.scorer import Scorer
+from cifar_lab.inference.on_device import ModelOnDevice
 from cifar_lab.runs import Run
 from cifar_lab.runs.ancestry import inherited_in, trained_on
 from cifar_lab.runs.identity import run_of
@@ -55,14 +55,14 @@ def evaluate(
         seen, remarks = _seen_by(model, labelled, data_root, trust_code)
         split, classes, notices = labelled, contents.classes, (*contents.notices, *remarks)
         what = f"{'test images' if contents.test else 'images, which are all'} of {data_root}"
-    scorer = Scorer(model, tta or config.evaluation.tta)
+    on_device = ModelOnDevice(model, tta or config.evaluation.tta)
     numbers = class_numbers(classes, model, data_root)
     if _lack_names(classes, model):
         notices += (f"The labels are numbers, and are taken to mean: {_numbered(model.classes)}.",)
-    console.say(f"{introduction(scorer)}, on {len(split):,} {what}")
-    for text in (*notices, *scorer.hardware.notices):
+    console.say(f"{on_device}, on {len(split):,} {what}")
+    for text in (*notices, *on_device.hardware.notices):
         console.notice(text)
-    return replace(predictions_for(scorer, split, numbers), seen=seen)
+    return replace(on_device.predictions(split, numbers), seen=seen)
 
 
 def check_repeat(model: TrainedModel, found: Predictions) -> None:
@@ -87,6 +87,76 @@ def check_repeat(model: TrainedModel, found: Predictions) -> None:
         f"itself scored {summary['test_accuracy']:.2%} and {summary['test_loss']:.4f}. "
         + _likely_cause(run)
     )
+
+
+def class_numbers(classes: Sequence[str], model: TrainedModel, origin: object) -> np.ndarray:
+    """The model's for each class. Another copy may number them differently, or have no names."""
+    own, found = model.classes, match_classes(classes, model.classes)
+    if _lack_names(classes, model):
+        found = [*(numbers := [int(name) for name in classes])]
+        if min(numbers) != 0 or max(numbers) >= len(own):
+            raise CifarLabError(
+                f"{origin} has the labels {min(numbers)} to {max(numbers)}, and the model's "
+                f"{len(own)} classes have names, which count from 0: {_numbered(own)}. "
+                "Give the classes' names as the labels, or in an array called classes."
+            )
+    if unknown := [name for name, number in zip(classes, found, strict=True) if number is None]:
+        raise CifarLabError(
+            f"{origin} has classes that the model lacks, such as {unknown[0]}. "
+            f"Use data with the model's classes: {', '.join(own[:10])}."
+        )
+    return np.array(found)
+
+
+def own_metrics(model: TrainedModel, trust_code: bool) -> Metrics:
+    """The run's `metrics`. Scores do not depend on them, so without trust they are left out."""
+    if not trust_code and any(outside_code(model.config.model_dump(include={"metrics"}))):
+        console.notice(
+            f"For the run's own metrics ({', '.join(model.config.metrics)}), add --trust-code."
+        )
+        return {}
+    with model.own_code(trust_code, "metrics"):
+        return build_metrics(model.config, len(model.classes))
+
+
+def evaluation_text(predictions: Predictions, metrics: Metrics | None = None) -> str:
+    """Images that the model was trained on are scored apart, and last."""
+    if (seen := predictions.seen) is None or not seen.any():
+        return _text(predictions, metrics)
+    apart = f"On the {plural(int(seen.sum()), 'image')} that it was trained on"
+    apart += f", the accuracy is {predictions.correct[seen].mean():.2%}."
+    if seen.all():
+        return f"No image is new to the model, so there is no held-out score.\n{apart}"
+    unseen = f"On the {plural(int((~seen).sum()), 'image')} that the model was not trained on:"
+    return f"{unseen}\n{_text(predictions[~seen], metrics)}\n{apart}"
+
+
+def evaluation_rows(predictions: Predictions, metrics: Metrics) -> list[list[object]]:
+    rows: list[list[object]] = [["figure", "class", "value"]]
+    seen = np.zeros(len(predictions.labels), bool) if predictions.seen is None else predictions.seen
+    if not seen.all():
+        unseen = predictions[~seen]
+        rows += [[name, "", value] for name, value in scores_of(unseen, metrics).items()]
+        rows += [["accuracy", *pair] for pair in unseen.accuracy_by_class().items()]
+    if seen.any():
+        rows.append(["seen_images", "", int(seen.sum())])
+        rows.append(["seen_accuracy", "", float(predictions.correct[seen].mean())])
+    return rows
+
+
+def _text(predictions: Predictions, metrics: Metrics | None) -> str:
+    scores, correct = scores_of(predictions, metrics or {}), predictions.correct
+    rows = [("Accuracy", f"{scores['accuracy']:.2%} ({correct.sum():,} of {len(correct):,})")]
+    if "accuracy_tta" in scores:
+        rows.append(("With test-time augmentation", f"{scores['accuracy_tta']:.2%}"))
+    rows += [
+        ("Loss", f"{scores['loss']:.4f}"),
+        ("Expected calibration error", f"{scores['calibration_error']:.2%} (15 bins)"),
+        *((name, f"{scores[name]:.4g}") for name in metrics or ()),
+        ("Accuracy by class", ""),
+        *((f"  {name}", f"{share:.2%}") for name, share in predictions.accuracy_by_class().items()),
+    ]
+    return format_table(rows)
 
 
 def _likely_cause(run: Run) -> str:
@@ -115,43 +185,6 @@ def _seen_by(
     return seen, notices
 
 
-def introduction(scorer: Scorer) -> str:
-    model = scorer.model
-    steps = plural(model.steps, "step")
-    name = model.config.name or model.config.model.name
-    return f"{name} after {steps}, in {scorer.hardware.precision}"
-
-
-def predictions_for(scorer: Scorer, split: Split, class_numbers: np.ndarray) -> Predictions:
-    size = scorer.model.config.evaluation.batch_size
-    with console.progress_bar() as bar:
-        starts = bar.track(range(0, len(split), size), description="Testing")
-        batches = [scorer(split.images[start : start + size]) for start in starts]
-    plain, augmented = zip(*batches, strict=True)
-    logits_tta = None if augmented[0] is None else np.concatenate(augmented)
-    labels, classes = class_numbers[split.labels], scorer.model.classes
-    return Predictions(np.concatenate(plain), labels, split.index, classes, logits_tta)
-
-
-def class_numbers(classes: Sequence[str], model: TrainedModel, origin: object) -> np.ndarray:
-    """The model's for each class. Another copy may number them differently, or have no names."""
-    own, found = model.classes, match_classes(classes, model.classes)
-    if _lack_names(classes, model):
-        found = [*(numbers := [int(name) for name in classes])]
-        if min(numbers) != 0 or max(numbers) >= len(own):
-            raise CifarLabError(
-                f"{origin} has the labels {min(numbers)} to {max(numbers)}, and the model's "
-                f"{len(own)} classes have names, which count from 0: {_numbered(own)}. "
-                "Give the classes' names as the labels, or in an array called classes."
-            )
-    if unknown := [name for name, number in zip(classes, found, strict=True) if number is None]:
-        raise CifarLabError(
-            f"{origin} has classes that the model lacks, such as {unknown[0]}. "
-            f"Use data with the model's classes: {', '.join(own[:10])}."
-        )
-    return np.array(found)
-
-
 def _lack_names(classes: Sequence[str], model: TrainedModel) -> bool:
     return are_numbers(classes) and not any(map(str.isdecimal, model.classes))
 
@@ -159,54 +192,3 @@ def _lack_names(classes: Sequence[str], model: TrainedModel) -> bool:
 def _numbered(classes: Sequence[str]) -> str:
     pairs = [f"{number} {name}" for number, name in enumerate(classes[:10])]
     return ", ".join(pairs + ["and so on"] * (len(classes) > 10))
-
-
-def own_metrics(model: TrainedModel, trust_code: bool) -> Metrics:
-    """The run's `metrics`. Scores do not depend on them, so without trust they are left out."""
-    if not trust_code and any(outside_code(model.config.model_dump(include={"metrics"}))):
-        console.notice(
-            f"For the run's own metrics ({', '.join(model.config.metrics)}), add --trust-code."
-        )
-        return {}
-    with model.own_code(trust_code, "metrics"):
-        return build_metrics(model.config, len(model.classes))
-
-
-def evaluation_text(predictions: Predictions, metrics: Metrics | None = None) -> str:
-    """Images that the model was trained on are scored apart, and last."""
-    if (seen := predictions.seen) is None or not seen.any():
-        return _text(predictions, metrics)
-    apart = f"On the {plural(int(seen.sum()), 'image')} that it was trained on"
-    apart += f", the accuracy is {predictions.correct[seen].mean():.2%}."
-    if seen.all():
-        return f"No image is new to the model, so there is no held-out score.\n{apart}"
-    unseen = f"On the {plural(int((~seen).sum()), 'image')} that the model was not trained on:"
-    return f"{unseen}\n{_text(predictions[~seen], metrics)}\n{apart}"
-
-
-def _text(predictions: Predictions, metrics: Metrics | None) -> str:
-    scores, correct = scores_of(predictions, metrics or {}), predictions.correct
-    rows = [("Accuracy", f"{scores['accuracy']:.2%} ({correct.sum():,} of {len(correct):,})")]
-    if "accuracy_tta" in scores:
-        rows.append(("With test-time augmentation", f"{scores['accuracy_tta']:.2%}"))
-    rows += [
-        ("Loss", f"{scores['loss']:.4f}"),
-        ("Expected calibration error", f"{scores['calibration_error']:.2%} (15 bins)"),
-        *((name, f"{scores[name]:.4g}") for name in metrics or ()),
-        ("Accuracy by class", ""),
-        *((f"  {name}", f"{share:.2%}") for name, share in predictions.accuracy_by_class().items()),
-    ]
-    return format_table(rows)
-
-
-def evaluation_rows(predictions: Predictions, metrics: Metrics) -> list[list[object]]:
-    rows: list[list[object]] = [["figure", "class", "value"]]
-    seen = np.zeros(len(predictions.labels), bool) if predictions.seen is None else predictions.seen
-    if not seen.all():
-        unseen = predictions[~seen]
-        rows += [[name, "", value] for name, value in scores_of(unseen, metrics).items()]
-        rows += [["accuracy", *pair] for pair in unseen.accuracy_by_class().items()]
-    if seen.any():
-        rows.append(["seen_images", "", int(seen.sum())])
-        rows.append(["seen_accuracy", "", float(predictions.correct[seen].mean())])
-    return rows

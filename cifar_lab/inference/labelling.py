@@ -1,4 +1,4 @@
-"""Labelling image files, a batch at a time."""
+"""The command `predict`: labelling image files, a batch at a time."""
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -17,7 +17,7 @@ from cifar_lab.data.readers import Options, options_of
 from cifar_lab.data.readers.decoding import Decoded, as_rgb, as_square, decode, is_flat, white_of
 from cifar_lab.data.readers.image_stack import listed
 from cifar_lab.errors import CifarLabError
-from cifar_lab.inference.scorer import Scorer
+from cifar_lab.inference.on_device import ModelOnDevice
 from cifar_lab.runs.model import TrainedModel
 from cifar_lab.text import plural
 
@@ -37,22 +37,18 @@ def label_files(
     with_features: bool = False,
 ) -> Iterator[Label]:
     """Each image's `top` classes, by the models' mean probabilities. Folders are searched."""
-    scorers = [Scorer(model, tta) for model in models]
+    members = [ModelOnDevice(model, tta) for model in models]
     ways = [options_of(model.config.data, True, model.white) for model in models]
     images = _read([*_image_files(paths, on_error)], on_error, set(ways))
     while batch := list(itertools.islice(images, models[0].config.evaluation.batch_size)):
         pixels = [np.stack([squares[way] for _, squares in batch]) for way in ways]
-        shares = np.mean([_shares(*pair) for pair in zip(scorers, pixels, strict=True)], 0)
-        features = scorers[0].features(pixels[0]) if with_features else None
+        logits = [member.logits(own) for member, own in zip(members, pixels, strict=True)]
+        shares = softmax(logits, axis=2).mean(0)
+        features = members[0].features(pixels[0]) if with_features else None
         for row, (path, _) in enumerate(batch):
             best = np.argsort(-shares[row], kind="stable")[:top]
             guesses = [(models[0].classes[label], float(shares[row, label])) for label in best]
             yield Label(path, guesses, None if features is None else features[row])
-
-
-def _shares(scorer: Scorer, pixels: NDArray[np.uint8]) -> NDArray[np.float32]:
-    plain, augmented = scorer(pixels)
-    return softmax(plain if augmented is None else augmented, axis=1)
 
 
 def _image_files(

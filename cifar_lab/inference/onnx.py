@@ -1,4 +1,4 @@
-"""Export to ONNX, checked against the model."""
+"""The command `export`: an ONNX file, checked against the model."""
 
 import json
 import logging

@@ -1,4 +1,4 @@
-"""The arguments by which every command names a model."""
+"""The arguments by which `evaluate`, `predict` and `export` name their models."""
 
 import argparse
 from collections.abc import Sequence

@@ -6,7 +6,7 @@ Importing this brings in neither Lightning nor torch. The plots are in `cifar_la
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from cifar_lab.runs.analysis.ensemble import average_predictions
+from cifar_lab.runs.predictions import average_predictions
 from cifar_lab.runs.run import Run, load_run
 
 if TYPE_CHECKING:

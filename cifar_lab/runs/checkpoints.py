@@ -1,11 +1,13 @@
-"""Checkpoint files: plain types only, replaced atomically, and verified when read."""
+"""Checkpoints and other files of weights: replaced atomically, and verified when they are read.
+
+They hold tensors and plain types alone, so reading one runs no code.
+"""
 
 import argparse
 import io
 import os
 import pickle
 import re
-import zipfile
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -16,12 +18,34 @@ import torch
 from torch import Tensor
 
 from cifar_lab.errors import CifarLabError
-from cifar_lab.files import reading, user_path, write_atomically
+from cifar_lab.files import load_torch_file, reading, user_path, write_atomically
 from cifar_lab.runs.directory import check_version, checkpoint_path
 from cifar_lab.runs.migration import migrated_checkpoint
 
 OWN_KEY = "cifar_lab"
 """Where a Lightning checkpoint holds the config, the data's record and the run's progress."""
+_DEEPEST_WRAPPER = 3
+_NUMPY_SCALAR = np.float64(0).__reduce__()[0]
+# What training scripts keep beside the weights. None of it runs code of the file's choosing.
+_HARMLESS: list[Any] = [
+    argparse.Namespace,
+    np.dtype,
+    *(type(np.dtype(code)) for code in "?bhilBHILefd"),
+    *((_NUMPY_SCALAR, f"numpy.{core}.multiarray.scalar") for core in ("core", "_core")),
+]
+
+
+class DamagedCheckpointError(CifarLabError):
+    """The file is there and cannot be used, so a resume may fall back on an earlier one."""
+
+
+@dataclass(frozen=True)
+class WeightsFile:
+    path: Path
+    state_dicts: dict[str, dict[str, Tensor]]
+    """By their place in the file, such as `model_ema`; the whole file's is the empty string."""
+    record: dict[str, Any] = field(default_factory=dict)
+    """Of one of our runs: what its checkpoint says about it."""
 
 
 def write_checkpoint(path: Path, checkpoint: dict[str, Any]) -> None:
@@ -38,28 +62,19 @@ def write_checkpoint(path: Path, checkpoint: dict[str, Any]) -> None:
 
 
 def read_checkpoint(path: Path) -> dict[str, Any]:
-    try:
-        with path.open("rb") as file:
-            # torch.load ignores the checksums, and would hand back flipped bits as weights.
-            if zipfile.ZipFile(file).testzip() is not None:
-                raise ValueError("a checksum is wrong")
-            file.seek(0)
-            checkpoint = torch.load(file, map_location="cpu", weights_only=True)
-    except (FileNotFoundError, PermissionError, IsADirectoryError) as error:
-        raise CifarLabError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
-    except MemoryError:
-        raise
-    except Exception as error:  # damage can surface as nearly anything
-        raise DamagedCheckpointError(
-            f"{path} is damaged, or holds more than tensors and plain types."
-        ) from error
-    own = checkpoint.get(OWN_KEY) if isinstance(checkpoint, dict) else None
-    check_version(own.get("format_version") if isinstance(own, dict) else None, path)
-    return migrated_checkpoint(checkpoint, checkpoint[OWN_KEY], path)
+    """One of ours, in today's format."""
+    return _as_checkpoint(_read(path), path)
 
 
-class DamagedCheckpointError(CifarLabError):
-    pass
+def read_weights(source: str) -> WeightsFile:
+    """Those of a run or a checkpoint, or those in a torch or .safetensors file from elsewhere."""
+    content = _read(path := resolve_checkpoint(source))
+    if isinstance(content, Mapping) and OWN_KEY in content:
+        checkpoint = _as_checkpoint(content, path)
+        return WeightsFile(path, {"": network_weights(checkpoint)}, checkpoint[OWN_KEY])
+    if not (found := dict(_state_dicts(content, ()))):
+        raise CifarLabError(f"{path} holds no named tensors. Save the model's state_dict().")
+    return WeightsFile(path, found)
 
 
 def resolve_checkpoint(source: str | os.PathLike[str], name: str = "last") -> Path:
@@ -84,70 +99,35 @@ def network_weights(checkpoint: dict[str, Any], averaged: bool | None = None) ->
     return {key.removeprefix(prefix): state[key] for key in state if key.startswith(prefix)}
 
 
-_DEEPEST_WRAPPER = 3
-_NUMPY_SCALAR = np.float64(0).__reduce__()[0]
-# What training scripts keep beside the weights. None of it runs code of the file's choosing.
-_HARMLESS: list[Any] = [
-    argparse.Namespace,
-    np.dtype,
-    *(type(np.dtype(code)) for code in "?bhilBHILefd"),
-    *((_NUMPY_SCALAR, f"numpy.{core}.multiarray.scalar") for core in ("core", "_core")),
-]
-
-
-@dataclass(frozen=True)
-class WeightsFile:
-    path: Path
-    state_dicts: dict[str, dict[str, Tensor]]
-    """By their place in the file, such as `model_ema`; the whole file's is the empty string."""
-    record: dict[str, Any] = field(default_factory=dict)
-    """Of one of our runs: what its checkpoint says about it."""
-
-
-def read_weights(source: str) -> WeightsFile:
-    path = resolve_checkpoint(source)
-    with reading(path), path.open("rb"):
-        content = _safetensors(path) if path.suffix.lower() == ".safetensors" else _torch_file(path)
-    if isinstance(content, Mapping) and OWN_KEY in content:
-        checkpoint = read_checkpoint(path)
-        return WeightsFile(path, {"": network_weights(checkpoint)}, checkpoint[OWN_KEY])
-    if not (found := dict(_state_dicts(content, ()))):
-        raise CifarLabError(f"{path} holds no named tensors. Save the model's state_dict().")
-    return WeightsFile(path, found)
-
-
-def _safetensors(path: Path) -> Any:
-    from safetensors import SafetensorError
-    from safetensors.torch import load_file
-
+def _read(path: Path) -> Any:
+    with reading(path):
+        path.open("rb").close()  # a file that is missing or forbidden is not damaged
     try:
-        return load_file(path)
-    except SafetensorError as error:
-        raise CifarLabError(f"{path} is damaged: {error}. Get a fresh copy.") from error
+        if path.suffix.lower() == ".safetensors":
+            from safetensors.torch import load_file
 
-
-def _torch_file(path: Path) -> Any:
-    try:
-        if zipfile.is_zipfile(path):
-            with zipfile.ZipFile(path) as archive:
-                # torch.load ignores the checksums. Some files are saved without them.
-                if any(info.CRC for info in archive.infolist()) and archive.testzip():
-                    raise ValueError("a checksum is wrong")
+            return load_file(path)
         with torch.serialization.safe_globals(_HARMLESS):
-            return torch.load(path, map_location="cpu", weights_only=True)
+            return load_torch_file(path)
     except MemoryError:
         raise
     except Exception as error:  # damage can surface as nearly anything
         wanted = re.search(r"GLOBAL ([\w.]+)", str(error))
         if isinstance(error, pickle.UnpicklingError) and wanted:
-            raise CifarLabError(
+            raise DamagedCheckpointError(
                 f"{path} holds a pickled {wanted[1]}, and loading that could run code. Where you "
                 "trust it, load it yourself and save the model's state_dict() alone."
             ) from None
-        raise CifarLabError(
+        raise DamagedCheckpointError(
             f"{path} is damaged, or is not a torch or .safetensors file of weights. "
             "Get a fresh copy."
         ) from error
+
+
+def _as_checkpoint(content: Any, path: Path) -> dict[str, Any]:
+    record: Any = content.get(OWN_KEY) if isinstance(content, dict) else None
+    check_version(record.get("format_version") if isinstance(record, dict) else None, path)
+    return migrated_checkpoint(content, record, path)
 
 
 def _state_dicts(content: Any, place: tuple[str, ...]) -> Iterator[tuple[str, dict[str, Tensor]]]:

@@ -131,8 +131,9 @@ class Code:
 
         A run's copy leaves no trace afterwards, as another run's may have the same names.
         """
-        if not self.sources or _IN_USE[-1] is self:
-            yield
+        outer = _IN_USE[-1].sources
+        if all(n in outer and outer[n].digest == s.digest for n, s in self.sources.items()):
+            yield  # importing it again would give a second class of each name
             return
         has_copies = any(source.is_copy for source in self.sources.values())
         imported = (

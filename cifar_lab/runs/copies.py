@@ -6,13 +6,13 @@ from pathlib import Path
 
 from cifar_lab import console
 from cifar_lab.config.schema import Config
-from cifar_lab.config.settings import with_settings
+from cifar_lab.config.settings import with_setting
 from cifar_lab.errors import CifarLabError
 from cifar_lab.files import user_path, writing
 from cifar_lab.runs.code import SCRIPT, Code, module_of
 from cifar_lab.runs.directory import CODE, SUMMARY_FILE
 from cifar_lab.runs.identity import Identity, run_of, targets_of
-from cifar_lab.runs.migration import UNKNOWN
+from cifar_lab.runs.migration import UNKNOWN, reading_data_like
 
 _EARLIER = "until-step-"  # no module can have such a name
 
@@ -31,10 +31,11 @@ def for_new_run(config: Config) -> tuple[Config, Code]:
     config = earlier.with_copies(config, run, only="model" if is_network_alone else None)
     if not is_network_alone:
         config = _with_data_of(earlier, config)
-    if not config.trust_code:
-        return config, Code.find(targets)
     wanted = targets_of(config, ["model"] if is_network_alone else None)
     theirs = [target for target in wanted if target in targets_of(earlier.config)]
+    if not config.trust_code:
+        _refuse_other_code(earlier, run, theirs)
+        return config, Code.find(targets)
     kept = as_trained(earlier.code, run, theirs)
     present = Code.find(target for target in targets if target not in theirs).digests
     for file, digest in kept.digests.items():
@@ -49,7 +50,7 @@ def for_new_run(config: Config) -> tuple[Config, Code]:
 def for_resuming(config: Config, earlier: Identity, run: Path) -> tuple[Config, Code]:
     """The present code and files, so that a change shows; the run's copy of what is gone."""
     config, present = for_new_run(earlier.with_copies(config, run, if_changed=False))
-    config = with_settings(config, {"data.rules": earlier.config.data.rules})
+    config = reading_data_like(earlier.config, config)
     targets = [*targets_of(config), *modules_of(earlier.code)]
     code = Code.find(targets, present)
     is_unchanged = all(code.digests.get(file, d) == d for file, d in earlier.code.items())
@@ -98,6 +99,17 @@ def keep(identity: Identity, code: Code, run: Path, steps_done: int) -> None:
     identity.keep_files(run)
 
 
+def _refuse_other_code(earlier: Identity, run: Path, targets: Sequence[str]) -> None:
+    """Without trust, the user's present files must be the run's. Its copy is read, and not run."""
+    present, kept = Code.find(targets).digests, Code.find(targets, _kept(earlier.code, run))
+    if files := [file for file, digest in kept.digests.items() if present.get(file) != digest]:
+        raise CifarLabError(
+            f"{run} was trained with a {', '.join(files)} that has changed or is not here. If you "
+            "trust the run, add trust_code=true to use its own copy. To use your present code, "
+            "add code_from=null."
+        )
+
+
 def _kept(digests: Mapping[str, str], place: Path) -> Code:
     """A callback's checkpoint lies deeper than ours, and any may be from before a change."""
     above = (place.absolute(), *place.absolute().parents[:4])
@@ -111,5 +123,5 @@ def _with_data_of(earlier: Identity, config: Config) -> Config:
     """A repeat splits its images as the run did, and can do without its data.root."""
     root = config.data.root
     is_gone = root is not None and root == earlier.config.data.root and not Path(root).exists()
-    changes = {"data.rules": earlier.config.data.rules, "data.root": None if is_gone else root}
-    return with_settings(config, changes)
+    config = reading_data_like(earlier.config, config)
+    return with_setting(config, "data.root", None) if is_gone else config

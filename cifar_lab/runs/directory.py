@@ -17,8 +17,6 @@ from cifar_lab.runs.migration import migrated_summary
 
 FORMAT_VERSION = 3
 METRICS_FILE = "metrics.csv"
-PREDICTIONS_FILE = "predictions.npz"
-HELD_OUT_FILE = "val_predictions.npz"
 CURVES_FILE = "curves.png"
 LOG_FILE = "train.log"
 CHECKPOINTS = "checkpoints"

@@ -2,23 +2,30 @@
 
 import hashlib
 import json
+import math
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from typing import Any
+
+import yaml
 
 from cifar_lab.config import CONF_DIR
 from cifar_lab.config.loading.overrides import choices_in
 from cifar_lab.config.loading.saved import read_settings
 from cifar_lab.config.schema import Config
-from cifar_lab.config.settings import saved_settings, with_setting
+from cifar_lab.config.settings import flatten, saved_settings, spell, with_setting
 from cifar_lab.config.targets import name_of
 from cifar_lab.config.targets.trust import outside_code
+from cifar_lab.errors import CifarLabError
 from cifar_lab.runs.code import PLATFORM
+from cifar_lab.runs.predictions import read_predictions
 
 UNKNOWN = "not recorded"
 """In place of a digest. It equals no other."""
+_MOST_OVERRIDES = 3
 _GROWTH = re.compile(r"grows from (\S+) to (\S+) steps.*?Resuming after step (\S+) ", re.DOTALL)
 
 
@@ -29,6 +36,10 @@ def stored_settings(directory: Path) -> dict[str, Any]:
 def migrated_summary(summary: dict[str, Any], directory: Path) -> dict[str, Any]:
     if summary["format_version"] < 3 and "data" in summary:
         summary["identity"] = _identity(read_settings(directory), directory)
+    if summary["format_version"] == 1 and summary.get("test_images"):
+        with suppress(CifarLabError):  # the rest of the summary serves without the predictions
+            error = read_predictions(directory).scores()["calibration_error"]
+            summary["test_calibration_error"] = None if math.isnan(error) else error
     return summary
 
 
@@ -43,12 +54,58 @@ def migrated_checkpoint(
     return checkpoint
 
 
+def reading_data_like(earlier: Config, config: Config) -> Config:
+    """`config`, with the rules by which an earlier run read and split its images."""
+    return with_setting(config, "data.rules", earlier.data.rules)
+
+
+def tested_on(data: Mapping[str, Any]) -> str:
+    """From a summary's record of its data. Formats 1 and 2 knew a test set by its pixels alone."""
+    return str(data.get("test_set", data["fingerprint"]["test"]))
+
+
+def guessed_name(config: Mapping[str, Any], matters: Callable[[str], bool]) -> str | None:
+    """Format 1 had no names. This is the built-in experiment that needs the fewest overrides."""
+
+    def spelled(settings: Mapping[str, Any]) -> dict[str, str]:
+        flat = flatten(settings)
+        return {k: spell(flat[k]) for k in flat if matters(k) and k not in ("defaults", "seed")}
+
+    def overrides(experiment: str | None) -> int:
+        start = spelled(_composed(experiment))  # what the run lacks did not exist yet
+        return sum(start.get(key) != value for key, value in own.items())
+
+    def is_likely(file: dict[str, str]) -> bool:
+        differing = sum(own.get(key, value) != value for key, value in file.items())
+        return differing <= min(_MOST_OVERRIDES, len(file) / 2)
+
+    own = spelled(config)
+    # Composing is slow, so only those are tried whose own file mostly agrees with the run.
+    if not (likely := [name for name, file in _experiments().items() if is_likely(spelled(file))]):
+        return None
+    nearest = min([None, *likely], key=overrides)
+    return nearest if overrides(nearest) <= _MOST_OVERRIDES else None
+
+
 def earlier_job_names(config: Config) -> Iterator[str]:
     """The hashes under which formats 1 and 2 kept a sweep's job or a search's study."""
     yield _hash(config)
     if config.model.name == name_of(config.model.target):  # format 1 left another model's name
         for name in ("custom", *choices_in([CONF_DIR], "model")):
             yield _hash(with_setting(config, "model.name", name))
+
+
+@cache
+def _experiments() -> dict[str, Any]:
+    files = sorted((CONF_DIR / "experiment").glob("*.yaml"))
+    return {file.stem: yaml.safe_load(file.read_bytes()) for file in files}
+
+
+@cache
+def _composed(experiment: str | None) -> dict[str, Any]:
+    from cifar_lab.config.loading.compose import compose  # late, as it needs Hydra
+
+    return saved_settings(compose(*[f"+experiment={experiment}"] if experiment else []))
 
 
 def _hash(config: Config) -> str:

@@ -11,7 +11,7 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
-from cifar_lab.config.schema import CLASSIFIER, Config
+from cifar_lab.config.schema import Config
 from cifar_lab.config.schema.data import SIDE
 from cifar_lab.config.settings import parse_config
 from cifar_lab.config.targets import Target
@@ -28,6 +28,8 @@ from cifar_lab.runs.copies import as_trained
 from cifar_lab.runs.directory import Weights, read_summary
 from cifar_lab.runs.identity import Identity, run_of, targets_of
 
+MODULE_SECTIONS = ("model", "module", "loss", "optimizer", "scheduler", "metrics")
+"""The parts of a config from which a LightningModule is built."""
 _DARKEST = 3.0  # normalised pixels stay below this, and hardly a photograph does
 
 
@@ -76,30 +78,6 @@ class TrainedModel(nn.Module):
         return prepared if self.channels_last else prepared.contiguous()
 
 
-def _as_files_are_read(images: Tensor, side: int, resize: str) -> Tensor:
-    """By Pillow itself, so no gradient passes."""
-    pixels = images.detach().expand(-1, -1, -1, 3).float().round().clamp(0, 255).byte().cpu()
-    squares = [as_square(Image.fromarray(image), side, resize) for image in pixels.numpy()]
-    return torch.from_numpy(np.array(squares, np.uint8).reshape(-1, side, side, 3)).to(
-        images.device
-    )
-
-
-def _check_pixels(images: Tensor) -> None:
-    if images.ndim != 4 or images.shape[3] not in (1, 3):
-        remedy = "Use images.permute(0, 2, 3, 1)" if images.ndim == 4 else "Stack them in a batch"
-        raise CifarLabError(
-            f"The model takes (count, height, width, 3), and got {tuple(images.shape)}. {remedy}."
-        )
-    is_eager = not (torch.compiler.is_compiling() or torch.jit.is_tracing())
-    if is_eager and images.is_floating_point() and images.any() and images.max() <= _DARKEST:
-        warnings.warn(
-            f"The model takes pixels from 0 to 255, and these reach {images.max():.3g}. "
-            "Multiply those from 0 to 1 by 255, and do not normalise them.",
-            stacklevel=2,
-        )
-
-
 def load_model(
     source: str | os.PathLike[str], weights: Weights = "final", trust_code: bool = False
 ) -> TrainedModel:
@@ -131,8 +109,9 @@ def load_model(
         require_own_code(built, path, "add --trust-code (in Python, trust_code=True)")
     chosen = network_weights(checkpoint, {"averaged": True, "last": False}.get(weights))
     if record["needs_module"]:  # the network alone would give other logits than the run's
-        kind: Any = Target(CLASSIFIER, "module").callee  # found late, as it needs Lightning
-        network: Any = kind.load_from_checkpoint(path, trust_code=trust_code)
+        with as_trained(identity.code, path, targets_of(config, MODULE_SECTIONS)).in_use():
+            kind: Any = Target(config.module.target, "module").callee
+            network = kind.load_from_checkpoint(path, trust_code=trust_code)
         network.average = None if weights == "last" else network.average
     else:
         with as_trained(identity.code, path, targets_of(config, sections)).in_use():
@@ -162,3 +141,27 @@ def load_weights(network: nn.Module, weights: dict[str, Tensor], origin: object)
                 "Use the same model settings and number of classes."
             )
     network.load_state_dict(weights)
+
+
+def _as_files_are_read(images: Tensor, side: int, resize: str) -> Tensor:
+    """By Pillow itself, so no gradient passes."""
+    pixels = images.detach().expand(-1, -1, -1, 3).float().round().clamp(0, 255).byte().cpu()
+    squares = [as_square(Image.fromarray(image), side, resize) for image in pixels.numpy()]
+    return torch.from_numpy(np.array(squares, np.uint8).reshape(-1, side, side, 3)).to(
+        images.device
+    )
+
+
+def _check_pixels(images: Tensor) -> None:
+    if images.ndim != 4 or images.shape[3] not in (1, 3):
+        remedy = "Use images.permute(0, 2, 3, 1)" if images.ndim == 4 else "Stack them in a batch"
+        raise CifarLabError(
+            f"The model takes (count, height, width, 3), and got {tuple(images.shape)}. {remedy}."
+        )
+    is_eager = not (torch.compiler.is_compiling() or torch.jit.is_tracing())
+    if is_eager and images.is_floating_point() and images.any() and images.max() <= _DARKEST:
+        warnings.warn(
+            f"The model takes pixels from 0 to 255, and these reach {images.max():.3g}. "
+            "Multiply those from 0 to 1 by 255, and do not normalise them.",
+            stacklevel=2,
+        )

@@ -3,24 +3,20 @@
 import io
 import math
 import os
-from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import yaml
-
-from cifar_lab.config import CONF_DIR
 from cifar_lab.config.schema import Config
-from cifar_lab.config.settings import flatten, parse_config, saved_settings, spell
+from cifar_lab.config.settings import parse_config
 from cifar_lab.errors import CifarLabError
 from cifar_lab.files import user_path
 from cifar_lab.runs.copies import as_trained
 from cifar_lab.runs.directory import METRICS_FILE, Weights, is_alive, read_summary
 from cifar_lab.runs.identity import Identity, matters, targets_of
-from cifar_lab.runs.migration import stored_settings
+from cifar_lab.runs.migration import guessed_name, stored_settings
 from cifar_lab.runs.predictions import Predictions, read_predictions
 
 if TYPE_CHECKING:
@@ -60,8 +56,9 @@ class Run:
 
     @property
     def name(self) -> str:
-        """What reports call it."""
-        return name_of_run(self.config)
+        """What reports call it: its own name, or else its model's."""
+        name = self.config["name"] if "name" in self.config else guessed_name(self.config, matters)
+        return str(self.config["model"]["name"] if name is None else name)
 
     @property
     def status(self) -> str:
@@ -92,8 +89,6 @@ class Run:
         """A number of the summary, or a column's last value; NaN if the run has neither."""
         if isinstance(value := self.summary.get(name), int | float):
             return float(value)
-        if name == "test_calibration_error" and self.summary.get("test_images"):
-            return self.predictions.scores()["calibration_error"]  # format 1 did not record it
         values = list(self.metrics[name].dropna()) if name in self.metrics else []
         return values[-1] if values else math.nan
 
@@ -122,50 +117,3 @@ def load_run(path: str | os.PathLike[str]) -> Run:
     run = Run(user_path(path))
     _ = run.config, run.summary  # fail now, and not at first use
     return run
-
-
-_MOST_OVERRIDES = 3
-
-
-def name_of_run(config: Mapping[str, Any]) -> str:
-    """Its own name; for a run from before names, that of its experiment; or else its model's."""
-    name = config["name"] if "name" in config else _nearest_experiment(_spelled(config))
-    return str(config["model"]["name"] if name is None else name)
-
-
-def _nearest_experiment(settings: dict[str, str]) -> str | None:
-    """The built-in experiment from which the fewest overrides, and only a few, give the run."""
-
-    def overrides(start: dict[str, str]) -> int:
-        # What the run lacks did not exist yet.
-        return sum(start.get(key) != value for key, value in settings.items())
-
-    # Composing is slow, so only those are tried whose own file mostly agrees with the run.
-    likely = [
-        name
-        for name, own in _experiment_files().items()
-        if sum(settings.get(key, value) != value for key, value in own.items())
-        <= min(_MOST_OVERRIDES, len(own) / 2)
-    ]
-    if not likely:
-        return None
-    nearest = min([None, *likely], key=lambda name: overrides(_composed(name)))
-    return nearest if overrides(_composed(nearest)) <= _MOST_OVERRIDES else None
-
-
-@cache
-def _experiment_files() -> dict[str, dict[str, str]]:
-    files = sorted((CONF_DIR / "experiment").glob("*.yaml"))
-    return {file.stem: _spelled(yaml.safe_load(file.read_bytes())) for file in files}
-
-
-@cache
-def _composed(experiment: str | None) -> dict[str, str]:
-    from cifar_lab.config.loading.compose import compose
-
-    return _spelled(saved_settings(compose(*[f"+experiment={experiment}"] if experiment else [])))
-
-
-def _spelled(settings: Mapping[str, Any]) -> dict[str, str]:
-    flat = flatten(settings)
-    return {k: spell(flat[k]) for k in flat if matters(k) and k not in ("defaults", "seed")}

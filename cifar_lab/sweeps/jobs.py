@@ -26,7 +26,7 @@ from cifar_lab.runs.ancestry import DataRecords
 from cifar_lab.runs.code import Code
 from cifar_lab.runs.directory import CHECKPOINTS, FORMAT_VERSION, SUMMARY_FILE, write_summary
 from cifar_lab.runs.identity import BUDGET, Change, Identity
-from cifar_lab.runs.migration import earlier_job_names
+from cifar_lab.runs.migration import earlier_job_names, reading_data_like
 from cifar_lab.text import format_seconds, plural
 
 _LONGEST_NAME = 100
@@ -123,7 +123,7 @@ class Placing:
             return [change for change in changes if change.part == "recipe"]  # it has no result
         if changes:
             return changes
-        config = with_setting(job.config, "data.rules", earlier.config.data.rules)
+        config = reading_data_like(earlier.config, job.config)
         with code.in_use():
             return identity.with_data(self._data(config, run.path)).changes_since(earlier)
 

@@ -13,8 +13,7 @@ from cifar_lab.data.augment.transforms import rescale
 from cifar_lab.data.load import load_dataset
 from cifar_lab.data.splits import select
 from cifar_lab.errors import CifarLabError
-from cifar_lab.runs.directory import HELD_OUT_FILE
-from cifar_lab.runs.predictions import read_predictions
+from cifar_lab.runs.predictions import HELD_OUT_FILE, read_predictions
 from tests.helpers import MLP, TINY, TRUST, interrupt, largest_gap, resume, train, weights_of
 
 SHAPES = ("data=shapes", "data.train_size=1000", "data.test_size=10", "data.val_size=0")

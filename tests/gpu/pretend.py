@@ -32,7 +32,7 @@ THREE_STEPS = (
     "trainer.accelerator=cuda", "trainer.max_steps=3", "trainer.log_every_n_steps=9",
     "trainer.compile=false",
 )  # fmt: skip
-ANSWERED_YES = ("step_boundary._save", "views.augmented_logits")  # Finite? Any unsure?
+ANSWERED_YES = ("step_boundary._save", "scoring.augmented_logits")  # Finite? Any unsure?
 
 
 class PretendGpu(TorchDispatchMode):

@@ -1,6 +1,7 @@
 """A run carries its code, and loads as it was trained."""
 
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -12,9 +13,10 @@ import torch
 
 from cifar_lab import Classifier
 from cifar_lab.errors import CifarLabError
-from cifar_lab.runs import load_run
+from cifar_lab.runs import audit_labels, load_run
 from tests.helpers import (
     CONVNET,
+    MLP,
     TRUST,
     checkpoint_of,
     command,
@@ -25,7 +27,7 @@ from tests.helpers import (
     train,
     weights_of,
 )
-from tests.project import LOSS, NET, edit, enter
+from tests.project import LOSS, NET, edit, enter, forget_modules
 
 HOOKS = """
 from torch import nn
@@ -54,6 +56,21 @@ class Late(Callback):
     def on_train_start(self, trainer, module):
         quantize(module.network)
 """
+DOUBLING = """
+from cifar_lab import Classifier
+
+class Doubling(Classifier):
+    def forward(self, images):
+        return super().forward(images) * (2 if isinstance(self.network, Net) else 1)
+"""
+DATASET = """
+import numpy
+
+def noise(train):
+    images = numpy.random.RandomState(int(train)).randint(0, 256, (60, 32, 32, 3), numpy.uint8)
+    return [(image, number % 2) for number, image in enumerate(images)]
+"""
+ONE_STEP = "trainer.max_steps=1"
 
 
 def logits_of(model, run):
@@ -109,8 +126,6 @@ def test_a_colleague_opens_repeats_resumes_and_builds_on_a_run(project, tmp_path
 
     assert loads_as_scored(load_run("calm"))
     assert largest_gap(weights_of(resume("stopped", TRUST).path), calm) == 0
-    with pytest.raises(SystemExit):
-        in_process("cifar_lab.train", "--config-path", "calm", "hydra.run.dir=untrusted")
     in_process("cifar_lab.train", "--config-path", "calm", TRUST, "hydra.run.dir=again")
     assert largest_gap(weights_of("again"), calm) == 0
     assert load_run("again").identity.digest == load_run("calm").identity.digest
@@ -134,6 +149,37 @@ def test_ranks_and_the_commands_work_from_the_copy(project):
     images = run.load_dataset().test.images
     (logits,) = onnxruntime.InferenceSession("run/model.onnx").run(None, {"images": images})
     assert np.allclose(logits, run.predictions.logits, atol=1e-4)
+
+
+def test_a_repeat_without_trust_takes_no_other_code_in_silence(project, capsys):
+    def repeat(name, *overrides):
+        in_process("cifar_lab.train", "--config-path", "run", f"hydra.run.dir={name}", *overrides)
+        return load_run(name).summary["test_loss"]
+
+    loss = train("run", *MLP, LOSS, ONE_STEP).summary["test_loss"]
+    assert repeat("same") == loss
+    edit("tools/numbers.py", "1.0", "-1.0")
+    assert repeat("changed", "code_from=null") != loss
+    for file in ("tools/numbers.py", "idea.py"):
+        with pytest.raises(SystemExit):
+            repeat("refused")
+        assert re.search(f"{file}.* add trust_code=true", capsys.readouterr().err)
+        Path("idea.py").unlink(missing_ok=True)
+
+
+def test_a_module_and_its_network_are_loaded_from_one_import_of_the_copy(project):
+    Path("net.py").write_text(Path("net.py").read_text() + DOUBLING)
+    run = train("run", NET, "module._target_=net.Doubling", ONE_STEP)
+    Path("net.py").unlink()
+    assert loads_as_scored(run)
+
+
+def test_an_audit_reads_the_data_with_the_runs_copy(project):
+    Path("idea.py").write_text(DATASET)
+    train("run", *MLP, "data._target_=idea.noise", ONE_STEP)
+    Path("idea.py").unlink()
+    forget_modules()
+    assert "among 60 test images" in audit_labels("run", trust_code=True).heading
 
 
 def test_a_file_that_is_needed_in_two_versions_is_refused(project):

@@ -68,7 +68,7 @@ def test_a_latex_row_has_sensible_digits(odd_names, original):
     rows = [line.split(" & ") for line in as_latex(odd_names).splitlines() if line[0] != "%"]
     assert rows[4][:3] == [r"a\_b 50\% R\&D \#1", "2", r"90.10 $\pm$ 0.14"]
     assert rows[4][3:] == ["baseline", ensemble, "1.00 M", "--", r"1,234 \\"]
-    assert rows[5][3:-1] == ["$-$1.00 [$-$1.00, $-$1.00]", ensemble, "1.00 M", "81.2 M"]
+    assert rows[5][3:-1] == ["$-$1.00 [$-$16.45, $+$14.45]", ensemble, "1.00 M", "81.2 M"]
     assert "corrected for 5 comparisons" in rows[-2][0]
 
 

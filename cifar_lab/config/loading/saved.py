@@ -20,7 +20,7 @@ from cifar_lab.config.settings import (
 from cifar_lab.config.targets import name_of
 from cifar_lab.config.targets.trust import outside_code, require_own_code
 from cifar_lab.errors import CifarLabError
-from cifar_lab.files import write_atomically
+from cifar_lab.files import load_torch_file, write_atomically
 
 CONFIG_FILE, SUMMARY_FILE = "config.yaml", "summary.json"
 
@@ -55,11 +55,8 @@ def settings_of(path: Path) -> dict[str, Any]:
     if (path / CONFIG_FILE).is_file():
         return read_settings(path)
     if path.is_file():
-        import torch
-
         with suppress(Exception):
-            checkpoint = torch.load(path, "cpu", weights_only=True, mmap=True)
-            return dict(checkpoint["cifar_lab"]["config"])
+            return dict(load_torch_file(path, peek=True)["cifar_lab"]["config"])
     return {}
 
 

@@ -10,7 +10,6 @@ import pandas
 from numpy.typing import NDArray
 from scipy.special import softmax
 
-from cifar_lab.config.settings import parse_config
 from cifar_lab.console import notice
 from cifar_lab.data.dataset import Dataset, Split
 from cifar_lab.data.load import load_again
@@ -18,8 +17,8 @@ from cifar_lab.data.splits import Rows, select
 from cifar_lab.errors import CifarLabError
 from cifar_lab.runs.analysis.table import load_runs
 from cifar_lab.runs.ancestry import inherited
-from cifar_lab.runs.directory import HELD_OUT_FILE
-from cifar_lab.runs.predictions import read_predictions
+from cifar_lab.runs.migration import tested_on
+from cifar_lab.runs.predictions import HELD_OUT_FILE, read_predictions
 from cifar_lab.runs.run import Run
 from cifar_lab.text import plural
 
@@ -64,9 +63,11 @@ def audit_labels(
 ) -> Audit:
     """By the finished runs at or below the paths: of the training images if those have folds."""
     runs, split = _chosen_runs(paths, split)
-    config, fingerprint = parse_config(runs[0].config), runs[0].summary["data"]["fingerprint"]
-    seen = inherited(config, runs[0].path)
-    dataset = load_again(config.data, fingerprint, data_root, trust_code, seen)
+    first = runs[0]
+    config, fingerprint = first.settings, first.summary["data"]["fingerprint"]
+    with first.own_code(trust_code, "data"):
+        seen = inherited(config, first.path)
+        dataset = load_again(config.data, fingerprint, data_root, trust_code, seen)
     data: Split = getattr(dataset, split)
     checked, labels, probabilities = _mean_probabilities(runs, dataset, split)
     found, suggested, scores = suspects(probabilities, labels)
@@ -112,8 +113,7 @@ def _mean_probabilities(
     sums, counts, labels = np.zeros((size, len(dataset.classes))), np.zeros(size), np.full(size, -1)
     for run in runs:
         record = run.summary["data"]  # a stored run may have the same images in another order
-        test_set = record.get("test_set", record["fingerprint"]["test"])
-        if (record["fingerprint"], test_set) != (dataset.fingerprint, dataset.test_set):
+        if (record["fingerprint"], tested_on(record)) != (dataset.fingerprint, dataset.test_set):
             raise CifarLabError(f"{run.path} has other data than {runs[0].path}. Leave one out.")
         rows, given, logits = _held_out(run, dataset) if split == "train" else _tested(run)
         if ((labels[rows] >= 0) & (labels[rows] != given)).any():

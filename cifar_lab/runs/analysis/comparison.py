@@ -17,12 +17,11 @@ from cifar_lab.config.schema import Config
 from cifar_lab.config.settings import flatten, saved_settings
 from cifar_lab.errors import CifarLabError, did_you_mean
 from cifar_lab.runs.analysis import notes
-from cifar_lab.runs.analysis.ensemble import average_predictions
 from cifar_lab.runs.analysis.groups import Group, group_runs, sort_key
 from cifar_lab.runs.analysis.statistics import Estimate, Sample, difference, seeds_needed
 from cifar_lab.runs.analysis.table import setting_columns
 from cifar_lab.runs.metrics import COSTS, FIGURES, is_figure, is_share, lower_is_better
-from cifar_lab.runs.predictions import Predictions, read_predictions
+from cifar_lab.runs.predictions import Predictions, average_predictions, read_predictions
 from cifar_lab.runs.run import Run
 from cifar_lab.text import plural
 
@@ -147,7 +146,7 @@ def _values(runs: pandas.DataFrame, metric: str) -> pandas.Series:
         metric in flatten(saved_settings(Config()))
         or any(metric in flatten(run.config) for run in opened)
     )
-    if metric in runs and metric != "test_calibration_error" and not is_setting:
+    if metric in runs and not is_setting:
         values = pandas.to_numeric(runs[metric], errors="coerce").astype(float)
         if (wrong := runs[metric][runs[metric].notna() & ~np.isfinite(values)]).size:
             raise CifarLabError(

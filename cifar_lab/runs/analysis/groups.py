@@ -11,13 +11,12 @@ from typing import Any
 import pandas
 
 from cifar_lab.config.settings import is_under, spell
-from cifar_lab.runs.analysis.ensemble import average_predictions
 from cifar_lab.runs.analysis.statistics import Estimate, estimate
 from cifar_lab.runs.analysis.table import setting_columns
 from cifar_lab.runs.identity import Identity, matters, paths_in, targets_of
 from cifar_lab.runs.metrics import is_share
 from cifar_lab.runs.migration import UNKNOWN
-from cifar_lab.runs.predictions import Predictions, read_predictions
+from cifar_lab.runs.predictions import Predictions, average_predictions, read_predictions
 from cifar_lab.runs.run import Run
 from cifar_lab.text import plural
 

@@ -14,6 +14,7 @@ from cifar_lab.errors import CifarLabError
 from cifar_lab.files import user_path
 from cifar_lab.runs.directory import CHECKPOINTS, CODE, LOG_FILE, SUMMARY_FILE
 from cifar_lab.runs.metrics import FIGURES, is_figure
+from cifar_lab.runs.migration import tested_on
 from cifar_lab.runs.run import Run
 
 FACTS = (
@@ -85,7 +86,7 @@ def _results(run: Run) -> dict[str, Any]:
         data = summary["data"]
         row["data"], row["hardware"] = data["description"], summary["hardware"]["name"]
         row["fingerprint"] = data["fingerprint"]["train"][:8] + data["fingerprint"]["test"][:8]
-        row["tested_on"] = data.get("test_set", data["fingerprint"]["test"])[:16]
+        row["tested_on"] = tested_on(data)[:16]
         row["selection"] = data.get("selection", "")[:8]
     if summary.get("train_seconds") and summary["steps"]:
         epochs = summary["steps"] / summary["steps_per_epoch"]
