@@ -9,7 +9,9 @@ import argparse
 import tempfile
 
 from cifar_lab import console, sweep
-from cifar_lab.runs import audit_labels, load_run, load_runs
+from cifar_lab.runs import load_run
+from cifar_lab.runs.analysis.audit import audit_labels
+from cifar_lab.runs.analysis.table import load_runs
 
 RECIPE = (
     "+experiment=fast90", "data.subset=6000", "data.label_noise=0.05", "data.folds=3",

@@ -18,7 +18,7 @@ from pathlib import Path
 
 import yaml
 
-from cifar_lab.runs import load_runs
+from cifar_lab.runs.analysis.table import load_runs
 
 TINY = (
     "data=shapes", "data.train_size=600", "data.batch_size=20", "model=resmlp", "model.width=16",

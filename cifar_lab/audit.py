@@ -5,7 +5,7 @@ import argparse
 from cifar_lab import console
 from cifar_lab.errors import CifarLabError
 from cifar_lab.files import user_path
-from cifar_lab.runs import audit_labels
+from cifar_lab.runs.analysis.audit import audit_labels
 from cifar_lab.runs.reports.suspects import as_text, write_kept, write_page, write_suspects
 
 _OUTPUTS = {

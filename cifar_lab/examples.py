@@ -6,7 +6,7 @@ from pathlib import Path
 import pandas
 
 from cifar_lab import fit
-from cifar_lab.runs import load_runs
+from cifar_lab.runs.analysis.table import load_runs
 
 
 def runs_or_demo(folder: str | os.PathLike[str]) -> pandas.DataFrame:

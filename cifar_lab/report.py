@@ -4,7 +4,8 @@ import argparse
 
 from cifar_lab import console
 from cifar_lab.files import user_path
-from cifar_lab.runs import compare, load_runs
+from cifar_lab.runs.analysis.comparison import compare
+from cifar_lab.runs.analysis.table import load_runs
 from cifar_lab.runs.reports.page import write_figures, write_html
 from cifar_lab.runs.reports.paper import write_latex, write_markdown, write_spreadsheet
 from cifar_lab.runs.reports.terminal import as_text

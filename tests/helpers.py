@@ -11,7 +11,7 @@ import torch
 from benchmarks.differences import differences
 from cifar_lab.config.hardware.resolve import resolve_hardware
 from cifar_lab.config.loading.compose import compose
-from cifar_lab.config.plan import make_plan
+from cifar_lab.config.plan import check_settings, make_plan
 from cifar_lab.data.splits import validation_size
 from cifar_lab.errors import Interrupted
 from cifar_lab.training.run import run
@@ -107,7 +107,8 @@ def largest_gap(first, second):
 def plan_for(*overrides, images=1000):
     config = compose("data=shapes", "data.val_size=0", "trainer.accelerator=cpu", *overrides)
     held_out = validation_size(config.data, images)
-    return make_plan(config, resolve_hardware(config.trainer), images - held_out, held_out, 100)
+    check_settings(config, hardware := resolve_hardware(config.trainer))
+    return make_plan(config, hardware, images - held_out, held_out, 100)
 
 
 def snapshot(directory):

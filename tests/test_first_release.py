@@ -8,7 +8,9 @@ import torch
 
 from cifar_lab import Classifier, compose, fit, sweep
 from cifar_lab.config.settings import flatten, saved_settings, spell
-from cifar_lab.runs import compare, load_run, load_runs
+from cifar_lab.runs import load_run
+from cifar_lab.runs.analysis.comparison import compare
+from cifar_lab.runs.analysis.table import load_runs
 from cifar_lab.runs.migration import earlier_job_names
 from tests.helpers import ROOT, checkpoint_of, largest_gap, resume, snapshot, weights_of
 

@@ -106,7 +106,7 @@ class Plan:
 def make_plan(
     config: Config, hardware: Hardware, train_images: int, val_images: int, test_images: int
 ) -> Plan:
-    check_settings(config, hardware)
+    """For a config that has passed `check_settings`."""
     batch, trainer = config.data.batch_size, config.trainer
     if batch > train_images:
         raise CifarLabError(

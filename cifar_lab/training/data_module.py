@@ -16,7 +16,7 @@ from torch.nn import functional
 
 from cifar_lab.config.hardware.resolve import Hardware
 from cifar_lab.config.loading.compose import Settings, compose
-from cifar_lab.config.plan import Plan, limited, make_plan
+from cifar_lab.config.plan import Plan, check_settings, limited, make_plan
 from cifar_lab.config.schema import Config
 from cifar_lab.config.settings import parse_config, with_settings
 from cifar_lab.config.targets.trust import require_own_code
@@ -313,7 +313,7 @@ _LIGHTNINGS_EPOCHS = 1000  # when a Trainer is given no limit of any kind
 
 def plan_without_trainer(config: Config, images: Sizes) -> Plan:
     config = with_settings(config, {"trainer.accumulate_grad_batches": 1})
-    return make_plan(config, _hardware(1), *images)
+    return _checked_plan(config, _hardware(1), *images)
 
 
 def plans_of_trainer(config: Config, images: Sizes, trainer: Trainer) -> tuple[Plan, Plan]:
@@ -330,7 +330,7 @@ def plans_of_trainer(config: Config, images: Sizes, trainer: Trainer) -> tuple[P
         "trainer.accumulate_grad_batches": trainer.accumulate_grad_batches,
     }
     sizes = (_hardware(trainer.world_size), *images)
-    whole = make_plan(with_settings(config, settings), *sizes)
+    whole = _checked_plan(with_settings(config, settings), *sizes)
 
     # Lightning counts micro-batches.
     accumulated = trainer.accumulate_grad_batches
@@ -338,7 +338,7 @@ def plans_of_trainer(config: Config, images: Sizes, trainer: Trainer) -> tuple[P
     settings["trainer.limit_train_batches"] = max(math.ceil(taken / accumulated), 1)
     if trainer.overfit_batches:  # type: ignore[attr-defined]
         settings["trainer.overfit_batches"] = settings["trainer.limit_train_batches"]
-    return make_plan(with_settings(config, settings), *sizes), whole
+    return _checked_plan(with_settings(config, settings), *sizes), whole
 
 
 def check_callbacks(trainer: Trainer | None) -> None:
@@ -348,6 +348,11 @@ def check_callbacks(trainer: Trainer | None) -> None:
             "An ImageDataModule splits each batch once and for all, so it cannot follow a "
             "GradientAccumulationScheduler. Use the Trainer's accumulate_grad_batches."
         )
+
+
+def _checked_plan(config: Config, hardware: Hardware, *images: int) -> Plan:
+    check_settings(config, hardware)
+    return make_plan(config, hardware, *images)
 
 
 def _hardware(ranks: int) -> Hardware:

@@ -1,17 +1,16 @@
 """What each rank does: fit, test, and on the first rank write the results."""
 
-import time
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
-from lightning.pytorch import Callback
-from lightning.pytorch.callbacks import LambdaCallback
+from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.utilities import rank_zero_only
 
 from cifar_lab.config.hardware.resolve import tuned
+from cifar_lab.config.plan import Plan
 from cifar_lab.data.normalization import Normalization
 from cifar_lab.data.randomness import keeping_random_states
 from cifar_lab.data.splits import data_record
@@ -29,18 +28,19 @@ from cifar_lab.training.callbacks.checkpointing import Restoring, Saving
 from cifar_lab.training.callbacks.configured import build_callbacks, explaining_refusals
 from cifar_lab.training.callbacks.costs import Costs
 from cifar_lab.training.callbacks.display import Display
-from cifar_lab.training.callbacks.evaluating import TestCurve
+from cifar_lab.training.callbacks.evaluating import FoldPredictions, TestCurve, ValidationSchedule
 from cifar_lab.training.callbacks.logged_values import LoggedValues
-from cifar_lab.training.callbacks.step_boundary import StepBoundary
+from cifar_lab.training.callbacks.step_boundary import StepBoundary, StepStart
 from cifar_lab.training.callbacks.step_metrics import OptimizerWatch, StepMetrics
 from cifar_lab.training.data_module import ImageDataModule
+from cifar_lab.training.loggers import open_logger
 from cifar_lab.training.module import building
 from cifar_lab.training.module.classifier import Classifier
 from cifar_lab.training.module.reloading import loading_problem
 from cifar_lab.training.planning.prepare import PreparedRun
 from cifar_lab.training.planning.resume import ResumePoint
 from cifar_lab.training.summary import Progress
-from cifar_lab.training.trainer import build_trainer, open_logger, without_library_chatter
+from cifar_lab.training.trainer import build_trainer, without_library_chatter
 
 
 def fit_and_test(
@@ -51,25 +51,15 @@ def fit_and_test(
     stop: StopRequest,
 ) -> None:
     plan, config, checkpoint = prepared.plan, prepared.config, start.checkpoint
-    with ExitStack() as stack:
-        ranks = stack.enter_context(join_ranks(rank_info, plan.hardware, config.trainer.ddp))
-        stack.enter_context(tuned(config.trainer, plan.hardware))
-        stack.enter_context(without_library_chatter())
-        stack.enter_context(explaining_refusals(config))
-        stack.enter_context(keeping_random_states())
-        gpus = plan.hardware.own_gpus(rank_info.local_rank)
-        stack.enter_context(plan.hardware.accelerator.keeping_generators(gpus))
-        started = time.perf_counter() - plan.hardware.build_seconds
-        rank_zero_only.rank = ranks.rank  # type: ignore[attr-defined]
+    with _as_rank(plan, rank_info) as ranks, ExitStack() as stack:
         record = read_checkpoint(checkpoint)[OWN_KEY] if checkpoint else {}
         progress = Progress(**record.get("progress", {}))
-        costs = Costs(plan, gpus, ranks, progress, started)
+        costs = Costs(plan, rank_info, ranks, progress)
         _check_ranks_agree(prepared, start, ranks)
         data = prepared.data_module(progress.steps)
         if record:  # it may have come with the first weights
             data.use_normalization(Normalization(**record["normalization"]))
-        model = _model(prepared, data, is_new=checkpoint is None)
-        model.provenance |= {"identity": start.identity.record()}
+        model = _model(prepared, data, start)
 
         logged = LoggedValues(ranks, progress.steps)
         metrics = StepMetrics(plan, model, logged, progress)
@@ -78,21 +68,30 @@ def fit_and_test(
         logger = stack.enter_context(open_logger(config, directory, logged.log_metrics))
         display = stack.enter_context(Display(plan, progress, ranks.is_first))
         writers = (file.append, logger.write, display.show_rows)
+        has_curve = config.evaluation.test_curve and plan.scored_test_images
         callbacks: list[Callback] = [
+            # First, so that it logs, saves or stops before any other hook begins the next step.
             StepBoundary(plan, progress, stop, metrics, costs, saving, writers),
-            *(Restoring(plan, model, logged), saving, logged, costs, metrics, display),
+            # It restores in the hook in which StepBoundary saved, and at the same point.
+            Restoring(plan, model, logged),
+            saving,
+            # It knows the step under way before anyone logs.
+            logged,
+            costs,
+            # The figures are complete before the display, or an EarlyStopping, reads them.
+            metrics,
+            display,
             # The user's callbacks then meet the step's learning rate and its random numbers.
-            LambdaCallback(on_train_batch_start=lambda _t, _m, batch, _i: model.start_step(batch)),
+            StepStart(),
             *build_callbacks(config, data.num_classes),
+            # These see what the user's callbacks have done to the rate and to the network.
             OptimizerWatch(plan, logged),
+            *([TestCurve(data, logged, costs)] if has_curve else []),
+            *([FoldPredictions(directory, data.classes)] if config.data.folds else []),
+            *([Compiling()] if plan.hardware.compile else []),
+            # Last, so that it is the plan that says when to validate.
+            ValidationSchedule(plan),
         ]
-        if config.evaluation.test_curve and plan.scored_test_images:
-            callbacks.append(TestCurve(data, logged, costs))
-        if config.data.folds and ranks.is_first:
-            keep = partial(_keep_held_out, directory, data.classes)
-            callbacks.append(LambdaCallback(on_validation_end=keep))
-        if plan.hardware.compile:  # late, as `costs` must see the plain network; and in place
-            callbacks.append(LambdaCallback(on_train_start=lambda *_: model.network.compile()))
         trainer = build_trainer(plan, directory, rank_info, ranks, callbacks, logger.logger)
         logged.attach(trainer, model)
 
@@ -122,21 +121,41 @@ def fit_and_test(
         update_summary(directory, status="finished", **figures)
 
 
-def _model(prepared: PreparedRun, data: ImageDataModule, is_new: bool) -> Classifier:
+class Compiling(Callback):
+    """In place, so that the weights keep their names; and late, as Costs measures a plain pass."""
+
+    def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
+        pl_module.network.compile()
+
+
+@contextmanager
+def _as_rank(plan: Plan, rank_info: RankInfo) -> Iterator[RankGroup]:
+    """Join the others, and afterwards leave the caller's process as it was."""
+    hardware, trainer = plan.hardware, plan.config.trainer
+    with (
+        join_ranks(rank_info, hardware, trainer.ddp) as ranks,
+        tuned(trainer, hardware),
+        without_library_chatter(),
+        explaining_refusals(plan.config),
+        keeping_random_states(),
+        hardware.accelerator.keeping_generators(hardware.own_gpus(rank_info.local_rank)),
+    ):
+        rank_zero_only.rank = ranks.rank  # type: ignore[attr-defined]
+        yield ranks
+
+
+def _model(prepared: PreparedRun, data: ImageDataModule, start: ResumePoint) -> Classifier:
     config = prepared.config
-    network = building.initial_network(config, data) if is_new else prepared.new_network()
+    if start.checkpoint:
+        network = prepared.new_network()
+    else:
+        network = building.initialized(prepared.starting_network, config, data)
     arguments = {"network": network, "channels_last": config.trainer.channels_last}
     kernels = prepared.plan.hardware.winograd
     model: Classifier = building.assemble(Classifier, config, data.num_classes, kernels, arguments)
     building.balance_classes(model, config, data)
-    model.provenance = building.provenance_of(config, data)
+    model.provenance = building.provenance_of(config, data) | {"identity": start.identity.record()}
     return model
-
-
-def _keep_held_out(directory: Path, classes: tuple[str, ...], _trainer: Any, model: Any) -> None:
-    """At every validation, so that no checkpoint is newer."""
-    if predictions := model.predictions.get("val"):
-        write_predictions(directory, replace(predictions, classes=classes), HELD_OUT_FILE)
 
 
 def _check_ranks_agree(prepared: PreparedRun, start: ResumePoint, ranks: RankGroup) -> None:

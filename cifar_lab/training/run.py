@@ -11,12 +11,13 @@ from pathlib import Path
 
 from cifar_lab import console
 from cifar_lab.config.hardware.accelerators import hide_broken_gpus
-from cifar_lab.config.hardware.resolve import Hardware, resolve_hardware
+from cifar_lab.config.hardware.resolve import resolve_hardware
 from cifar_lab.config.loading.compose import Destination, default_run_dir
 from cifar_lab.config.loading.overrides import literal
-from cifar_lab.config.loading.saved import check_readable_when_saved, write_settings
+from cifar_lab.config.loading.saved import write_settings
+from cifar_lab.config.plan import Plan
 from cifar_lab.config.schema import Config
-from cifar_lab.config.settings import idle_settings, with_settings
+from cifar_lab.config.settings import idle_settings
 from cifar_lab.config.targets.instantiate import check_targets
 from cifar_lab.data.splits import data_record
 from cifar_lab.errors import CifarLabError, Interrupted, OutOfTime
@@ -29,18 +30,12 @@ from cifar_lab.runs import Run, copies
 from cifar_lab.runs import directory as files
 from cifar_lab.runs.ancestry import write_inherited
 from cifar_lab.runs.code import Code
-from cifar_lab.runs.identity import Identity, targets_of
-from cifar_lab.runs.predictions import PREDICTIONS_FILE
+from cifar_lab.runs.identity import targets_of
+from cifar_lab.training.planning.checks import check_config, check_network, check_own_parts
 from cifar_lab.training.planning.describe import is_long, plan_text, result_text
-from cifar_lab.training.planning.memory import explaining_memory_errors
-from cifar_lab.training.planning.preflight import Size, check_extras, preflight
-from cifar_lab.training.planning.prepare import PreparedRun, prepare_run
-from cifar_lab.training.planning.resume import (
-    ResumePoint,
-    check_recipe,
-    find_resume_point,
-    identity_so_far,
-)
+from cifar_lab.training.planning.memory import Size, explaining_memory_errors, size_of
+from cifar_lab.training.planning.prepare import PreparedRun, adapt_run, cut_short, prepare_run
+from cifar_lab.training.planning.resume import ResumePoint, find_resume_point, identify
 from cifar_lab.training.summary import starting_summary
 
 
@@ -55,89 +50,77 @@ def run(
 
     Without a `directory`, the run gets a new one under outputs/.
     """
-    destination = _destination(config, directory)
-    if config.trainer.fast_dev_run:
-        with tempfile.TemporaryDirectory(prefix="cifar_lab-") as scratch:
-            notices = [*notices, "This is a trainer.fast_dev_run, so nothing of it is kept."]
-            _run(_cut_short(config), Destination(Path(scratch)), stop, notices)
-        return None
-    return _run(config, destination, stop, notices)
-
-
-def _cut_short(config: Config) -> Config:
-    if config.resume not in (None, "auto"):
-        raise CifarLabError("trainer.fast_dev_run starts afresh and keeps nothing. Drop resume=.")
-    count = int(config.trainer.fast_dev_run)
-    limits = {"trainer.max_epochs": -1, "trainer.max_steps": count, "logger.name": "csv"}
-    for key in ("limit_val_batches", "limit_test_batches"):
-        limits[f"trainer.{key}"] = count if getattr(config.trainer, key) else 0
-    return with_settings(config, limits)
-
-
-def _run(
-    config: Config, destination: Destination, stop: StopRequest | None, notices: Sequence[str]
-) -> Run | None:
+    # Find the hardware, and this process's place if torchrun or srun has started it.
     hide_broken_gpus()
     hardware = resolve_hardware(config.trainer)
     rank_info = external_rank(config.trainer, hardware)
     leads = rank_info is None or rank_info.rank == 0
+    starts_ranks = rank_info is None and hardware.processes > 1
+    destination = _destination(config, directory)
     with console.muted(not leads), explaining_memory_errors(), ExitStack() as stack:
-        check_extras(config)
-        check_readable_when_saved(config)
+        if config.trainer.fast_dev_run:
+            scratch = stack.enter_context(tempfile.TemporaryDirectory(prefix="cifar_lab-"))
+            config, destination = cut_short(config), Destination(Path(scratch))
+            notices = [*notices, "This is a trainer.fast_dev_run, so nothing of it is kept."]
+
+        # Settle what the run is made of: its recipe, the user's code, and its data.
         last_change = files.last_change(destination.path)
         # A cluster's other ranks may find the directory that the first has only just made.
-        resuming = (leads or config.resume is not None) and _continues(config, destination)
-        if resuming:
-            earlier = identity_so_far(destination.path)
-            config, code = copies.for_resuming(config, earlier, destination.path)
-            check_recipe(destination.path, identity := Identity.of(config, code), earlier)
-        else:
-            config, code = copies.for_new_run(config)
-            identity = Identity.of(config, code)
+        resumes = (leads or config.resume is not None) and _continues(config, destination)
+        continued = destination.path if resumes else None
+        identity, code = identify(config, continued)
         stack.enter_context(code.in_use())
-        has_children = rank_info is None and hardware.processes > 1
-        if has_children and not config.dry_run:
+        check_config(identity.config, hardware)
+        if starts_ranks and not config.dry_run:
             start_importing()
-        check_targets(config, imported_by="The ranks" if has_children else None)
-        prepared = prepare_run(config, hardware, destination.path if resuming else None)
+        check_targets(identity.config, imported_by="The ranks" if starts_ranks else None)
+        prepared = prepare_run(identity.config, hardware, continued)
         identity = identity.with_data(data_record(prepared.dataset, prepared.selection))
-        start = ResumePoint(identity)
-        if resuming:
-            start = find_resume_point(destination.path, prepared, identity)
+        start = find_resume_point(continued, prepared, identity)
         if start.finished:
             console.say(
-                f"{destination.path} has already finished, so there is nothing to do. To train "
+                f"{continued} has already finished, so there is nothing to do. To train "
                 "longer, raise trainer.max_epochs and trainer.max_steps; the lower one applies."
             )
             return Run(destination.path) if leads else None
-        prepared = replace(prepared, notices=(*notices, *prepared.notices))
-        prepared, size = preflight(prepared, start.checkpoint)
+
+        # Try a spare network, so that whatever would fail does so before there is a directory.
+        spare = prepared.new_network()
+        check_network(spare, prepared)
+        prepared = adapt_run(prepared, spare)
+        size = size_of(spare, prepared.plan)
+        on_own_parts = check_own_parts(prepared, spare)
+        del spare
+        on_weights = () if start.checkpoint else prepared.starting_network.notices
+        notices = [*notices, *prepared.notices, *on_weights, *on_own_parts, *start.notices]
         code = Code.find(code.roots, code)  # building the parts may have imported more by name
         start = replace(start, identity=replace(start.identity, code=code.digests))
         if config.dry_run:
             if leads:
-                _announce(prepared, size, start, None)
+                _announce(prepared, size, start, notices, None)
             return None
 
+        # From here on, a signal or trainer.max_time stops the run where it can be resumed.
+        stack.enter_context(suppress(OutOfTime))
         if stop is None:
             # A cluster's ranks listen once they train: waiting for a lost node must stay killable.
             stop = stack.enter_context(StopRequest().listening(at_once=rank_info is None))
         if rank_info is not None and not leads:
-            with suppress(OutOfTime):
-                train_here(prepared, destination.path, start, rank_info, stop)
+            _train(prepared, destination.path, start, rank_info, stop)
             return None
-        stack.enter_context(suppress(OutOfTime))
-        path = stack.enter_context(_owning(destination, last_change, config))
+
+        # Own the directory, which then records an interruption or a failure, and launch.
+        path = stack.enter_context(_owning(destination, last_change, identity.config))
         _open_directory(path, prepared, size, start, code)
-        _announce(prepared, size, start, path)
-        if has_children:
-            config, hardware = prepared.config, prepared.plan.hardware
+        _announce(prepared, size, start, notices, path)
+        if starts_ranks:
+            plan = prepared.plan
             del prepared  # each rank reads the images for itself
-            train_in_children(config, hardware, path, start, code, stop)
+            _train_in_ranks(plan, path, start, code, stop)
         else:
-            train_here(prepared, path, start, rank_info or RankInfo(), stop)
+            _train(prepared, path, start, rank_info or RankInfo(), stop)
         console.say(result_text(files.read_summary(path), config.init_from), style="bold")
-    return Run(path)
+    return None if config.trainer.fast_dev_run else Run(path)
 
 
 def _destination(
@@ -183,36 +166,6 @@ def _owning(destination: Destination, last_change: object, config: Config) -> It
             yield path
 
 
-def _open_directory(
-    path: Path, prepared: PreparedRun, size: Size, start: ResumePoint, code: Code
-) -> None:
-    with writing(path):
-        for folder in (path, path / files.CHECKPOINTS):
-            remove_staged_files(folder)
-        (path / PREDICTIONS_FILE).unlink(missing_ok=True)  # those of a shorter budget
-    start.set_damaged_aside()
-    write_settings(path, prepared.config)
-    copies.keep(start.identity, code, path, start.steps_done)
-    write_inherited(path, prepared.config, prepared.dataset)
-    files.write_summary(path, starting_summary(prepared, size, start, code))
-
-
-def _announce(prepared: PreparedRun, size: Size, start: ResumePoint, path: Path | None) -> None:
-    tell = console.say if path else console.answer
-    tell(plan_text(prepared, size, start.identity.outside_data, path))
-    notices = (
-        *prepared.dataset.notices,
-        *prepared.plan.hardware.notices,
-        *idle_settings(prepared.config),
-    )
-    for text in (*notices, *prepared.notices, *start.notices):
-        console.notice(text)
-    if path is None or is_long(prepared.plan, size.flops, start.steps_done):
-        with quick_imports():
-            from cifar_lab.training.planning.forecast import forecast_text
-        tell(forecast_text(prepared, start.steps_done))
-
-
 @contextmanager
 def _recording_the_end(path: Path, config: Config) -> Iterator[None]:
     # The disk may be full, and then the first error is the one to report.
@@ -241,12 +194,37 @@ def _resuming(path: Path, config: Config) -> list[str]:
     return [f"resume={run}", *(["trust_code=true", *own] if targets_of(config) else [])]
 
 
-def train_here(
-    prepared: PreparedRun,
-    path: Path,
-    start: ResumePoint,
-    rank_info: RankInfo,
-    stop: StopRequest,
+def _open_directory(
+    path: Path, prepared: PreparedRun, size: Size, start: ResumePoint, code: Code
+) -> None:
+    with writing(path):
+        for folder in (path, path / files.CHECKPOINTS):
+            remove_staged_files(folder)
+        (path / files.PREDICTIONS_FILE).unlink(missing_ok=True)  # those of a shorter budget
+    start.set_damaged_aside()
+    write_settings(path, prepared.config)
+    copies.keep(start.identity, code, path, start.steps_done)
+    write_inherited(path, prepared.config, prepared.dataset)
+    files.write_summary(path, starting_summary(prepared, size, start, code))
+
+
+def _announce(
+    prepared: PreparedRun, size: Size, start: ResumePoint, notices: Sequence[str], path: Path | None
+) -> None:
+    """A dry run has no `path`, and the plan is then the command's answer."""
+    plan, tell = prepared.plan, console.say if path else console.answer
+    tell(plan_text(prepared, size, start.identity.outside_data, path))
+    first = (*prepared.dataset.notices, *plan.hardware.notices, *idle_settings(plan.config))
+    for text in (*first, *notices):
+        console.notice(text)
+    if path is None or is_long(plan, size.flops, start.steps_done):
+        with quick_imports():
+            from cifar_lab.training.planning.forecast import forecast_text
+        tell(forecast_text(prepared, start.steps_done))
+
+
+def _train(
+    prepared: PreparedRun, path: Path, start: ResumePoint, rank_info: RankInfo, stop: StopRequest
 ) -> None:
     with quick_imports():  # late, because only a process that trains needs Lightning
         from cifar_lab.training.fit import fit_and_test
@@ -255,27 +233,18 @@ def train_here(
         fit_and_test(prepared, path, start, rank_info, stop)
 
 
-def train_in_children(
-    config: Config,
-    hardware: Hardware,
-    path: Path,
-    start: ResumePoint,
-    code: Code,
-    stop: StopRequest,
+def _train_in_ranks(
+    plan: Plan, path: Path, start: ResumePoint, code: Code, stop: StopRequest
 ) -> None:
-    env = {"OMP_NUM_THREADS": str(hardware.threads)}
+    env = {"OMP_NUM_THREADS": str(plan.hardware.threads)}
+    shared = {"config": plan.config, "path": path, "start": start, "code": code}
+    shared["build_seconds"] = plan.hardware.build_seconds
     with child_processes() as (children, scratch):
-        for rank in range(hardware.processes):
-            rank_info = RankInfo(rank, rank, meeting_file=str(scratch / "meeting"))
-            arguments = {
-                "config": config,
-                "path": path,
-                "start": start,
-                "code": code,
-                "rank_info": rank_info,
-                "build_seconds": hardware.build_seconds,
-            }
-            children.append(Child(f"Rank {rank}", f"{__name__}:be_rank", arguments, scratch, env))
+        for rank in range(plan.hardware.processes):
+            own = {"rank_info": RankInfo(rank, rank, meeting_file=str(scratch / "meeting"))}
+            children.append(
+                Child(f"Rank {rank}", f"{__name__}:be_rank", shared | own, scratch, env)
+            )
         wait_for_all(children, stop)
 
 
@@ -296,4 +265,4 @@ def be_rank(
         code.in_use(),
     ):
         prepared = prepare_run(config, hardware, path)
-        train_here(prepared, path, start, rank_info, stop)
+        _train(prepared, path, start, rank_info, stop)

@@ -1,4 +1,4 @@
-"""The summary with which a run starts: its plan, and where it came from."""
+"""What summary.json holds: the plan and the origin from the start, and then the progress."""
 
 import platform
 import subprocess
@@ -9,13 +9,12 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from cifar_lab.config.hardware.host import usable_cores
+from cifar_lab.config.hardware.resolve import usable_cores
 from cifar_lab.data.splits import data_record
-from cifar_lab.errors import CifarLabError
 from cifar_lab.runs.code import Code
 from cifar_lab.runs.directory import FORMAT_VERSION
 from cifar_lab.runs.metrics import UNKNOWN_AT_THE_START
-from cifar_lab.training.planning.preflight import Size
+from cifar_lab.training.planning.memory import Size
 from cifar_lab.training.planning.prepare import PreparedRun
 from cifar_lab.training.planning.resume import ResumePoint
 
@@ -46,13 +45,6 @@ class Progress:
         figures = {k: v for k, v in asdict(self).items() if k not in _FOR_RESUMING_ALONE}
         speed = self.steps * batch_size / max(self.train_seconds, 1e-9)
         return figures | self.validation | {"images_per_second": speed}
-
-
-def diverged(what: str, step: int) -> CifarLabError:
-    return CifarLabError(
-        f"{what} stopped being finite at step {step}; no checkpoint was replaced since. "
-        "Lower optimizer.lr, add scheduler.warmup_epochs, or set trainer.gradient_clip_val."
-    )
 
 
 def starting_summary(

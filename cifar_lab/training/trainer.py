@@ -1,14 +1,13 @@
 """Lightning's Trainer, set up from a plan."""
 
 import logging
-import os
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, cast
 
-from lightning.pytorch import Callback, Trainer, loggers
+from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.callbacks import Checkpoint
 from lightning.pytorch.loggers import Logger
 from lightning.pytorch.plugins import MixedPrecision
@@ -16,16 +15,12 @@ from lightning.pytorch.profilers import AdvancedProfiler, PyTorchProfiler, Simpl
 from lightning.pytorch.strategies import SingleDeviceStrategy, Strategy
 
 from cifar_lab.config.plan import Plan
-from cifar_lab.config.schema import Config, LoggerConfig
-from cifar_lab.config.settings import flatten, saved_settings
 from cifar_lab.parallel.cluster import RankInfo
 from cifar_lab.parallel.ranks import RankGroup
 from cifar_lab.parallel.strategies.ddp import RankEnvironment, StartedDDPStrategy
 from cifar_lab.parallel.strategies.dp import DataParallelStrategy
 from cifar_lab.parallel.strategies.hogwild import HogwildStrategy
-from cifar_lab.runs.metrics import Row
 from cifar_lab.training.callbacks.checkpointing import SafeCheckpointIO
-from cifar_lab.training.callbacks.evaluating import ValidationSchedule
 
 _PROFILERS = {"simple": SimpleProfiler, "advanced": AdvancedProfiler, "pytorch": PyTorchProfiler}
 # Each of these is either untrue of this Trainer, or about Lightning's own code.
@@ -68,7 +63,11 @@ def build_trainer(
     devices: Any = [hardware.device(rank_info.local_rank).index] if hardware.gpus else 1
     if hardware.strategy == "ddp":
         devices = list(hardware.gpus) or hardware.devices
-    validation = ValidationSchedule(plan)
+    # ValidationSchedule is asked after every batch. Without validation, the stock intervals stay,
+    # by which ModelCheckpoint and EarlyStopping act at an epoch's end.
+    validation: dict[str, Any] = {"limit_val_batches": 0}
+    if plan.scored_val_images:
+        validation = {"val_check_interval": 1, "check_val_every_n_epoch": None}
     profiler = config.profiler and _PROFILERS[config.profiler](directory, "profile")
     return PlannedTrainer(
         plan,
@@ -78,7 +77,7 @@ def build_trainer(
         strategy=_strategy(plan, rank_info, ranks),
         precision=precision,
         plugins=plugins,
-        callbacks=[*callbacks, validation],
+        callbacks=callbacks,
         logger=logger,
         profiler=cast(Any, profiler),
         max_epochs=plan.epochs,
@@ -90,7 +89,7 @@ def build_trainer(
         benchmark=config.benchmark and not config.deterministic and not _has_replicas(plan),
         deterministic=config.deterministic,
         detect_anomaly=config.detect_anomaly,
-        **validation.trainer_arguments(),
+        **validation,
         num_sanity_val_steps=0,
         log_every_n_steps=1,
         reload_dataloaders_every_n_epochs=1,
@@ -138,62 +137,3 @@ def _strategy(plan: Plan, rank_info: RankInfo, ranks: RankGroup) -> Strategy:
             return HogwildStrategy(ranks, config.share_optimizer_state)
         case "ddp":
             return StartedDDPStrategy(ranks, config.ddp.find_unused_parameters)
-
-
-class CsvOnly(loggers.Logger):
-    """For callbacks that need a logger. metrics.csv is written whatever the logger."""
-
-    name = version = ""
-
-    def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
-        pass
-
-    def log_hyperparams(self, params: Any, *args: Any, **kwargs: Any) -> None:
-        pass
-
-
-class RowLogger:
-    """A Lightning logger whose `log_metrics` leads to `collect`, on every rank.
-
-    A callback's values so reach it with the row of their step, reduced over the ranks.
-    """
-
-    def __init__(self, logger: loggers.Logger, collect: Callable[..., None]) -> None:
-        self.logger, self.send = logger, logger.log_metrics
-        logger.log_metrics = collect  # type: ignore[method-assign]
-
-    def write(self, rows: Sequence[Row], _saves: bool) -> None:
-        for row in rows:
-            self.send(row, int(row["step"]))
-
-
-@contextmanager
-def open_logger(
-    config: Config, directory: Path, collect: Callable[..., None]
-) -> Iterator[RowLogger]:
-    logger = _build(config.logger, directory)
-    logger.log_hyperparams(flatten(saved_settings(config)))
-    try:
-        yield RowLogger(logger, collect)
-        logger.finalize("success")  # the Trainer has reported any failure
-    finally:
-        if isinstance(logger, loggers.WandbLogger):  # or the next run would be added to this one
-            logger.experiment.finish()
-
-
-def _build(config: LoggerConfig, directory: Path) -> loggers.Logger:
-    match config.name:
-        case "csv":
-            return CsvOnly()
-        case "tensorboard":
-            return loggers.TensorBoardLogger(directory, "", "tensorboard", default_hp_metric=False)
-        case "mlflow":
-            uri = config.tracking_uri or os.environ.get("MLFLOW_TRACKING_URI")
-            artifacts = None if uri else (directory / "mlflow").absolute().as_uri()
-            uri = uri or f"sqlite:///{directory.absolute() / 'mlflow.db'}"
-            return loggers.MLFlowLogger(
-                config.project, directory.name, uri, artifact_location=artifacts
-            )
-        case "wandb":
-            name, project = directory.name, config.project
-            return loggers.WandbLogger(name, directory, offline=config.offline, project=project)

@@ -18,7 +18,8 @@ from cifar_lab.data.seen import NOTHING
 from cifar_lab.data.splits import data_record, select
 from cifar_lab.errors import CifarLabError
 from cifar_lab.inference.evaluation import evaluate
-from cifar_lab.runs import ancestry, audit_labels, load_run
+from cifar_lab.runs import ancestry, load_run
+from cifar_lab.runs.analysis.audit import audit_labels
 from cifar_lab.runs.ancestry import DataRecords, inherited
 from tests import frozen
 from tests.helpers import (

@@ -9,7 +9,7 @@ import torch
 from cifar_lab import sweep
 from cifar_lab.errors import Interrupted
 from cifar_lab.inference.evaluation import evaluate
-from cifar_lab.runs import load_runs
+from cifar_lab.runs.analysis.table import load_runs
 from tests.conftest import ACCELERATOR
 from tests.data import layouts
 from tests.helpers import (

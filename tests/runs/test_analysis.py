@@ -7,7 +7,9 @@ from scipy import stats
 from torchmetrics.functional import classification
 
 from cifar_lab.errors import CifarLabError
-from cifar_lab.runs import compare, load_runs, plots
+from cifar_lab.runs import plots
+from cifar_lab.runs.analysis.comparison import compare
+from cifar_lab.runs.analysis.table import load_runs
 from cifar_lab.runs.directory import locked
 from cifar_lab.runs.reports.terminal import as_text
 

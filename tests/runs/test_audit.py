@@ -7,8 +7,8 @@ import pytest
 from PIL import Image
 
 from cifar_lab.data.dataset import Contents, Split
-from cifar_lab.runs import audit_labels, plots
-from cifar_lab.runs.analysis.audit import suspects
+from cifar_lab.runs import plots
+from cifar_lab.runs.analysis.audit import audit_labels, suspects
 from tests.data import layouts
 from tests.helpers import MLP, in_process, train
 

@@ -5,7 +5,9 @@ import pytest
 from scipy.special import softmax
 
 from cifar_lab.errors import CifarLabError
-from cifar_lab.runs import average_predictions, compare, load_runs
+from cifar_lab.runs import average_predictions
+from cifar_lab.runs.analysis.comparison import compare
+from cifar_lab.runs.analysis.table import load_runs
 from cifar_lab.runs.predictions import write_predictions
 
 

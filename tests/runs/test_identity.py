@@ -10,7 +10,9 @@ import pytest
 from cifar_lab import fit, sweep
 from cifar_lab.config.loading.compose import ConfigLoader
 from cifar_lab.errors import CifarLabError
-from cifar_lab.runs import compare, load_run, load_runs
+from cifar_lab.runs import load_run
+from cifar_lab.runs.analysis.comparison import compare
+from cifar_lab.runs.analysis.table import load_runs
 from cifar_lab.runs.reports.terminal import as_text
 from cifar_lab.sweeps.jobs import Placing, make_job
 from cifar_lab.training.run import run

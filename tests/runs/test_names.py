@@ -4,7 +4,9 @@ import pytest
 import yaml
 
 from cifar_lab.errors import CifarLabError
-from cifar_lab.runs import compare, load_run, load_runs, plots
+from cifar_lab.runs import load_run, plots
+from cifar_lab.runs.analysis.comparison import compare
+from cifar_lab.runs.analysis.table import load_runs
 from cifar_lab.runs.reports.terminal import as_text
 from tests.helpers import ROOT
 

@@ -12,7 +12,9 @@ from markdown_it import MarkdownIt
 from rich.cells import cell_len
 
 from cifar_lab import report
-from cifar_lab.runs import compare, load_run, load_runs, plots
+from cifar_lab.runs import load_run, plots
+from cifar_lab.runs.analysis.comparison import compare
+from cifar_lab.runs.analysis.table import load_runs
 from cifar_lab.runs.predictions import write_predictions
 from cifar_lab.runs.reports.page import write_figures, write_html
 from cifar_lab.runs.reports.paper import as_latex, as_markdown

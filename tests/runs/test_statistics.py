@@ -6,8 +6,10 @@ import pytest
 from scipy import stats
 
 from cifar_lab.errors import CifarLabError
-from cifar_lab.runs import compare, load_runs, plots
+from cifar_lab.runs import plots
+from cifar_lab.runs.analysis.comparison import compare
 from cifar_lab.runs.analysis.statistics import Sample, difference, estimate, seeds_needed
+from cifar_lab.runs.analysis.table import load_runs
 from cifar_lab.runs.predictions import write_predictions
 from cifar_lab.runs.reports.terminal import as_text
 

@@ -8,7 +8,7 @@ import pytest
 from cifar_lab import sweep
 from cifar_lab.errors import CifarLabError
 from cifar_lab.parallel.signals import StopRequest
-from cifar_lab.runs import load_runs
+from cifar_lab.runs.analysis.table import load_runs
 from cifar_lab.sweeps.jobs import record_failure, run_job
 from tests.helpers import MLP, TINY
 

@@ -11,7 +11,9 @@ from benchmarks.differences import differences
 from benchmarks.soak import last_row
 from cifar_lab import sweep
 from cifar_lab.errors import CifarLabError
-from cifar_lab.runs import compare, load_run, load_runs
+from cifar_lab.runs import load_run
+from cifar_lab.runs.analysis.comparison import compare
+from cifar_lab.runs.analysis.table import load_runs
 from cifar_lab.sweeps.launchers import gpus_of_slot
 from tests.helpers import MLP, TINY, command, probe, snapshot
 from tests.probes import wait_for

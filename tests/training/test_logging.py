@@ -7,7 +7,9 @@ from cifar_lab import sweep
 from cifar_lab.data.load import load_dataset
 from cifar_lab.data.splits import stratified
 from cifar_lab.errors import CifarLabError
-from cifar_lab.runs import compare, load_runs, plots
+from cifar_lab.runs import plots
+from cifar_lab.runs.analysis.comparison import compare
+from cifar_lab.runs.analysis.table import load_runs
 from cifar_lab.runs.reports.page import write_html
 from cifar_lab.runs.reports.terminal import as_text
 from tests.helpers import MLP, TINY, own, struck_like_calm, train

@@ -12,7 +12,7 @@ from cifar_lab.config.hardware.host import HostMemory, host_memory
 from cifar_lab.errors import CifarLabError
 from cifar_lab.models.measures import held_per_image
 from cifar_lab.training.module.network import new_network
-from cifar_lab.training.planning import memory
+from cifar_lab.training.planning import memory, prepare
 from tests.helpers import CONVNET, MLP, TINY, largest_gap, plan_for, train, weights_of
 
 DEEP = (*CONVNET, "model.depth=22", "trainer.max_steps=1", "evaluation.batch_size=24")
@@ -53,7 +53,7 @@ def machine(monkeypatch):
     """Give the run this much, and let Python and the libraries take none of it."""
 
     def with_memory(size):
-        monkeypatch.setattr(memory, "_room", lambda plan: (size, size))
+        monkeypatch.setattr(prepare, "room", lambda plan: (size, size))
         monkeypatch.setattr(memory, "_idle_process", lambda *_: 0)
         monkeypatch.setattr(memory, "_SMALL_HOLES", 0)
 
@@ -98,7 +98,7 @@ def test_a_run_that_cannot_fit_is_refused_and_a_dry_run_says_so(tmp_path, machin
 
 def test_the_limit_of_the_runs_group_is_the_one_that_counts(monkeypatch):
     monkeypatch.setattr(memory, "host_memory", lambda: HostMemory(5000, 4000))
-    assert memory._room(plan_for("trainer.devices=2")) == (
+    assert memory.room(plan_for("trainer.devices=2")) == (
         4000,
         5000 + psutil.swap_memory().total,
     )
@@ -145,7 +145,7 @@ def test_a_run_of_more_than_a_day_names_what_would_be_quicker(tmp_path, capsys):
 def test_a_long_run_tells_its_cost_first_and_learns_the_same(tmp_path, capsys, monkeypatch):
     short = train(tmp_path / "short", *DEEP)
     assert "Expected" not in capsys.readouterr().out
-    monkeypatch.setattr("cifar_lab.training.planning.forecast._LONG_RUN_FLOPS", 1)
+    monkeypatch.setattr("cifar_lab.training.planning.describe._LONG_RUN_FLOPS", 1)
     long = train(tmp_path / "long", *DEEP)
     assert "Expected: about" in capsys.readouterr().out.partition("Epoch")[0]
     assert largest_gap(weights_of(short.path), weights_of(long.path)) == 0
@@ -155,9 +155,8 @@ def test_a_long_run_tells_its_cost_first_and_learns_the_same(tmp_path, capsys, m
 def test_without_keep_memory_a_tensor_between_two_others_goes_back_to_the_system():
     program = """
 import psutil, torch
-from cifar_lab.config.hardware.resolve import resolve_hardware
+from cifar_lab.config.hardware.resolve import resolve_hardware, tuned
 from cifar_lab.config.schema import TrainerConfig
-from cifar_lab.config.hardware.resolve import tuned
 config = TrainerConfig(accelerator="cpu", keep_memory=False)
 with tuned(config, resolve_hardware(config)):
     torch.ones(6_000_000)  # freeing it invites glibc to keep smaller ones in its heap

@@ -32,7 +32,7 @@ def finished(tmp_path_factory):
 
 def test_the_run_directory(finished):
     summary = finished.summary
-    expected = {"format_version": 2, "status": "finished", "steps": 10, "planned_steps": 10}
+    expected = {"format_version": 3, "status": "finished", "steps": 10, "planned_steps": 10}
     expected |= {"strategy": "single", "devices": 1, "precision": "32-true", "test_images": 31}
     assert summary | expected == summary
     assert summary["test_accuracy_tta"] is None

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from cifar_lab.errors import CifarLabError
+from cifar_lab.optim.state import has_modes
 from cifar_lab.parallel.ranks import RankGroup
 
 _MEMORY_FOLDER = Path("/dev/shm")
@@ -61,6 +62,14 @@ class HogwildStrategy(SingleDeviceStrategy):
             for parameter in (p for group in optimizer.param_groups for p in group["params"]):
                 tensors += [value for _, value in sorted(optimizer.state[parameter].items())]
         return tensors
+
+
+def check_shareable(optimizer: Optimizer) -> None:
+    if has_modes(optimizer):
+        raise CifarLabError(
+            f"The eval() of {type(optimizer).__name__} changes the weights, which Hogwild's "
+            "workers share. Use trainer.strategy=ddp."
+        )
 
 
 def share_tensors(tensors: Sequence[Tensor], ranks: RankGroup) -> None:

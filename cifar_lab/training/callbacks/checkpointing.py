@@ -1,4 +1,4 @@
-"""Writing a run's checkpoints."""
+"""Writing a run's checkpoints, and putting a resumed run back as it was."""
 
 import copy
 from dataclasses import asdict

@@ -9,6 +9,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 
 from cifar_lab.config.plan import Plan
 from cifar_lab.models.measures import held_per_image
+from cifar_lab.parallel.cluster import RankInfo
 from cifar_lab.parallel.ranks import RankGroup
 from cifar_lab.training.data_module import ImageDataModule
 from cifar_lab.training.module.network import noise_images
@@ -19,17 +20,13 @@ class Costs(Callback):
     """The clock starts when this is made. Training time leaves out validation and saving."""
 
     def __init__(
-        self,
-        plan: Plan,
-        gpus: tuple[int, ...],
-        ranks: RankGroup,
-        progress: Progress,
-        started: float,
+        self, plan: Plan, rank_info: RankInfo, ranks: RankGroup, progress: Progress
     ) -> None:
-        self._plan, self._gpus, self._ranks, self._progress = plan, gpus, ranks, progress
-        self._origin = started - progress.total_seconds
+        self._plan, self._ranks, self._progress = plan, ranks, progress
+        self._gpus = plan.hardware.own_gpus(rank_info.local_rank)
+        self._origin = time.perf_counter() - plan.hardware.build_seconds - progress.total_seconds
         self._training_since: float | None = None
-        plan.hardware.accelerator.reset_peak_memory(gpus)
+        plan.hardware.accelerator.reset_peak_memory(self._gpus)
 
     def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
         data: ImageDataModule = trainer.datamodule  # type: ignore[attr-defined]

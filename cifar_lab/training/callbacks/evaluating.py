@@ -1,5 +1,7 @@
-"""`evaluation.test_curve`: the test set's scores whenever validation is due."""
+"""When to validate, and what else happens then: the test curve, and a fold's predictions."""
 
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
@@ -8,10 +10,12 @@ from cifar_lab.config.plan import Plan
 from cifar_lab.models.surgery import evaluating
 from cifar_lab.optim.state import scoring_weights
 from cifar_lab.parallel.ranks import ranks_of
-from cifar_lab.runs.scoring import score
+from cifar_lab.runs.directory import HELD_OUT_FILE
+from cifar_lab.runs.predictions import write_predictions
 from cifar_lab.training.callbacks.costs import Costs
 from cifar_lab.training.callbacks.logged_values import LoggedValues
 from cifar_lab.training.data_module import ImageDataModule
+from cifar_lab.training.module.evaluation import score
 
 
 class ValidationSchedule(Callback):
@@ -19,12 +23,6 @@ class ValidationSchedule(Callback):
 
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
-
-    def trainer_arguments(self) -> dict[str, Any]:
-        if not self._plan.scored_val_images:
-            # Stock intervals, by which ModelCheckpoint and EarlyStopping act at an epoch's end.
-            return {"limit_val_batches": 0}
-        return {"val_check_interval": 1, "check_val_every_n_epoch": None}
 
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
@@ -58,3 +56,15 @@ class TestCurve(Callback):
             scores = score(pl_module, batches, pl_module.metrics, ranks_of(trainer))
         for name, value in scores.items():
             self._logged.note_after_step(f"test_curve/{name}", value)
+
+
+class FoldPredictions(Callback):
+    """Keeps the predictions for a fold's images at every validation, so no checkpoint is newer."""
+
+    def __init__(self, directory: Path, classes: tuple[str, ...]) -> None:
+        self._directory, self._classes = directory, classes
+
+    def on_validation_end(self, trainer: Trainer, pl_module: Any) -> None:
+        if trainer.is_global_zero and (predictions := pl_module.predictions.get("val")):
+            named = replace(predictions, classes=self._classes)
+            write_predictions(self._directory, named, HELD_OUT_FILE)

@@ -16,8 +16,8 @@ from cifar_lab.parallel.signals import StopRequest
 from cifar_lab.runs.metrics import Row
 from cifar_lab.training.callbacks.checkpointing import Saving
 from cifar_lab.training.callbacks.costs import Costs
-from cifar_lab.training.callbacks.step_metrics import StepMetrics
-from cifar_lab.training.summary import Progress, diverged
+from cifar_lab.training.callbacks.step_metrics import StepMetrics, diverged
+from cifar_lab.training.summary import Progress
 
 RowWriter = Callable[[Sequence[Row], bool], None]
 """Takes the new rows, and whether a checkpoint is about to follow."""
@@ -26,8 +26,8 @@ RowWriter = Callable[[Sequence[Row], bool], None]
 class StepBoundary(Callback):
     """Whether to write rows, to save and to stop follows from the plan or from exchanged flags.
 
-    As the first callback, it closes a step at the start of whatever comes next. A checkpoint so
-    holds all that the step's hooks did, its validation and its epoch's end included.
+    It acts just before the next batch or epoch starts, so a checkpoint includes everything that
+    the last step's hooks did, and its validation.
     """
 
     def __init__(
@@ -124,3 +124,12 @@ class StepBoundary(Callback):
         self._costs.measure()
         self._saving.save(trainer, is_best)
         self._saved_at, self._saved_step = time.perf_counter(), self._progress.steps
+
+
+class StepStart(Callback):
+    """Lightning calls the module's own hook only after those of all callbacks."""
+
+    def on_train_batch_start(
+        self, trainer: Trainer, pl_module: Any, batch: Any, batch_idx: int
+    ) -> None:
+        pl_module.start_step(batch)

@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 
 from cifar_lab import console
 from cifar_lab.config.plan import Plan
+from cifar_lab.errors import CifarLabError
 from cifar_lab.runs.metrics import Row, summary_entries
 from cifar_lab.training.callbacks.logged_values import (
     HIDDEN,
@@ -21,7 +22,7 @@ from cifar_lab.training.callbacks.logged_values import (
     reduce,
 )
 from cifar_lab.training.module.classifier import Classifier
-from cifar_lab.training.summary import Progress, diverged
+from cifar_lab.training.summary import Progress
 
 SKIPPED = "skipped update"
 _Values = dict[Key, list[Part]]
@@ -144,10 +145,6 @@ class StepMetrics(Callback):
                 console.log(f"step {done} rank {rank} loss {own:.6f}")
 
 
-def _shown(values: Row) -> Row:
-    return {name: value for name, value in values.items() if not name.startswith(HIDDEN)}
-
-
 class OptimizerWatch(Callback):
     """Notes the learning rate, and whether the fp16 scaler will skip the update.
 
@@ -169,3 +166,14 @@ class OptimizerWatch(Callback):
             gradients = [p.grad for group in groups for p in group["params"] if p.grad is not None]
             overflowed = ~nn.utils.get_total_norm(gradients, float("inf")).isfinite()
             self._logged.note(SKIPPED, overflowed, "step", "max")
+
+
+def diverged(what: str, step: int) -> CifarLabError:
+    return CifarLabError(
+        f"{what} stopped being finite at step {step}; no checkpoint was replaced since. "
+        "Lower optimizer.lr, add scheduler.warmup_epochs, or set trainer.gradient_clip_val."
+    )
+
+
+def _shown(values: Row) -> Row:
+    return {name: value for name, value in values.items() if not name.startswith(HIDDEN)}

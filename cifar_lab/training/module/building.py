@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 import torch
 from lightning.pytorch import LightningModule
-from torch import Tensor, nn
+from torch import nn
 
 from cifar_lab.config.hardware.resolve import resolve_hardware
 from cifar_lab.config.plan import lr_scale
@@ -17,8 +17,9 @@ from cifar_lab.config.schema.fields import Component
 from cifar_lab.config.schema.optim import LossConfig
 from cifar_lab.config.schema.trainer import TrainerConfig
 from cifar_lab.config.settings import parse_config, saved_settings, with_setting
-from cifar_lab.config.targets import Target, explaining
+from cifar_lab.config.targets import explaining
 from cifar_lab.config.targets.instantiate import build, build_callable
+from cifar_lab.config.targets.resolving import Target
 from cifar_lab.config.targets.trust import outside_code, require_own_code
 from cifar_lab.data.randomness import keeping_random_states, seed_generators, seed_of
 from cifar_lab.data.splits import data_record
@@ -34,7 +35,12 @@ from cifar_lab.runs.copies import as_trained
 from cifar_lab.runs.identity import Identity, run_of
 from cifar_lab.runs.scoring import build_metrics
 from cifar_lab.training.data_module import ImageDataModule
-from cifar_lab.training.module.network import new_network, starting_network, takes_channels_last
+from cifar_lab.training.module.network import (
+    StartingNetwork,
+    new_network,
+    starting_network,
+    takes_channels_last,
+)
 from cifar_lab.training.module.reloading import are_alike
 
 Module = TypeVar("Module", bound=LightningModule)
@@ -47,7 +53,7 @@ def from_config(
 ) -> Module:
     given = dict(arguments)
     if "network" not in arguments:
-        given["network"] = initial_network(config, data)
+        given["network"] = initialized(starting_network(config, data.classes), config, data)
         if config.trainer.channels_last and "channels_last" not in arguments:
             given["channels_last"] = takes_channels_last(
                 new_network(config, data.num_classes), config
@@ -73,9 +79,8 @@ def plain_values(values: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in values.items() if is_plain(value)}
 
 
-def initial_network(config: Config, data: ImageDataModule) -> nn.Module:
-    """If its weights come with a normalisation, the data takes that over."""
-    start = starting_network(config, data.classes)
+def initialized(start: StartingNetwork, config: Config, data: ImageDataModule) -> nn.Module:
+    """The data takes over the weights' normalisation, or else the network may look at the data."""
     data.use_normalization(start.normalization_for(config.data, data.normalization))
     initialize = getattr(start.network, "initialize_from_data", None)
     if initialize and not start.is_trained:
@@ -150,11 +155,12 @@ def assemble(
     network = arguments.pop("network")
     if kernels and arguments.get("channels_last"):
         use_winograd(network)
-    node = _module_node(kind, config)
+    # A subclass that the caller names comes before the config's.
+    node = config.module.node | ({} if _is_base(kind) else {"_target_": kind})
     with keeping_random_states():
         seed_generators(seed_of(config.seed, "module"))  # a loss may have parameters of its own
         keywords = _keywords(config, classes, arguments)
-        _check_takes_keywords(node, keywords)
+        _check_takes_keywords(kind, Target(node["_target_"], "module"), keywords)
         offers = {"num_classes": classes}
         node = {key: value for key, value in node.items() if key not in arguments}
         model = build(node, "module", offers, subject=("network", network), keywords=keywords)
@@ -163,17 +169,6 @@ def assemble(
     if is_doubtful and not are_alike(model.network, model.average, config):
         model.average = copy_of(model.network).requires_grad_(False)
     return model
-
-
-def check_loss(loss: object, module: LightningModule) -> None:
-    if isinstance(loss, Tensor) and loss.numel() == 1:
-        return
-    overridden = sum("compute_loss" in vars(kind) for kind in type(module).__mro__) > 1
-    found = f"shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else type(loss).__name__
-    raise CifarLabError(
-        f"{'The compute_loss of module._target_' if overridden else 'loss._target_'} must return "
-        f"one number as a tensor, and returned {found}. Take the mean over the images."
-    )
 
 
 def _keywords(config: Config, classes: int, given: Mapping[str, Any]) -> dict[str, Any]:
@@ -211,20 +206,13 @@ def _loss_node(config: Config) -> dict[str, Any]:
     return {"_target_": "cifar_lab.models.losses.WeightedCrossEntropy", **loss.model_dump()}
 
 
-def _module_node(kind: type, config: Config) -> dict[str, Any]:
-    """A subclass that the caller names comes before the config's."""
-    if _is_base(kind):
-        return config.module.node
-    return config.module.node | {"_target_": kind}
-
-
 def _is_base(kind: type) -> bool:
-    return kind is Target(CLASSIFIER, "module").callee
+    """Whether it is the Classifier itself, which a subclass always has between it and Lightning."""
+    return kind.__mro__[1] is LightningModule
 
 
-def _check_takes_keywords(node: Mapping[str, Any], keywords: Mapping[str, Any]) -> None:
-    target, base = Target(node["_target_"], "module"), Target(CLASSIFIER, "module").callee
-    if not (isinstance(target.callee, type) and issubclass(target.callee, base)):  # type: ignore[arg-type]
+def _check_takes_keywords(kind: type, target: Target, keywords: Mapping[str, Any]) -> None:
+    if not (isinstance(target.callee, type) and issubclass(target.callee, kind)):
         raise CifarLabError(f"module._target_={target.path} must be a subclass of {CLASSIFIER}.")
     if not target.takes_any and keywords.keys() - target.parameters.keys():
         raise CifarLabError(

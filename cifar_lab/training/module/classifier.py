@@ -18,6 +18,7 @@ from cifar_lab.config.schema import Views
 from cifar_lab.config.schema.optim import OptimizerConfig, SchedulerConfig
 from cifar_lab.data.batch import Batch
 from cifar_lab.data.randomness import seed_generators, seed_of
+from cifar_lab.errors import CifarLabError
 from cifar_lab.models.losses import check_splittable
 from cifar_lab.models.norm_groups import Bypasses, InGroups, NormGroups
 from cifar_lab.models.outputs import check_logits, logits_of
@@ -29,10 +30,10 @@ from cifar_lab.parallel.ranks import ranks_of
 from cifar_lab.runs.checkpoints import OWN_KEY
 from cifar_lab.runs.directory import FORMAT_VERSION
 from cifar_lab.runs.predictions import Predictions
-from cifar_lab.runs.scoring import Evaluation, Metrics, check_metric_names, scores_of
+from cifar_lab.runs.scoring import Metrics, check_metric_names, scores_of
 from cifar_lab.training.data_module import ImageDataModule, as_config
 from cifar_lab.training.module import building, optimization
-from cifar_lab.training.module.optimization import update_average
+from cifar_lab.training.module.evaluation import Evaluation
 from cifar_lab.training.module.reloading import needs_module
 
 
@@ -137,7 +138,7 @@ class Classifier(LightningModule):
         if self.trainer.global_step == 0:
             check_logits(logits, type(self).__name__)
         loss = self.compute_loss(logits if logits.element_size() >= 4 else logits.float(), batch)
-        building.check_loss(loss, self)
+        self.check_loss(loss)
         if isinstance(data := getattr(self.trainer, "datamodule", None), ImageDataModule):
             data.note_logits(batch, logits)
         accuracy = (logits.detach().argmax(1) == batch.labels).float().mean()
@@ -163,6 +164,16 @@ class Classifier(LightningModule):
     def log_figure(self, name: str, value: Any, **options: Any) -> None:
         """Log a built-in figure. cifar_lab's own Trainer lets nobody else add to one."""
         self.log(name, value, **options)
+
+    def check_loss(self, loss: object) -> None:
+        if isinstance(loss, Tensor) and loss.numel() == 1:
+            return
+        is_own = type(self).compute_loss is not Classifier.compute_loss
+        found = f"shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else type(loss).__name__
+        raise CifarLabError(
+            f"{'The compute_loss of module._target_' if is_own else 'loss._target_'} must return "
+            f"one number as a tensor, and returned {found}. Take the mean over the images."
+        )
 
     def configure_optimizers(self) -> Any:
         clips = bool(self.trainer.gradient_clip_val or self._gradient_clipping)
@@ -302,7 +313,7 @@ class Classifier(LightningModule):
             if self._norm_groups:
                 self._norm_groups.finish_step(self.network, self.trainer.strategy.reduce)
             if self.average is not None:
-                update_average(self.average, self.network, self._average_decay, step)
+                optimization.update_average(self.average, self.network, self._average_decay, step)
 
     def _advance_schedule(self, step: int) -> None:
         for scheduler in optimization.step_schedulers(self.trainer):

@@ -1,4 +1,4 @@
-"""A Classifier's optimizer and scheduler, fitted to the Trainer that runs them."""
+"""A Classifier's optimizer, scheduler and weight average, in the Trainer that runs them."""
 
 import copy
 import math

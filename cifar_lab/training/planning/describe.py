@@ -15,7 +15,7 @@ from cifar_lab.config.targets import name_of
 from cifar_lab.optim.schedule import Schedule
 from cifar_lab.runs.metrics import SCORES
 from cifar_lab.text import format_bytes, format_seconds, format_table, plural
-from cifar_lab.training.planning.preflight import Size
+from cifar_lab.training.planning.memory import Size
 from cifar_lab.training.planning.prepare import PreparedRun
 
 Rows = Iterator[tuple[str, str]]

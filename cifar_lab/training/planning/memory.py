@@ -1,9 +1,9 @@
-"""The memory that a run will need."""
+"""The size of a network, the memory that its run will need, and the memory that there is."""
 
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import psutil
 import torch
@@ -11,16 +11,13 @@ from torch import nn
 
 from cifar_lab.config.hardware.host import host_memory
 from cifar_lab.config.plan import Plan
-from cifar_lab.config.settings import spell, with_settings
 from cifar_lab.errors import MEMORY_ADVICE, CifarLabError
+from cifar_lab.imports import quick_imports
 from cifar_lab.kernels.modules import use_winograd
-from cifar_lab.models.checkpointing import enable_checkpointing
-from cifar_lab.models.measures import held_by_blocks, held_per_image
+from cifar_lab.models.measures import flops_per_image, held_by_blocks, held_per_image
 from cifar_lab.models.surgery import copy_of
 from cifar_lab.optim.optimizers import state_copies
-from cifar_lab.text import format_bytes
 from cifar_lab.training.module.network import noise_images
-from cifar_lab.training.planning.prepare import PreparedRun
 
 # These are fitted to the runs of benchmarks/forecast.py and benchmarks/memory.py.
 _LIGHTNING_BYTES = 300_000_000
@@ -34,6 +31,14 @@ _LARGEST_IDLE_PROCESS = 1.2e9
 
 
 @dataclass(frozen=True)
+class Size:
+    parameters: int
+    trainable: int
+    flops: int | None
+    state_bytes: dict[str, int]
+
+
+@dataclass(frozen=True)
 class Need:
     """In bytes: on a CPU of all this machine's processes together, or else of one GPU."""
 
@@ -43,7 +48,19 @@ class Need:
     """As the summary's `peak_memory_bytes` will have it."""
 
 
-def state_bytes(network: nn.Module, plan: Plan) -> dict[str, int]:
+def size_of(network: nn.Module, plan: Plan) -> Size:
+    parameters = list(network.parameters())
+    with quick_imports():  # the count of flops is the first to load torch._dynamo
+        flops = flops_per_image(network, noise_images(plan.config, 1))
+    return Size(
+        sum(parameter.numel() for parameter in parameters),
+        sum(parameter.numel() for parameter in parameters if parameter.requires_grad),
+        flops,
+        _state_bytes(network, plan),
+    )
+
+
+def _state_bytes(network: nn.Module, plan: Plan) -> dict[str, int]:
     config, width = plan.config, plan.hardware.weight_dtype.itemsize
     trainable = width * sum(p.numel() for p in network.parameters() if p.requires_grad)
     weights = width * sum(p.numel() for p in network.parameters())
@@ -67,7 +84,7 @@ def forecast_memory(network: nn.Module, plan: Plan, data_bytes: int) -> Need:
     scored = share * config.evaluation.batch_size / hardware.devices
     passing = max(activations + at_once * in_flight, scored * in_flight)
 
-    state = state_bytes(network, plan)
+    state = _state_bytes(network, plan)
     buckets = state["gradients"] if hardware.strategy == "ddp" else 0
     least = sum(state.values()) + activations
     peak = sum(state.values()) + buckets + data_bytes + passing
@@ -91,56 +108,7 @@ def _idle_process(plan: Plan, data_bytes: int, state: dict[str, int]) -> float:
     return own if plan.hardware.processes == 1 else _RANKS_SHARE * min(own, _LARGEST_IDLE_PROCESS)
 
 
-_SAFE_SHARE = 0.85
-
-
-def fit_into_memory(prepared: PreparedRun, network: nn.Module) -> PreparedRun:
-    """Turn on what saves memory and changes no result. Refuse a run that cannot fit even so.
-
-    A GPU raises an error when it is full. A host freezes, or kills the process without a word.
-    """
-    plan, data_bytes = prepared.plan, prepared.dataset.nbytes
-    free, total = _room(plan)
-    plain = replace(plan, hardware=replace(plan.hardware, winograd=False))
-    if forecast_memory(network, plain, data_bytes).peak <= _SAFE_SHARE * free:
-        return prepared  # without building the kernels, which belongs on the run's clock
-    need, notices = forecast_memory(network, plan, data_bytes), []
-    owner = "the GPU" if plan.hardware.gpus else "this machine or job"
-    if need.peak > _SAFE_SHARE * free and (savings := _turn_on_savings(plan, network)):
-        typed = " ".join(f"{key}={spell(value)}" for key, value in savings.items())
-        notices.append(
-            f"The run would need about {format_bytes(need.peak)}, and {owner} has "
-            f"{format_bytes(free)} free, so it uses {typed}. That is slower, and changes no "
-            "result; model.gradient_checkpointing=false prevents it."
-        )
-        plan = replace(plan, config=with_settings(plan.config, savings))
-        need = forecast_memory(network, plan, data_bytes)
-    if need.least > total and not plan.config.dry_run:
-        raise CifarLabError(
-            f"The weights and activations alone need {format_bytes(need.least)}, and {owner} has "
-            f"{format_bytes(total)} of memory. {MEMORY_ADVICE}"
-        )
-    if need.peak > _SAFE_SHARE * free:
-        notices.append(
-            f"The run may not fit: it needs about {format_bytes(need.peak)}, and {owner} has "
-            f"{format_bytes(free)} free. {MEMORY_ADVICE}"
-        )
-    return replace(prepared, plan=plan, notices=(*prepared.notices, *notices))
-
-
-def _turn_on_savings(plan: Plan, network: nn.Module) -> dict[str, bool]:
-    """Checkpoint the network if that is up to us, and return the settings that say so."""
-    config, savings = plan.config, {}
-    if not config.trainer.fit_memory or config.model.gradient_checkpointing:
-        return {}
-    if enable_checkpointing(network, noise_images(config, 2)):
-        savings["model.gradient_checkpointing"] = True
-    if config.trainer.keep_memory and not plan.hardware.gpus:  # it would keep what is saved
-        savings["trainer.keep_memory"] = False
-    return savings
-
-
-def _room(plan: Plan) -> tuple[int, int]:
+def room(plan: Plan) -> tuple[int, int]:
     """The bytes that are free for the run, and those that it could have at the most."""
     if gpus := plan.hardware.gpus:
         capacity = plan.hardware.accelerator.capacity(gpus)

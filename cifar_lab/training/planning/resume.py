@@ -5,10 +5,13 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from cifar_lab.config.schema import Config
 from cifar_lab.config.settings import parse_config, spell
 from cifar_lab.errors import CifarLabError
 from cifar_lab.files import writing
+from cifar_lab.runs import copies
 from cifar_lab.runs.checkpoints import OWN_KEY, DamagedCheckpointError, read_checkpoint
+from cifar_lab.runs.code import Code
 from cifar_lab.runs.directory import NewerFormatError, checkpoint_path, read_summary
 from cifar_lab.runs.identity import BUDGET, Identity, Named
 from cifar_lab.runs.migration import UNKNOWN, stored_settings
@@ -32,25 +35,26 @@ class ResumePoint:
                 path.replace(path.with_suffix(".damaged"))
 
 
-def identity_so_far(directory: Path) -> Identity:
-    return Identity.stored(parse_config(stored_settings(directory)), _summary(directory))
+def identify(config: Config, directory: Path | None) -> tuple[Identity, Code]:
+    """A run's identity apart from its data, and its code. `directory` is one that it continues."""
+    if directory is None:
+        config, code = copies.for_new_run(config)
+        return Identity.of(config, code), code
+    earlier = _identity_so_far(directory)
+    config, code = copies.for_resuming(config, earlier, directory)
+    _check_recipe(directory, identity := Identity.of(config, code), earlier)
+    return identity, code
 
 
-def check_recipe(directory: Path, identity: Identity, earlier: Identity) -> None:
-    changes = identity.changes_since(earlier)
-    if lines := [f"\n  {c.text}" for c in changes if c.part == "recipe" and c.name not in BUDGET]:
-        raise CifarLabError(
-            f"Resuming {directory} would change its recipe:{''.join(lines)}\n"
-            "Leave these as they were, or use init_from in place of resume to start a new run "
-            "from its weights."
-        )
-
-
-def find_resume_point(directory: Path, prepared: PreparedRun, identity: Identity) -> ResumePoint:
+def find_resume_point(
+    directory: Path | None, prepared: PreparedRun, identity: Identity
+) -> ResumePoint:
     """Read, and change nothing."""
+    if directory is None:
+        return ResumePoint(identity)
     summary, plan = _summary(directory), prepared.plan
     if summary.get("status") == "finished" and summary.get("planned_steps") == plan.steps:
-        identity = _continued(directory, identity, identity_so_far(directory), summary["steps"])
+        identity = _continued(directory, identity, _identity_so_far(directory), summary["steps"])
         return ResumePoint(identity, steps_done=summary["steps"], finished=True)
     path, record, damaged = _newest_good_checkpoint(directory)
     notices = [f"{bad} is damaged, so {path} is used." for bad in damaged]
@@ -63,7 +67,7 @@ def find_resume_point(directory: Path, prepared: PreparedRun, identity: Identity
         afresh = "There is no checkpoint yet, so the run starts from its first step."
         return ResumePoint(identity, notices=(afresh,))
     earlier = Identity.stored(parse_config(record["config"]), record)
-    check_recipe(directory, identity, earlier)  # config.yaml may have been edited
+    _check_recipe(directory, identity, earlier)  # config.yaml may have been edited
     steps_done, planned = record["progress"]["steps"], record["planned_steps"]
     identity = _continued(directory, identity, earlier, steps_done)
     events = [f"{text} at step {steps_done:,}" for text in _changed_callbacks(earlier, identity)]
@@ -87,6 +91,20 @@ def find_resume_point(directory: Path, prepared: PreparedRun, identity: Identity
     notices.append(f"Resuming after step {steps_done:,} of {plan.steps:,}.")
     identity = replace(identity, history=(*identity.history, *events))
     return ResumePoint(identity, path, steps_done, False, tuple(damaged), tuple(notices))
+
+
+def _identity_so_far(directory: Path) -> Identity:
+    return Identity.stored(parse_config(stored_settings(directory)), _summary(directory))
+
+
+def _check_recipe(directory: Path, identity: Identity, earlier: Identity) -> None:
+    changes = identity.changes_since(earlier)
+    if lines := [f"\n  {c.text}" for c in changes if c.part == "recipe" and c.name not in BUDGET]:
+        raise CifarLabError(
+            f"Resuming {directory} would change its recipe:{''.join(lines)}\n"
+            "Leave these as they were, or use init_from in place of resume to start a new run "
+            "from its weights."
+        )
 
 
 def _continued(directory: Path, identity: Identity, earlier: Identity, step: int) -> Identity:
