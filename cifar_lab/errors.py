@@ -4,7 +4,8 @@ import difflib
 import importlib.util
 import shlex
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from importlib import metadata
 
 MEMORY_ADVICE = (
@@ -12,6 +13,7 @@ MEMORY_ADVICE = (
     "model.gradient_checkpointing=true, trainer.precision=bf16, a smaller evaluation.batch_size, "
     "and on a CPU trainer.keep_memory=false."
 )
+_OUT_OF_MEMORY = ("OutOfMemoryError", "can't allocate", "bad_alloc", "MPS backend out of memory")
 
 
 class CifarLabError(Exception):
@@ -31,6 +33,17 @@ class OutOfTime(Interrupted):
 
     def __init__(self, signal_number: int = 0) -> None:
         super().__init__(signal_number)
+
+
+@contextmanager
+def explaining_memory_errors() -> Iterator[None]:
+    try:
+        yield
+    except (MemoryError, RuntimeError) as error:
+        told = f"{type(error).__name__}: {error}"  # by name, as this module must not wait for torch
+        if isinstance(error, MemoryError) or any(words in told for words in _OUT_OF_MEMORY):
+            raise CifarLabError(f"Out of memory. {MEMORY_ADVICE}") from error
+        raise
 
 
 def did_you_mean(typed: str, known: Iterable[str]) -> str:

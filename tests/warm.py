@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import pkgutil
 import runpy
 import subprocess
 import sys
@@ -16,7 +17,8 @@ def run_warm(words, cwd, timeout):
     with tempfile.TemporaryDirectory() as folder:
         outputs = [Path(folder, name) for name in ("stdout", "stderr")]
         arguments = (words, cwd, dict(os.environ), outputs)
-        child = multiprocessing.get_context("forkserver").Process(target=_be, args=arguments)
+        target = pkgutil.resolve_name(f"{__name__}:_be")  # a run may have imported `tests` anew
+        child = multiprocessing.get_context("forkserver").Process(target=target, args=arguments)
         child.start()
         child.join(timeout)
         if child.exitcode is None:

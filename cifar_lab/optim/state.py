@@ -54,7 +54,7 @@ def to_scoring(optimizers: Iterable[Any]) -> list[Optimizer]:
     Neither validation nor a checkpoint then changes what is learned.
     """
     training = [each for each in filter(has_modes, optimizers) if not _with_kept_weights(each)]
-    for optimizer in cast(list[Any], training):
+    for optimizer in training:
         optimizer.train()  # in case the user's own hook has called eval()
         kept = {p: p.detach().clone() for group in optimizer.param_groups for p in group["params"]}
         optimizer.eval()

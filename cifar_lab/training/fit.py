@@ -106,7 +106,8 @@ def fit_and_test(
             trainer.test(model, datamodule=data, ckpt_path=checkpoint, verbose=False)
             metrics.settle()
         costs.measure()
-        results = summary_entries(metrics.test, "test") | {"test_images": plan.scored_test_images}
+        results: dict[str, Any] = summary_entries(metrics.test, "test")
+        results["test_images"] = plan.scored_test_images
         logger.send({k: v for k, v in results.items() if v is not None}, progress.steps)
         if ranks.is_first and (checkpoint is None or plan.scored_test_images):  # it has its weights
             results["loading_problem"] = loading_problem(model, directory, plan, rank_info)

@@ -20,7 +20,7 @@ from cifar_lab.config.schema import Config
 from cifar_lab.config.settings import idle_settings
 from cifar_lab.config.targets.instantiate import check_targets
 from cifar_lab.data.splits import data_record
-from cifar_lab.errors import CifarLabError, Interrupted, OutOfTime
+from cifar_lab.errors import CifarLabError, Interrupted, OutOfTime, explaining_memory_errors
 from cifar_lab.files import remove_staged_files, user_path, writing
 from cifar_lab.imports import quick_imports
 from cifar_lab.parallel.cluster import RankInfo, external_rank
@@ -33,7 +33,7 @@ from cifar_lab.runs.code import Code
 from cifar_lab.runs.identity import targets_of
 from cifar_lab.training.planning.checks import check_config, check_network, check_own_parts
 from cifar_lab.training.planning.describe import is_long, plan_text, result_text
-from cifar_lab.training.planning.memory import Size, explaining_memory_errors, size_of
+from cifar_lab.training.planning.memory import Size, size_of
 from cifar_lab.training.planning.prepare import PreparedRun, adapt_run, cut_short, prepare_run
 from cifar_lab.training.planning.resume import ResumePoint, find_resume_point, identify
 from cifar_lab.training.summary import starting_summary

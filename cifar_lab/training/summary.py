@@ -5,6 +5,7 @@ import subprocess
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from datetime import UTC, datetime
+from functools import cache
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -29,7 +30,10 @@ class Progress:
     skipped_steps: int = 0
     stopped_early: bool = False
     epoch_totals: dict[str, list[Any]] = field(default_factory=dict)
-    """By column: the epoch's sum or extreme so far, and the steps that a mean divides it by."""
+    """By column: the epoch's sum or extreme so far, and the steps that a mean divides it by.
+
+    None in their place stands for every step of the epoch so far.
+    """
     since_last_row: dict[str, float] = field(default_factory=dict)
     """By column: the latest value that no row holds yet."""
     validation: dict[str, float | None] = field(default_factory=dict)
@@ -83,12 +87,14 @@ def starting_summary(
     }
 
 
+@cache
 def _version(package: str) -> str | None:
     with suppress(metadata.PackageNotFoundError):
         return metadata.version(package)
     return None
 
 
+@cache
 def _own_commit() -> str | None:
     """cifar_lab's, when it runs from a checkout; with -dirty for unsaved changes."""
     checkout = Path(__file__).resolve().parents[2]

@@ -345,7 +345,10 @@ CROP = "torchvision.transforms.v2.CenterCrop"
         ([*own("loss", "__main__.Loss"), "trainer.devices=2"], "a file of its own"),
     ],
 )
-def test_a_mistake_names_its_setting_and_leaves_no_directory(tmp_path, overrides, message):
+def test_a_mistake_names_its_setting_and_leaves_no_directory(
+    tmp_path, monkeypatch, overrides, message
+):
+    monkeypatch.setattr("__main__.Loss", torch.nn.CrossEntropyLoss, raising=False)
     with pytest.raises(CifarLabError, match=message) as caught:
         train(tmp_path / "run", *MLP, *overrides)
     assert len(str(caught.value).splitlines()) == 1

@@ -115,7 +115,7 @@ class StepMetrics(Callback):
 
     def _add_to_epoch(self, key: Key, value: float) -> None:
         total, count = self._progress.epoch_totals.get(key.name, (None, 0))
-        if count is None:  # format 1 kept the sum alone
+        if count is None:
             count = key.step % self._plan.steps_per_epoch
         if total is not None:
             value = REDUCTIONS["sum" if key.reduction == "mean" else key.reduction]((total, value))

@@ -17,9 +17,8 @@ from cifar_lab.config.schema.fields import Component
 from cifar_lab.config.schema.optim import LossConfig
 from cifar_lab.config.schema.trainer import TrainerConfig
 from cifar_lab.config.settings import parse_config, saved_settings, with_setting
-from cifar_lab.config.targets import explaining
+from cifar_lab.config.targets import Target, explaining
 from cifar_lab.config.targets.instantiate import build, build_callable
-from cifar_lab.config.targets.resolving import Target
 from cifar_lab.config.targets.trust import outside_code, require_own_code
 from cifar_lab.data.randomness import keeping_random_states, seed_generators, seed_of
 from cifar_lab.data.splits import data_record

@@ -15,7 +15,7 @@ from cifar_lab.config.targets.networks import build_network
 from cifar_lab.data.normalization import Normalization
 from cifar_lab.data.randomness import keeping_random_states, seed_generators
 from cifar_lab.data.readers.class_names import match_classes
-from cifar_lab.errors import CifarLabError
+from cifar_lab.errors import CifarLabError, explaining_memory_errors
 from cifar_lab.models.checkpointing import enable_checkpointing
 from cifar_lab.models.surgery import freeze
 from cifar_lab.runs.checkpoints import WeightsFile, read_weights
@@ -103,7 +103,8 @@ def takes_channels_last(network: nn.Module, config: Config) -> bool:
 def explaining_sizes(config: Config, images: Tensor) -> Iterator[None]:
     count, _, side, _ = images.shape
     try:
-        yield
+        with explaining_memory_errors():
+            yield
     except (RuntimeError, ValueError, AssertionError) as error:
         remedy = "Set data.image_size to the size that it needs"
         if side != config.data.image_size:

@@ -1,8 +1,6 @@
 """The size of a network, the memory that its run will need, and the memory that there is."""
 
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 
 import psutil
@@ -11,7 +9,6 @@ from torch import nn
 
 from cifar_lab.config.hardware.host import host_memory
 from cifar_lab.config.plan import Plan
-from cifar_lab.errors import MEMORY_ADVICE, CifarLabError
 from cifar_lab.imports import quick_imports
 from cifar_lab.kernels.modules import use_winograd
 from cifar_lab.models.measures import flops_per_image, held_by_blocks, held_per_image
@@ -116,19 +113,3 @@ def room(plan: Plan) -> tuple[int, int]:
     host, own = host_memory(), psutil.Process().memory_info().rss
     free = min(host.total, host.available + own * (plan.hardware.processes == 1))
     return free, host.total + psutil.swap_memory().total
-
-
-@contextmanager
-def explaining_memory_errors() -> Iterator[None]:
-    try:
-        yield
-    except (MemoryError, RuntimeError) as error:
-        if is_out_of_memory(error):
-            raise CifarLabError(f"Out of memory. {MEMORY_ADVICE}") from error
-        raise
-
-
-def is_out_of_memory(error: BaseException) -> bool:
-    known_type = isinstance(error, MemoryError | torch.OutOfMemoryError)
-    words = ("can't allocate", "bad_alloc", "MPS backend out of memory")
-    return known_type or any(each in str(error) for each in words)
