@@ -23,7 +23,7 @@ from cifar_lab.runs import Run
 from cifar_lab.runs.checkpoints import OWN_KEY, read_checkpoint
 from cifar_lab.runs.directory import update_summary
 from cifar_lab.runs.metrics import MetricsFile, summary_entries
-from cifar_lab.runs.predictions import HELD_OUT_FILE, write_predictions
+from cifar_lab.runs.predictions import write_predictions
 from cifar_lab.training.callbacks.checkpointing import Restoring, Saving
 from cifar_lab.training.callbacks.configured import build_callbacks, explaining_refusals
 from cifar_lab.training.callbacks.costs import Costs

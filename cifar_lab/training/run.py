@@ -31,6 +31,7 @@ from cifar_lab.runs import directory as files
 from cifar_lab.runs.ancestry import write_inherited
 from cifar_lab.runs.code import Code
 from cifar_lab.runs.identity import targets_of
+from cifar_lab.runs.predictions import PREDICTIONS_FILE
 from cifar_lab.training.planning.checks import check_config, check_network, check_own_parts
 from cifar_lab.training.planning.describe import is_long, plan_text, result_text
 from cifar_lab.training.planning.memory import Size, size_of
@@ -200,7 +201,7 @@ def _open_directory(
     with writing(path):
         for folder in (path, path / files.CHECKPOINTS):
             remove_staged_files(folder)
-        (path / files.PREDICTIONS_FILE).unlink(missing_ok=True)  # those of a shorter budget
+        (path / PREDICTIONS_FILE).unlink(missing_ok=True)  # those of a shorter budget
     start.set_damaged_aside()
     write_settings(path, prepared.config)
     copies.keep(start.identity, code, path, start.steps_done)

@@ -13,7 +13,8 @@ import torch
 
 from cifar_lab import Classifier
 from cifar_lab.errors import CifarLabError
-from cifar_lab.runs import audit_labels, load_run
+from cifar_lab.runs import load_run
+from cifar_lab.runs.analysis.audit import audit_labels
 from tests.helpers import (
     CONVNET,
     MLP,

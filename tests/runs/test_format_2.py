@@ -8,7 +8,9 @@ import torch
 
 from cifar_lab import compose, sweep
 from cifar_lab.config.loading.compose import ConfigLoader
-from cifar_lab.runs import compare, load_run, load_runs
+from cifar_lab.runs import load_run
+from cifar_lab.runs.analysis.comparison import compare
+from cifar_lab.runs.analysis.table import load_runs
 from cifar_lab.runs.migration import earlier_job_names
 from cifar_lab.sweeps.jobs import Placing, make_job
 from tests import frozen

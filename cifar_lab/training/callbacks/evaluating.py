@@ -10,12 +10,11 @@ from cifar_lab.config.plan import Plan
 from cifar_lab.models.surgery import evaluating
 from cifar_lab.optim.state import scoring_weights
 from cifar_lab.parallel.ranks import ranks_of
-from cifar_lab.runs.directory import HELD_OUT_FILE
-from cifar_lab.runs.predictions import write_predictions
+from cifar_lab.runs.predictions import HELD_OUT_FILE, write_predictions
+from cifar_lab.runs.scoring import score
 from cifar_lab.training.callbacks.costs import Costs
 from cifar_lab.training.callbacks.logged_values import LoggedValues
 from cifar_lab.training.data_module import ImageDataModule
-from cifar_lab.training.module.evaluation import score
 
 
 class ValidationSchedule(Callback):

@@ -30,10 +30,9 @@ from cifar_lab.parallel.ranks import ranks_of
 from cifar_lab.runs.checkpoints import OWN_KEY
 from cifar_lab.runs.directory import FORMAT_VERSION
 from cifar_lab.runs.predictions import Predictions
-from cifar_lab.runs.scoring import Metrics, check_metric_names, scores_of
+from cifar_lab.runs.scoring import Evaluation, Metrics, check_metric_names, scores_of
 from cifar_lab.training.data_module import ImageDataModule, as_config
 from cifar_lab.training.module import building, optimization
-from cifar_lab.training.module.evaluation import Evaluation
 from cifar_lab.training.module.reloading import needs_module
 
 

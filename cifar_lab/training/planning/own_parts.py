@@ -19,10 +19,10 @@ from cifar_lab.models.losses import check_splittable
 from cifar_lab.models.outputs import logits_of
 from cifar_lab.parallel.ranks import RankGroup
 from cifar_lab.parallel.strategies.hogwild import check_shareable
+from cifar_lab.runs.scoring import score
 from cifar_lab.training.callbacks.configured import build_callbacks
 from cifar_lab.training.module import building, optimization
 from cifar_lab.training.module.classifier import Classifier
-from cifar_lab.training.module.evaluation import score
 from cifar_lab.training.planning.prepare import PreparedRun
 
 _IMAGES = 4
