@@ -16,7 +16,6 @@ from cifar_lab.data.seen import NOTHING, Seen
 from cifar_lab.data.splits import Rows, Selection, data_record, select
 from cifar_lab.errors import CifarLabError
 from cifar_lab.files import reading, user_path, write_atomically
-from cifar_lab.runs.checkpoints import OWN_KEY, read_checkpoint, resolve_checkpoint
 
 INHERITED_FILE = "seen.json"
 _CHOOSING = {
@@ -122,6 +121,9 @@ def _training_rows(config: Config, dataset: Dataset, record: dict[str, Any]) -> 
 
 def _record_of(source: str) -> dict[str, Any]:
     """Nothing for a file from elsewhere. Loading the weights will say what is wrong with one."""
+    # Late, as it needs torch.
+    from cifar_lab.runs.checkpoints import OWN_KEY, read_checkpoint, resolve_checkpoint
+
     with suppress(CifarLabError):
         return dict(read_checkpoint(resolve_checkpoint(source))[OWN_KEY])
     return {}

@@ -28,9 +28,9 @@ from cifar_lab.config.targets.trust import is_ours, outside_code
 from cifar_lab.data.dataset import official_name
 from cifar_lab.errors import CifarLabError
 from cifar_lab.files import reading, user_path, writing_atomically
-from cifar_lab.runs.code import Code, digest_of
 from cifar_lab.runs.directory import CHECKPOINTS, CODE, SUMMARY_FILE, read_summary
 from cifar_lab.runs.migration import UNKNOWN, stored_settings
+from cifar_lab.runs.user_code import Code, digest_of
 
 BUDGET = ("trainer.max_epochs", "trainer.max_steps")
 SMALL_FILE_BYTES = 10_000_000

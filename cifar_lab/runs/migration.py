@@ -20,8 +20,8 @@ from cifar_lab.config.settings import flatten, saved_settings, spell, with_setti
 from cifar_lab.config.targets import name_of
 from cifar_lab.config.targets.trust import outside_code
 from cifar_lab.errors import CifarLabError
-from cifar_lab.runs.code import PLATFORM
 from cifar_lab.runs.predictions import read_predictions
+from cifar_lab.runs.user_code import PLATFORM
 
 UNKNOWN = "not recorded"
 """In place of a digest. It equals no other."""

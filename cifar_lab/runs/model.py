@@ -24,7 +24,7 @@ from cifar_lab.data.readers.decoding import as_square
 from cifar_lab.errors import CifarLabError
 from cifar_lab.models.outputs import features_before_head, logits_of
 from cifar_lab.runs.checkpoints import OWN_KEY, network_weights, read_checkpoint, resolve_checkpoint
-from cifar_lab.runs.copies import as_trained
+from cifar_lab.runs.code_copy import as_trained
 from cifar_lab.runs.directory import Weights, read_summary
 from cifar_lab.runs.identity import Identity, run_of, targets_of
 

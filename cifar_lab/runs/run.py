@@ -13,7 +13,7 @@ from cifar_lab.config.schema import Config
 from cifar_lab.config.settings import parse_config
 from cifar_lab.errors import CifarLabError
 from cifar_lab.files import user_path
-from cifar_lab.runs.copies import as_trained
+from cifar_lab.runs.code_copy import as_trained
 from cifar_lab.runs.directory import METRICS_FILE, Weights, is_alive, read_summary
 from cifar_lab.runs.identity import Identity, matters, targets_of
 from cifar_lab.runs.migration import guessed_name, stored_settings

@@ -21,12 +21,12 @@ from cifar_lab.config.settings import with_setting
 from cifar_lab.config.targets.instantiate import check_targets
 from cifar_lab.errors import CifarLabError
 from cifar_lab.parallel.signals import StopRequest
-from cifar_lab.runs import Run, copies
+from cifar_lab.runs import Run, code_copy
 from cifar_lab.runs.ancestry import DataRecords
-from cifar_lab.runs.code import Code
 from cifar_lab.runs.directory import CHECKPOINTS, FORMAT_VERSION, SUMMARY_FILE, write_summary
 from cifar_lab.runs.identity import BUDGET, Change, Identity
 from cifar_lab.runs.migration import earlier_job_names, reading_data_like
+from cifar_lab.runs.user_code import Code
 from cifar_lab.text import format_seconds, plural
 
 _LONGEST_NAME = 100
@@ -62,7 +62,7 @@ def make_job(loader: ConfigLoader, fixed: Sequence[str], swept: Mapping[str, str
         raise CifarLabError(
             "A sweep takes no resume= or resume_changed=. Repeat it with its hydra.sweep.dir."
         )
-    config, code = copies.for_new_run(with_setting(composed.config, "resume", "auto"))
+    config, code = code_copy.for_new_run(with_setting(composed.config, "resume", "auto"))
     with code.in_use():
         check_targets(config, imported_by="A sweep's jobs")
     return SweepJob(swept, Identity.of(config, code), code, Path(), composed.notices)
@@ -116,7 +116,7 @@ class Placing:
             earlier = run.identity
         except CifarLabError:  # resuming will mend it, or say what is wrong
             return []
-        code = Code.find([*job.code.roots, *copies.modules_of(earlier.code)], job.code)
+        code = Code.find([*job.code.roots, *code_copy.modules_of(earlier.code)], job.code)
         identity = replace(job.identity, code=code.digests)
         changes = identity.changes_since(earlier)
         if not any(run.path.glob(f"{CHECKPOINTS}/*.ckpt")) and run.status != "finished":

@@ -20,10 +20,10 @@ from cifar_lab import console
 from cifar_lab.config.schema import Config
 from cifar_lab.errors import CifarLabError
 from cifar_lab.runs import Run
-from cifar_lab.runs.code import Code
 from cifar_lab.runs.identity import Identity
 from cifar_lab.runs.metrics import lower_is_better
 from cifar_lab.runs.migration import earlier_job_names
+from cifar_lab.runs.user_code import Code
 from cifar_lab.sweeps.jobs import Placing, SweepJob, check_each, make_job
 from cifar_lab.sweeps.space import Space
 from cifar_lab.text import plural

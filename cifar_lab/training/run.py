@@ -26,12 +26,12 @@ from cifar_lab.imports import quick_imports
 from cifar_lab.parallel.cluster import RankInfo, external_rank
 from cifar_lab.parallel.processes import Child, child_processes, start_importing, wait_for_all
 from cifar_lab.parallel.signals import StopRequest
-from cifar_lab.runs import Run, copies
+from cifar_lab.runs import Run, code_copy
 from cifar_lab.runs import directory as files
 from cifar_lab.runs.ancestry import write_inherited
-from cifar_lab.runs.code import Code
 from cifar_lab.runs.identity import targets_of
 from cifar_lab.runs.predictions import PREDICTIONS_FILE
+from cifar_lab.runs.user_code import Code
 from cifar_lab.training.planning.checks import check_config, check_network, check_own_parts
 from cifar_lab.training.planning.describe import is_long, plan_text, result_text
 from cifar_lab.training.planning.memory import Size, size_of
@@ -204,7 +204,7 @@ def _open_directory(
         (path / PREDICTIONS_FILE).unlink(missing_ok=True)  # those of a shorter budget
     start.set_damaged_aside()
     write_settings(path, prepared.config)
-    copies.keep(start.identity, code, path, start.steps_done)
+    code_copy.keep(start.identity, code, path, start.steps_done)
     write_inherited(path, prepared.config, prepared.dataset)
     files.write_summary(path, starting_summary(prepared, size, start, code))
 

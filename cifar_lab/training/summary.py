@@ -12,9 +12,9 @@ from typing import Any
 
 from cifar_lab.config.hardware.resolve import usable_cores
 from cifar_lab.data.splits import data_record
-from cifar_lab.runs.code import Code
 from cifar_lab.runs.directory import FORMAT_VERSION
 from cifar_lab.runs.metrics import UNKNOWN_AT_THE_START
+from cifar_lab.runs.user_code import Code
 from cifar_lab.training.planning.memory import Size
 from cifar_lab.training.planning.prepare import PreparedRun
 from cifar_lab.training.planning.resume import ResumePoint

@@ -8,8 +8,8 @@ from cifar_lab.config.loading.compose import ConfigLoader
 from cifar_lab.config.targets.instantiate import build
 from cifar_lab.config.targets.networks import build_network
 from cifar_lab.errors import CifarLabError
-from cifar_lab.runs.code import Code
 from cifar_lab.runs.identity import Identity
+from cifar_lab.runs.user_code import Code
 from tests.helpers import own
 
 RMSPROP = "optimizer: {_target_: torch.optim.RMSprop, alpha: 0.9, lr: 0.01}"

@@ -30,7 +30,7 @@ from cifar_lab.optim.optimizers import build_optimizer
 from cifar_lab.optim.stepping import build_scheduler
 from cifar_lab.runs.ancestry import seen_record
 from cifar_lab.runs.checkpoints import OWN_KEY, read_checkpoint, resolve_checkpoint
-from cifar_lab.runs.copies import as_trained
+from cifar_lab.runs.code_copy import as_trained
 from cifar_lab.runs.identity import Identity, run_of
 from cifar_lab.runs.scoring import build_metrics
 from cifar_lab.training.data_module import ImageDataModule

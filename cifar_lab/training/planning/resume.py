@@ -9,12 +9,12 @@ from cifar_lab.config.schema import Config
 from cifar_lab.config.settings import parse_config, spell
 from cifar_lab.errors import CifarLabError
 from cifar_lab.files import writing
-from cifar_lab.runs import copies
+from cifar_lab.runs import code_copy
 from cifar_lab.runs.checkpoints import OWN_KEY, DamagedCheckpointError, read_checkpoint
-from cifar_lab.runs.code import Code
 from cifar_lab.runs.directory import NewerFormatError, checkpoint_path, read_summary
 from cifar_lab.runs.identity import BUDGET, Identity, Named
 from cifar_lab.runs.migration import UNKNOWN, stored_settings
+from cifar_lab.runs.user_code import Code
 from cifar_lab.training.planning.prepare import PreparedRun
 
 
@@ -38,10 +38,10 @@ class ResumePoint:
 def identify(config: Config, directory: Path | None) -> tuple[Identity, Code]:
     """A run's identity apart from its data, and its code. `directory` is one that it continues."""
     if directory is None:
-        config, code = copies.for_new_run(config)
+        config, code = code_copy.for_new_run(config)
         return Identity.of(config, code), code
     earlier = _identity_so_far(directory)
-    config, code = copies.for_resuming(config, earlier, directory)
+    config, code = code_copy.for_resuming(config, earlier, directory)
     _check_recipe(directory, identity := Identity.of(config, code), earlier)
     return identity, code
 

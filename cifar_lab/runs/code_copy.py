@@ -9,10 +9,10 @@ from cifar_lab.config.schema import Config
 from cifar_lab.config.settings import with_setting
 from cifar_lab.errors import CifarLabError
 from cifar_lab.files import user_path, writing
-from cifar_lab.runs.code import SCRIPT, Code, module_of
 from cifar_lab.runs.directory import CODE, SUMMARY_FILE
 from cifar_lab.runs.identity import Identity, run_of, targets_of
 from cifar_lab.runs.migration import UNKNOWN, reading_data_like
+from cifar_lab.runs.user_code import SCRIPT, Code, module_of
 
 _EARLIER = "until-step-"  # no module can have such a name
 
