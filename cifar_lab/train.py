@@ -3,13 +3,14 @@
 from cifar_lab.config.loading.command import parse_command
 from cifar_lab.console import short_errors
 from cifar_lab.imports import quick_imports
-from cifar_lab.sweeps import sweep
 
 
 def main() -> None:
     with short_errors():
         command = parse_command()
         if command and command.multirun:
+            with quick_imports():
+                from cifar_lab.sweeps import sweep
             sweep(command.loader, command.overrides)
         elif command:
             composed = command.loader.compose_run(command.overrides)

@@ -176,14 +176,14 @@ def test_torchs_extension_leads_to_its_threads():
 
 
 def test_a_layer_reads_its_buffers_from_one_dictionary():
-    """models/surgery.py and models/norm_groups.py"""
+    """models/surgery.py"""
     norm = nn.BatchNorm2d(1)
     vars(norm)["_buffers"] = {"running_mean": (own := torch.ones(1))}
     assert norm.running_mean is own
 
 
 def test_the_layers_with_statistics_have_one_base():
-    """models/surgery.py and models/norm_groups.py"""
+    """models/surgery.py"""
     assert all(
         issubclass(k, _NormBase) for k in (nn.BatchNorm1d, nn.SyncBatchNorm, nn.InstanceNorm2d)
     )
@@ -206,6 +206,13 @@ def test_pytree_walks_nested_outputs():
     """models/checkpointing.py and models/outputs.py"""
     assert pytree.tree_leaves({"a": (1, [2])}) == [1, 2]
     assert pytree.tree_map(max, {"a": (1, 4)}, {"a": (2, 3)}) == {"a": (2, 4)}
+
+
+def test_a_compiled_layer_keeps_its_compiled_call_in_one_attribute():
+    """training/module/reloading.py"""
+    layer = nn.ReLU()
+    layer.compile(backend="eager")
+    assert callable(vars(layer)["_compiled_call_impl"])
 
 
 def test_a_compiled_network_prefixes_its_keys():

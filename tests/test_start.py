@@ -13,6 +13,7 @@ from tests.helpers import MLP, ROOT, TINY
 PLAIN_RUN = """
 import sys
 from cifar_lab.train import main
+assert "torch" not in sys.modules  # or --help and every typo would wait for it
 main()
 print("loaded", {"pandas", "scipy", "torchvision", "torchmetrics.functional"} & set(sys.modules))
 

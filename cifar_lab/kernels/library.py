@@ -22,6 +22,10 @@ from cifar_lab.files import cache_folder, write_atomically
 
 SOURCES = Path(__file__).with_name("c")
 _FLAGS = ("-O2", "-ffp-contract=fast", "-fno-math-errno", "-fPIC", "-shared", "-pipe")
+_PROBE = '#include <math.h>\n#include "vectors.h"\n#include "threads.h"\n'
+_DIGEST_BYTES = 32
+_failed_compilers: set[str] = set()
+_libc = functools.cache(platform.libc_ver)
 
 
 class Target(NamedTuple):
@@ -78,11 +82,6 @@ def compile_library(program: str, source: str, target: Target, path: Path) -> No
     if done.returncode:
         lines = done.stderr.strip().splitlines() or ["it gave no reason"]
         raise OSError(next((line for line in lines if "error" in line), lines[0])[:200])
-
-
-_PROBE = '#include <math.h>\n#include "vectors.h"\n#include "threads.h"\n'
-_DIGEST_BYTES = 32
-_failed_compilers: set[str] = set()
 
 
 def suits_this_cpu() -> bool:
@@ -155,9 +154,6 @@ def _load(program: str, name: str, target: Target, prelude: str) -> ctypes.CDLL:
 
 def _with_digest(content: bytes) -> bytes:
     return content + hashlib.sha256(content).digest()
-
-
-_libc = functools.cache(platform.libc_ver)
 
 
 @functools.cache

@@ -1,4 +1,4 @@
-"""What the operators share: their registration, their checks, and torch's own derivatives."""
+"""What the operators share: registration, checks, scratch memory and torch's own derivatives."""
 
 import mmap
 import threading
@@ -19,6 +19,8 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _LIBRARY = torch.library.Library("cifar_lab", "DEF")
+_HUGE_PAGE = 2 * 2**20
+_kept = threading.local()
 
 
 def operator(function: _Function) -> _Function:
@@ -74,10 +76,6 @@ def torch_gradients(
         )
     remaining = iter(found)
     return [next(remaining) if want else None for want in wanted[: len(inputs)]]
-
-
-_HUGE_PAGE = 2 * 2**20
-_kept = threading.local()
 
 
 def scratch(floats: int) -> Tensor:

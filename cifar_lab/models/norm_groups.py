@@ -11,10 +11,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _NormBase
 
 from cifar_lab.errors import CifarLabError
 from cifar_lab.models.outputs import concatenate
+from cifar_lab.models.surgery import has_statistics
 
 Forward = Callable[[Tensor], Any]
 
@@ -121,14 +121,12 @@ class InGroups(nn.Module):
 
 
 def _norms(network: nn.Module) -> list[nn.Module]:
-    return [module for module in network.modules() if isinstance(module, _NormBase)]
+    return list(filter(has_statistics, network.modules()))
 
 
 def _buffers(norms: list[nn.Module]) -> list[Tensor]:
     # Through .data: putting them back must not count as a change to a tensor saved for backward.
-    return [
-        buffer.data for norm in norms for buffer in norm._buffers.values() if buffer is not None
-    ]
+    return [buffer.data for norm in norms for buffer in norm.buffers(recurse=False)]
 
 
 def _flat(tensors: list[Tensor]) -> Tensor:

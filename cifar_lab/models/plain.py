@@ -8,7 +8,7 @@ from cifar_lab.models.layers import PooledClassifier, conv3x3, dropout_layer, wi
 class SimpleCNN(nn.Module):
     def __init__(self, num_classes: int = 10, dropout: float = 0.0, image_size: int = 32) -> None:
         super().__init__()
-        self.blocks = nn.Sequential(*(_pooled_block(*pair) for pair in _SIMPLE_WIDTHS))
+        self.blocks = nn.Sequential(*map(_pooled_block, (3, 32, 64), (32, 64, 128)))
         self.head = nn.Sequential(
             nn.Flatten(),
             nn.Linear(128 * (image_size // 8) ** 2, 512),
@@ -23,19 +23,6 @@ class SimpleCNN(nn.Module):
         return self.head(self.blocks(images))
 
 
-_SIMPLE_WIDTHS = ((3, 32), (32, 64), (64, 128))
-
-
-def _pooled_block(inputs: int, outputs: int) -> nn.Sequential:
-    # ReLU and max-pooling commute, and pooling first leaves ReLU a quarter of the work.
-    return nn.Sequential(
-        conv3x3(inputs, outputs, bias=True),
-        nn.BatchNorm2d(outputs),
-        nn.MaxPool2d(2),
-        nn.ReLU(inplace=True),
-    )
-
-
 class Layer10CNN(PooledClassifier):
     def __init__(self, num_classes: int = 10) -> None:
         layers = _plain_stages([(64, 3), (128, 3), (256, 3)], nn.AvgPool2d)
@@ -48,6 +35,16 @@ class VGG16(PooledClassifier):
     def __init__(self, num_classes: int = 10) -> None:
         layers = _plain_stages([(64, 2), (128, 2), (256, 3), (512, 3), (512, 3)], nn.MaxPool2d)
         super().__init__(layers, 512, num_classes)
+
+
+def _pooled_block(inputs: int, outputs: int) -> nn.Sequential:
+    # ReLU and max-pooling commute, and pooling first leaves ReLU a quarter of the work.
+    return nn.Sequential(
+        conv3x3(inputs, outputs, bias=True),
+        nn.BatchNorm2d(outputs),
+        nn.MaxPool2d(2),
+        nn.ReLU(inplace=True),
+    )
 
 
 def _plain_stages(

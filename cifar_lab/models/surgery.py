@@ -1,6 +1,7 @@
-"""How cifar_lab changes a user's network: in place, with the same keys, and by subclasses alone.
+"""How cifar_lab changes a user's network: freezing it, giving it behaviour, and trying it out.
 
-So `isinstance` and the user's own methods hold after gradient checkpointing and the CPU kernels.
+All is done in place, with the same keys, and by subclasses alone. So `isinstance` and the user's
+own methods hold after gradient checkpointing and the CPU kernels.
 """
 
 import copy
@@ -40,6 +41,31 @@ def specialize(module: nn.Module, subclass: type) -> None:
     """Replace its class with a subclass, and keep any mixin."""
     is_mixed = isinstance(module, Mixin)
     module.__class__ = _mixed(type(module).__bases__[0], subclass) if is_mixed else subclass
+
+
+def freeze(network: nn.Module, patterns: Sequence[str]) -> None:
+    """A pattern names parameters, or a layer with all that it holds."""
+    parameters = dict(network.named_parameters(remove_duplicate=False))
+    layers = dict(network.named_modules(remove_duplicate=False))
+    for pattern in patterns:
+        if not any(_matches(name, [pattern]) for name in (*parameters, *layers)):
+            names = dict.fromkeys(".".join(name.split(".")[:-1][:2]) or name for name in parameters)
+            raise CifarLabError(
+                f"model.freeze has {pattern}, which matches no parameter. "
+                f"The network has: {', '.join(list(names)[:30])}."
+            )
+    for name, parameter in parameters.items():
+        if _matches(name, patterns):
+            parameter.requires_grad_(False)
+    for name, layer in layers.items():
+        own = [own_name for own_name, _ in layer.named_parameters(name)] or [name]
+        if has_statistics(layer) and all(_matches(each, patterns) for each in own):
+            layer.register_forward_pre_hook(_use_running_statistics)
+
+
+def has_statistics(layer: nn.Module) -> bool:
+    """Whether it is a BatchNorm or an InstanceNorm, of any number of dimensions."""
+    return isinstance(layer, _NormBase)
 
 
 def copy_of(network: Module) -> Module:
@@ -96,26 +122,6 @@ def _mixed(mixin: type, base: type) -> type[nn.Module]:
 
 def _blank(mixin: type, base: type) -> nn.Module:
     return object.__new__(_mixed(mixin, base))
-
-
-def freeze(network: nn.Module, patterns: Sequence[str]) -> None:
-    """A pattern names parameters, or a layer with all that it holds."""
-    parameters = dict(network.named_parameters(remove_duplicate=False))
-    layers = dict(network.named_modules(remove_duplicate=False))
-    for pattern in patterns:
-        if not any(_matches(name, [pattern]) for name in (*parameters, *layers)):
-            names = dict.fromkeys(".".join(name.split(".")[:-1][:2]) or name for name in parameters)
-            raise CifarLabError(
-                f"model.freeze has {pattern}, which matches no parameter. "
-                f"The network has: {', '.join(list(names)[:30])}."
-            )
-    for name, parameter in parameters.items():
-        if _matches(name, patterns):
-            parameter.requires_grad_(False)
-    for name, layer in layers.items():
-        own = [own_name for own_name, _ in layer.named_parameters(name)] or [name]
-        if isinstance(layer, _NormBase) and all(_matches(each, patterns) for each in own):
-            layer.register_forward_pre_hook(_use_running_statistics)
 
 
 def _matches(name: str, patterns: Sequence[str]) -> bool:

@@ -1,5 +1,6 @@
 import re
 import shlex
+from itertools import zip_longest
 from pathlib import Path
 
 import pytest
@@ -10,15 +11,21 @@ from cifar_lab.config.schema import Config
 from cifar_lab.config.settings import assign, flatten, idle_settings, parse_config, schema_fields
 from cifar_lab.errors import CifarLabError
 
-GROUPS = ("experiment", "model", "data", "optimizer", "scheduler", "logger")
+GROUPS = ("model", "data", "optimizer", "scheduler", "logger")
 WRONG = [-7, float("nan"), float("inf"), [[1]], {"a": [1]}]
 
 
-@pytest.mark.parametrize("group", GROUPS)
-def test_every_choice_composes(group):
-    for choice in ConfigLoader().choices_of(group):
-        config = compose(f"{group}={choice}")
-        assert group == "experiment" or getattr(config, group).name == choice
+@pytest.mark.parametrize("name", ConfigLoader().choices_of("experiment"))
+def test_every_experiment_composes(name):
+    assert compose(f"experiment={name}").name == name
+
+
+@pytest.mark.parametrize("choices", list(zip_longest(*map(ConfigLoader().choices_of, GROUPS))))
+def test_every_choice_composes(choices):
+    """One of each group at a time."""
+    chosen = {group: choice for group, choice in zip(GROUPS, choices, strict=True) if choice}
+    config = compose(*map("=".join, chosen.items()))
+    assert {group: getattr(config, group).name for group in chosen} == chosen
 
 
 def test_the_sgd_experiments_share_their_recipe():

@@ -43,8 +43,8 @@ def test_ordinary_anchors_work(tmp_path):
 
 
 def test_a_config_that_could_not_be_read_back_is_refused_before_it_trains(tmp_path):
-    settings = {"model": {"_target_": "torch.nn.Identity", "table": list(range(20_000))}}
-    with pytest.raises(CifarLabError, match="20,000 values"):
+    settings = {"model": {"_target_": "torch.nn.Identity", "notes": "x" * 2**20}}
+    with pytest.raises(CifarLabError, match="limit of 1 MB"):
         fit(settings, f"hydra.run.dir={tmp_path / 'run'}")
     assert not (tmp_path / "run").exists()
 
@@ -58,9 +58,11 @@ def test_a_syntax_error_names_its_file(tmp_path):
 @pytest.mark.parametrize("value", ["'{0}{0}'", "['{0}', '{0}']"])
 @pytest.mark.parametrize("name", ["${{model.a{}}}", "${{oc.select:model.a{},0}}"])
 def test_interpolations_that_multiply_are_refused(tmp_path, value, name):
-    lines = [f"  a{n + 1}: {value.format(name.format(n))}" for n in range(25)]
+    lines = [f"  a{n + 1}: {value.format(name.format(n))}" for n in range(8)]
     (tmp_path / "experiment").mkdir()
-    (tmp_path / "experiment" / "own.yaml").write_text("\n".join(["model:", "  a0: x", *lines]))
+    (tmp_path / "experiment" / "own.yaml").write_text(
+        "\n".join(["model:", "  a0: " + "x" * 10_000, *lines])
+    )
     with pytest.raises(CifarLabError, match="larger than 2 MB"):
         compose("+experiment=own", config_dir=tmp_path)
     assert compose("seed=${trainer.max_epochs}").seed == 5
