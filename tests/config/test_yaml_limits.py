@@ -58,11 +58,10 @@ def test_a_syntax_error_names_its_file(tmp_path):
 @pytest.mark.parametrize("value", ["'{0}{0}'", "['{0}', '{0}']"])
 @pytest.mark.parametrize("name", ["${{model.a{}}}", "${{oc.select:model.a{},0}}"])
 def test_interpolations_that_multiply_are_refused(tmp_path, value, name):
-    lines = [f"  a{n + 1}: {value.format(name.format(n))}" for n in range(8)]
+    lines = ["model:", "  a0: " + "x" * 10_000]
+    lines += [f"  a{n + 1}: {value.format(name.format(n))}" for n in range(8)]
     (tmp_path / "experiment").mkdir()
-    (tmp_path / "experiment" / "own.yaml").write_text(
-        "\n".join(["model:", "  a0: " + "x" * 10_000, *lines])
-    )
+    (tmp_path / "experiment" / "own.yaml").write_text("\n".join(lines))
     with pytest.raises(CifarLabError, match="larger than 2 MB"):
         compose("+experiment=own", config_dir=tmp_path)
     assert compose("seed=${trainer.max_epochs}").seed == 5

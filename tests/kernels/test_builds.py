@@ -90,8 +90,9 @@ def test_a_failed_build_gives_one_notice_and_torchs_results(monkeypatch, unloade
 def test_the_cache_is_used_mended_and_not_needed(tmp_path, monkeypatch):
     def load(cache):
         monkeypatch.setenv("CIFAR_LAB_CACHE", str(tmp_path / cache))
-        return _load.__wrapped__("cc", "batch_norm", targets()[0], "")
+        return _load.__wrapped__("cc", "batch_norm", quick, "")
 
+    quick = targets()[0]._replace(flags=(*targets()[0].flags, "-O0"))
     load("first")
     (kept,) = (tmp_path / "first/kernels").iterdir()
     assert load("first")._name == str(kept)

@@ -16,7 +16,7 @@ BRIEF = ("trainer.max_steps=2", "data.val_size=0", "data.test_size=2")
 
 
 def test_a_run_learns_the_same_with_and_without(tmp_path):
-    recipe = (*CONVNET, "optimizer=sgd", "optimizer.lr=0.01", "trainer.max_steps=3")
+    recipe = (*CONVNET, *BRIEF, "optimizer=sgd", "optimizer.lr=0.01", "trainer.max_steps=3")
     on, off = (train(tmp_path / v, *recipe, f"trainer.winograd={v}") for v in ("true", "false"))
     assert [run.summary["hardware"]["winograd"] for run in (on, off)] == [True, False]
     assert 0 < largest_gap(weights_of(tmp_path / "true"), weights_of(tmp_path / "false")) < 1e-4
@@ -39,10 +39,11 @@ def test_a_missing_or_broken_compiler_gives_a_notice(monkeypatch, compiler):
     assert not plan_for("trainer.precision=32", "trainer.winograd=false").hardware.notices
 
 
-def compiler_that(folder, action):
-    """It does `action` for each source, which it has in $source, and then compiles it."""
+def compiler_that_fails(folder, name):
+    """Of each other source it makes an empty library, which is quick, and which no run can use."""
     script = folder / "cc"
-    script.write_text(f'#!/bin/sh\nsource=$(cat)\n{action}\necho "$source" | cc "$@" -O0\n')
+    fail = f"case $(cat) in *{name}.c*) echo planted error >&2; exit 1;; esac"
+    script.write_text(f'#!/bin/sh\n{fail}\ncc "$@" < /dev/null\n')
     script.chmod(0o755)
     return str(script)
 
@@ -54,13 +55,13 @@ def compiler_that(folder, action):
 def test_the_plan_and_the_summary_know_of_a_failed_build(
     tmp_path, monkeypatch, failing, has_bf16, devices
 ):
-    fail = f"case $source in *{failing}.c*) echo planted error >&2; exit 1;; esac"
-    monkeypatch.setenv("CC", compiler_that(tmp_path, fail))
+    monkeypatch.setenv("CC", compiler_that_fails(tmp_path, failing))
     monkeypatch.setattr(
         "cifar_lab.config.hardware.accelerators.Accelerator.has_bf16", lambda *_: has_bf16
     )
     precision = "auto" if devices == 1 else "32"  # the ranks know the real CPU
     recipe = (*CONVNET, *BRIEF, f"trainer.precision={precision}", f"trainer.devices={devices}")
+    recipe += ("data.image_size=8",)
     run = train(tmp_path / "failed", *recipe)
     ran, log = "bf16-mixed" if has_bf16 else "32-true", (run.path / "train.log").read_text()
     assert (run.summary["hardware"]["winograd"], run.summary["precision"]) == (False, ran)

@@ -30,6 +30,7 @@ from tests.helpers import (
 from tests.models import unusual
 
 BRIEF = ("optimizer=sgd", "optimizer.lr=0.05", "trainer.max_steps=3", "data.val_size=0")
+BRIEF += ("data.train_size=72", "data.test_size=8")
 IN_GROUPS = (*BRIEF, "model.norm_batch=6", "evaluation.tta=mirror")
 CHECKPOINTING = "model.gradient_checkpointing=true"
 HABITS = ["WithMethod", "spectral", "old_spectral", "old_weight_norm", "patched", "overwriting"]
@@ -139,12 +140,12 @@ def test_a_published_family_trains_reloads_and_exports(tmp_path, family):
     ("overrides", "message"),
     [
         (
-            "model._target_=timm.create_model model.model_name=vit_tiny_patch16_224",
+            "model._target_=timm.create_model model.model_name=vit_tiny_patch16_224 model.depth=1",
             "Set data.image_size",
         ),
         ("model=timm model.architecture=resnet18.a1_in1", "Did you mean resnet18.a1_in1k"),
         ("model=timm model.architecture=hf-hub:some/where", "timm has no"),
-        ("model=wrn model.width=60", "limit of 1,000,000,000 parameters"),
+        ("model=wrn model.width=200", "limit of 1,000,000,000 parameters"),
         ("model=wrn model.width=1 model.depth=6000004", "depth has a limit"),
         ("model=resmlp model.width=1 model.depth=2000000000", "20,000 tensors"),
         ("model.freeze=[blocks.9]", "matches no parameter. The network has: blocks.0, "),
@@ -167,7 +168,7 @@ def test_a_large_network_is_sized_before_its_memory_is_touched(monkeypatch):
 
 def test_frozen_layers_keep_their_weights_and_their_statistics(tmp_path):
     recipe = (*CONVNET, "model.freeze=[blocks.0,'blocks.[12]']", "optimizer.weight_decay=0.1")
-    done = train(tmp_path, *recipe, "trainer.max_steps=6", CHECKPOINTING)
+    done = train(tmp_path, *recipe, "trainer.max_steps=3", "data.test_size=2", CHECKPOINTING)
     before, after = new_network(compose(*recipe), 10).state_dict(), weights_of(done.path)
     still = {key for key in before if torch.equal(before[key], after[f"network.{key}"])}
     assert still == {key for key in before if key.startswith(("blocks.0", "blocks.1", "blocks.2"))}

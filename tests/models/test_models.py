@@ -1,3 +1,5 @@
+import copy
+
 import numpy as np
 import onnxruntime
 import pytest
@@ -53,14 +55,16 @@ def test_size_and_checkpointing(name):
     with torch.device("meta"):
         assert sum(p.numel() for p in build(f"model={name}").parameters()) == parameters
 
-    plain, checkpointed = (build(f"model={name}", *smaller) for _ in range(2))
+    plain = build(f"model={name}", *smaller)
+    checkpointed = copy.deepcopy(plain)
     assert enable_checkpointing(checkpointed, torch.randn(2, 3, 32, 32)) >= 2
     for network in (plain, checkpointed):
         torch.manual_seed(1)
         functional.cross_entropy(network(torch.randn(2, 3, 32, 32)), torch.arange(2)).backward()
-    gradients = [[p.grad for p in network.parameters()] for network in (plain, checkpointed)]
-    torch.testing.assert_close(*gradients, atol=0, rtol=0)
-    torch.testing.assert_close(plain.state_dict(), checkpointed.state_dict(), atol=0, rtol=0)
+    assert list(plain.state_dict()) == list(checkpointed.state_dict())
+    assert all(map(torch.equal, plain.buffers(), checkpointed.buffers()))
+    pairs = zip(plain.parameters(), checkpointed.parameters(), strict=True)
+    assert all(torch.equal(own.grad, other.grad) for own, other in pairs if own.requires_grad)
 
 
 @pytest.mark.parametrize(
@@ -85,7 +89,8 @@ def test_training_and_export(tmp_path, name):
     [
         "_target_: tests.probes.Small\nhidden: 4",
         "_target_: tests.probes.Viewing",
-        "_target_: torchvision.models.shufflenet_v2_x0_5\ngradient_checkpointing: true",
+        "_target_: torchvision.models.MobileNetV2\ninverted_residual_setting: [[2, 8, 2, 2]]\n"
+        "gradient_checkpointing: true",
         "_target_: timm.create_model\nmodel_name: test_resnet\ngradient_checkpointing: true",
     ],
 )
