@@ -94,7 +94,7 @@ kernels:
     | `fast90` | 192 | 2,407.0 | 1,017.9 | 2.33 (2.20 to 2.36) | 1,848.5 | 1.30 (1.25 to 1.34) | `trainer.precision=32` |
     | `fast94` | 500 | 776.7 | 229.3 | 3.39 (3.29 to 3.43) | 468.5 | 1.66 (1.62 to 1.76) | `trainer.precision=32` |
   machine: 2 cores of Intel Xeon (AVX512)
-  note: Its bf16 runs on AMX. On an AMD EPYC with fast bf16, the ratios to bf16 were 1.07 to 2.14.
+  note: That machine's bf16 runs on AMX. On an AMD EPYC with fast bf16, the ratios to bf16 were 1.07 to 2.14.
 stock:
   command: python -m benchmarks.speed --models simple_cnn
   output: |
@@ -187,6 +187,27 @@ focal:
     (cross-entropy)   -           -               baseline  -
     focal.focal_loss  -0.23       -0.41 to -0.06  lower     10
   machine: 2 cores of Intel Xeon @ 2.60GHz (AVX512)
+  note: The report was that of commit c039d8f, whose intervals were Student's alone. Today's have the same means, and may be a little wider.
+first_verdict:
+  command: |
+    folder=$(mktemp -d)
+    sed -n '/^# rare.py/,/^```/p' docs/getting-started.md | sed '$d' > $folder/rare.py
+    cd $folder
+    python -m cifar_lab.train -m +experiment=demo data.imbalance=100 trainer.max_epochs=10 \
+      loss._target_=null,rare.adjusted_loss seed=0,1,2,3,4 hydra.sweep.dir=outputs/rare > /dev/null
+    python -m cifar_lab.report outputs/rare | head -10
+  output: |
+    test_accuracy in % of demo on synthetic shapes (not CIFAR-10): means over seeds,
+    with 95% intervals from Student's t.
+
+    loss._target_       n  mean   deviation  interval        ensemble
+    (cross-entropy)     5  72.04  2.29       69.20 to 74.88  73.80
+    rare.adjusted_loss  5  89.04  5.76       81.89 to 96.19  96.60
+
+    loss._target_       difference  its interval     verdict   pairs
+    (cross-entropy)     -           -                baseline  -
+    rare.adjusted_loss  +17.00      +7.59 to +26.41  higher    5
+  machine: 1 core of AMD EPYC (AVX2)
 forecast:
   command: python -m benchmarks.forecast
   output: |
@@ -213,6 +234,12 @@ overhead:
     | `report --html` on 500 runs in 100 groups | 16.1 |
     | `report --html` on 500 runs in 500 groups | 22.3 |
   machine: 2 cores of Intel Xeon (AVX512)
+start:
+  command: python -m benchmarks.start
+  output: ''
+checking:
+  command: python -m benchmarks.checking
+  output: ''
 loading:
   command: python -m benchmarks.loading
   output: |

@@ -1,13 +1,15 @@
-"""Carry benchmarks/results.yaml into the pages, the experiments' headings and the speed plot.
+"""Carry benchmarks/results.yaml into the pages, the experiments' headings and the README's picture.
 
-A page asks for an entry, or for one of VIEWS, between `<!-- results: NAME -->` and `<!-- end -->`.
-An experiment asks for its own figures with a comment line that starts with `# Measured:`.
+A page asks for an entry with its command, or for one of VIEWS, between `<!-- results: NAME -->` and
+`<!-- end -->`. With `<!-- output: NAME -->` it gets the output alone, as an example. An experiment
+asks for its own figures with a comment line that starts with `# Measured:`.
 """
 
 import re
 import textwrap
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
+from string import ascii_uppercase
 
 import pandas as pd
 from matplotlib.figure import Figure
@@ -18,7 +20,8 @@ from cifar_lab.text import plural
 
 ROOT = Path(__file__).resolve().parents[1]
 HEADLINE = ("sprint90", "sprint94", "default")
-_REGION = re.compile(r"(<!-- results: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
+PICTURED = ("default", "fast90", "sprint90", "fast94", "sprint94")
+_REGION = re.compile(r"(<!-- (results|output): (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
 _HEADING = re.compile(r"^# Measured:.*\n(?:#.*\n)*", re.MULTILINE)
 
 
@@ -26,7 +29,7 @@ def runs_of(results: Results) -> pd.DataFrame:
     """The rows of every entry that benchmarks.recipe wrote."""
     rows = []
     for entry, result in results.items():
-        if result["command"].startswith("python -m benchmarks.recipe"):
+        if _is_recipe(result):
             header, _, *lines = (line.split("|")[1:-1] for line in result["output"].splitlines())
             for name, *cells in lines:
                 numbers = [float(cell.strip() or "nan") for cell in cells]
@@ -41,21 +44,33 @@ def current(runs: pd.DataFrame) -> dict[str, pd.DataFrame]:
     return dict(sorted(groups, key=lambda group: group[1]["Seconds"].mean()))
 
 
-def recipes_table(runs: pd.DataFrame) -> str:
-    return _table(
-        ("Recipe", "Seeds", "One view", "With TTA", "Time", "Peak memory", "Timed on"),
+def letters(results: Results) -> dict[str, str]:
+    """A letter for each machine, so that the page of measurements spells it out once."""
+    machines = dict.fromkeys(entry["machine"] for entry in results.values() if "machine" in entry)
+    return dict(zip(machines, ascii_uppercase, strict=False))
+
+
+def machines_table(results: Results) -> str:
+    return _table(("Machine", "Processor"), (row[::-1] for row in letters(results).items()))
+
+
+def recipes_table(results: Results) -> str:
+    commands = "".join(f"{entry['command']}\n" for entry in results.values() if _is_recipe(entry))
+    return f"```sh\n{commands}```\n\n" + _table(
+        ("Recipe", "Seeds", "One view", "With TTA", "Time", "Peak memory", "Machine"),
         (
             (
                 *(_title(name), len(own), _accuracy(own["One view"]), _accuracy(own["With TTA"])),
-                *(_time(own["Seconds"]), f"{own['Peak GB'].max():.1f} GB", _timed_on(own)),
+                *(_time(own["Seconds"]), f"{own['Peak GB'].max():.1f} GB"),
+                _timed_on(own.replace({"machine": letters(results)})),
             )
-            for name, own in current(runs).items()
+            for name, own in current(runs_of(results)).items()
         ),
     )
 
 
-def headline_table(runs: pd.DataFrame) -> str:
-    groups = current(runs)
+def headline_table(results: Results) -> str:
+    groups = current(runs_of(results))
     return _table(
         ("Recipe", "Accuracy", "Seeds", "Time", "On"),
         (
@@ -65,7 +80,8 @@ def headline_table(runs: pd.DataFrame) -> str:
     )
 
 
-VIEWS: dict[str, Callable[[pd.DataFrame], str]] = {
+VIEWS: dict[str, Callable[[Results], str]] = {
+    "machines": machines_table,
     "recipes": recipes_table,
     "headline": headline_table,
 }
@@ -73,14 +89,15 @@ VIEWS: dict[str, Callable[[pd.DataFrame], str]] = {
 
 def filled(path: Path, results: Results) -> str:
     """The file as it should be."""
-    runs = runs_of(results)
 
     def region(match: re.Match[str]) -> str:
-        start, name, end = match.groups()
-        return start + (VIEWS[name](runs) if name in VIEWS else _entry(results[name])) + end
+        start, kind, name, end = match.groups()
+        if kind == "output":
+            return start + _output(results[name]) + end
+        return start + (VIEWS[name](results) if name in VIEWS else _entry(name, results)) + end
 
     def heading(_: re.Match[str]) -> str:
-        own = current(runs)[path.stem]
+        own = current(runs_of(results))[path.stem]
         text = (
             f"Measured: {_in_words(own)} ({plural(len(own), 'seed')}), in "
             f"{_mean_time(own)} on {_timed_on(own)}."
@@ -97,38 +114,39 @@ def files() -> list[Path]:
 
 
 def speed_plot(runs: pd.DataFrame) -> Figure:
-    figure = Figure(figsize=(7, 3.8), layout="constrained")
-    axes = figure.subplots()
-    before = 0.0
-    for name, own in current(runs).items():
-        seconds, plain, augmented = own[["Seconds", "One view", "With TTA"]].mean()
-        several = axes.scatter(seconds, augmented, color="C1", marker="^")
-        one = axes.scatter(seconds, plain, color="C0")
-        # A label goes below its point, or beside it where a neighbour in time is in the way.
-        offset, align = ((7, -3), "left") if seconds < 1.1 * before else ((0, -14), "center")
-        axes.annotate(name, (seconds, plain), offset, textcoords="offset points", ha=align)
-        before = seconds
-    axes.set(
-        xscale="log",
-        xlabel="seconds on two cores of the CPU that the table names",
-        ylabel="test accuracy (%)",
-    )
-    axes.set_xticks([60, 120, 240, 480, 960], minor=False)
-    axes.minorticks_off()
-    axes.xaxis.set_major_formatter("{x:,.0f}")
-    axes.margins(x=0.08, y=0.15)
-    axes.grid(alpha=0.3)
-    axes.legend([several, one], ["with test-time augmentation", "one view"], loc="lower right")
+    """Each recipe's best score and its time, as bars side by side."""
+    groups = {name: current(runs)[name] for name in PICTURED}
+    scores = [own["With TTA"].fillna(own["One view"]).mean() for own in groups.values()]
+    minutes = [own["Seconds"].mean() / 60 for own in groups.values()]
+    figure = Figure(figsize=(8, 2.8), layout="constrained")
+    figure.suptitle("What accuracy do I get on CIFAR-10, and how long do I wait?", weight="bold")
+    left, right = figure.subplots(1, 2, sharey=True)
+    left.bar_label(left.barh(list(groups), scores), fmt="%.1f%%", padding=-42, color="white")
+    right.bar_label(right.barh(list(groups), minutes, color="C1"), fmt="%.1f min", padding=4)
+    left.set(xlim=(0, 100), xlabel="test accuracy (%), with any test-time augmentation")
+    right.set(xlim=(0, 1.25 * max(minutes)), xlabel="minutes on two CPU cores")
+    left.invert_yaxis()
+    for axes in (left, right):
+        axes.spines[["top", "right"]].set_visible(False)
+        axes.tick_params(left=False)
     return figure
 
 
-def _entry(result: dict[str, str]) -> str:
-    command, output = result["command"].strip(), result["output"]
-    shown = "" if "\n" in command else f"```sh\n{command}\n```\n\n"
-    where = [f"This was measured on {result['machine']}."] if "machine" in result else []
-    where += [] if shown else ["Its command is in `benchmarks/results.yaml`."]
-    note = f"\n{textwrap.fill(' '.join([*where, result.get('note', '')]), 100)}\n"
-    return shown + (output if "|---|" in output else f"```text\n{output}```\n") + note
+def _is_recipe(result: dict[str, str]) -> bool:
+    return result["command"].startswith("python -m benchmarks.recipe")
+
+
+def _entry(name: str, results: Results) -> str:
+    result = results[name]
+    machine = f", on machine {letters(results)[result['machine']]}" if "machine" in result else ""
+    command = f"```sh\n# {name}{machine}\n{result['command'].strip()}\n```\n\n"
+    note = f"\n{textwrap.fill(result['note'], 100)}\n" if "note" in result else ""
+    return command + _output(result) + note
+
+
+def _output(result: dict[str, str]) -> str:
+    output = result["output"]
+    return output if "|---|" in output else f"```text\n{output}```\n"
 
 
 def _table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:

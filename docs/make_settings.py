@@ -16,11 +16,17 @@ from cifar_lab.runs.identity import is_recipe
 
 INTRODUCTION = """# Settings
 
-<!-- Made by `make docs` from cifar_lab/config/schema/ and conf/. -->
+<!-- Made by `make docs` from the schema and conf/. -->
 
-Set anything as `key=value`. A choice such as `model=wrn` loads a file of `conf/`, which may
-change the defaults below. Hydra's `+` is optional, so `experiment=demo` and `+experiment=demo`
-are the same. `--cfg job` prints the resulting settings.
+Set anything on this page as `key=value`:
+
+```sh
+python -m cifar_lab.train model=resnet20 optimizer=sgd optimizer.lr=0.1 trainer.max_epochs=30
+```
+
+A *choice* such as `model=resnet20` loads a file of `conf/`, which may change the defaults below.
+Add `--cfg job` to print the resulting settings. Hydra's `+` is optional, so `experiment=demo` and
+`+experiment=demo` are the same.
 
 A run's *recipe* is the settings that decide what it learns, and an *experiment* is a recipe with
 a name. The column "Recipe" says whether a setting belongs to it. Those that do cannot change on
@@ -33,7 +39,9 @@ have two, and `biases` have fewer.
 A `_target_` under `loss`, `optimizer`, `scheduler` or `data` puts [your own](ideas.md) in place
 of the built-in ones. The keys beside a `_target_` are its arguments. Of the settings below, your
 own optimizer keeps `lr`, `scale_lr`, `reference_batch_size`, `weight_decay` and the groups, and
-your own scheduler may have a [`monitor`](ideas.md#a-scheduler).
+your own scheduler may have a [`monitor`](ideas.md#a-scheduler)."""
+CLOSING = """\
+## Hydra's settings, and limits
 
 Of Hydra's own settings, these apply: `hydra.run.dir`, `hydra.sweep.dir`, `hydra.sweeper.params`,
 `hydra.searchpath`, `hydra/launcher` and `hydra.launcher.*`. Any other, such as `hydra.callbacks`,
@@ -44,8 +52,9 @@ run `eval "$(python -m cifar_lab.train -sc install=bash)"`, or the same with `zs
 A YAML file may have 1 MB, 32 levels and 20,000 values, counting those that its aliases repeat. A
 config may have 2 MB once its `${...}` are filled in."""
 ON_EXPERIMENTS = """\
-[Speed](speed.md) has the measured accuracy and time. The experiments that follow a paper,
-`layer10` and those on a wide ResNet take hours to days on a CPU, so try `dry_run=true` first."""
+[Measurements](measurements.md#accuracy-and-time) has their accuracy and time. The experiments that
+follow a paper, `layer10` and those on a wide ResNet take hours to days on a CPU, so try
+`dry_run=true` first."""
 
 
 def comment_of(group: str, name: str) -> str:
@@ -84,7 +93,7 @@ def page() -> str:
             meaning = field.description + (f" One of: {listed}." if listed else "")
             recipe = "yes" if is_recipe(key) else "" if is_under(key, *COMMAND_KEYS) else "no"
             lines.append(f"| `{key}` | `{spell(field.default) or ' '}` | {recipe} | {meaning} |")
-    return "\n".join(lines)
+    return "\n".join([*lines, "", CLOSING])
 
 
 if __name__ == "__main__":

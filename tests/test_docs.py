@@ -1,3 +1,4 @@
+import pkgutil
 import re
 import shlex
 
@@ -8,7 +9,7 @@ from cifar_lab.sweeps.space import Space
 from docs.make_settings import page
 from tests.helpers import ROOT
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 TEXTS = [*PAGES, *(ROOT / "notebooks").glob("*.ipynb"), *(ROOT / "conf").rglob("*.yaml")]
 COMMANDS = sorted(
     {
@@ -51,4 +52,14 @@ def test_links_lead_somewhere(path):
         assert not anchor or anchor in [
             re.sub(r"[^\w -]", "", h).replace(" ", "-") for h in headings
         ]
-    assert path == PAGES[0] or f"docs/{path.name}" in PAGES[0].read_text()
+    assert path == PAGES[0] or f"({path.relative_to(ROOT).as_posix()})" in PAGES[0].read_text()
+
+
+def test_the_python_names_of_the_manual_exist():
+    manual = "".join(path.read_text() for path in TEXTS if path.name != "architecture.md")
+    names = set(re.findall(r"\bcifar_lab(?:\.\w+)+", manual))
+    for module, imported in re.findall(r"from (cifar_lab[\w.]*) import ([\w, ]+)", manual):
+        names |= {f"{module}.{name}" for name in imported.split(", ")}
+    assert {"cifar_lab.fit", "cifar_lab.runs.plots", "cifar_lab.Classifier"} < names
+    for name in names:
+        pkgutil.resolve_name(name)

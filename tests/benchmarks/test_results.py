@@ -1,13 +1,15 @@
 """The way from a measurement to the manual."""
 
+import re
 import subprocess
+from collections import Counter
 
 import pytest
 import yaml
 from scipy import stats
 
 from benchmarks.results import read, record
-from docs.make_results import files, filled
+from docs.make_results import files, filled, runs_of
 
 HEADER = "| Recipe | Seed | One view | With TTA | Seconds | Off the clock | Peak GB |\n|---|\n"
 RUNS = {
@@ -31,6 +33,13 @@ def test_every_entry_has_been_measured():
     assert [name for name, entry in read().items() if not entry["output"]] == []
 
 
+def test_every_entry_stands_in_the_manual_once():
+    manual = "".join(path.read_text() for path in files())
+    shown = Counter(re.findall(r"<!-- (?:results|output): (\w+) -->", manual))
+    tabled = set(runs_of(read())["entry"])
+    assert [name for name in read() if name not in tabled and shown[name] != 1] == []
+
+
 def test_an_entry_keeps_what_its_command_prints_unless_that_fails(tmp_path):
     file = tmp_path / "results.yaml"
     commands = {"good": "python -c 'print(6 * 7)'", "bad": "echo half; false"}
@@ -44,11 +53,13 @@ def test_an_entry_keeps_what_its_command_prints_unless_that_fails(tmp_path):
 
 def test_tables_and_headings_are_worked_out_from_the_runs(tmp_path):
     page, experiment = tmp_path / "page.md", tmp_path / "quick.yaml"
-    page.write_text("<!-- results: recipes -->\nold\n<!-- end -->\n")
+    views = ("machines", "recipes")
+    page.write_text("".join(f"<!-- results: {view} -->\nold\n<!-- end -->\n" for view in views))
     text = filled(page, RUNS)
     low, high = stats.t.interval(0.95, 1, 90.25, stats.sem([90, 90.5]))
-    assert f"| 90.25% ({low:.2f} to {high:.2f}) | 50 s (40 to 60) | 1.4 GB | an abacus |" in text
-    assert "| `slow` | 1 | 89.00% |  | 100 s | 1.5 GB | an abacus |" in text
+    assert f"| 90.25% ({low:.2f} to {high:.2f}) | 50 s (40 to 60) | 1.4 GB | A |" in text
+    assert "| `slow` | 1 | 89.00% |  | 100 s | 1.5 GB | A |" in text
+    assert "| A | an abacus |" in text
     assert "old" not in text
     experiment.write_text("# Quick.\n# Measured: long\n# ago.\nseed: 0\n")
     heading = filled(experiment, RUNS)

@@ -9,8 +9,9 @@ import torch
 from torch import nn
 from torch.nn import functional
 
+from benchmarks.results import read
 from cifar_lab import Batch, fit
-from tests.helpers import MLP, ROOT, TINY, largest_gap, own, train, weights_of
+from tests.helpers import MLP, ROOT, TINY, command, largest_gap, own, train, weights_of
 
 IDEAS = (ROOT / "docs" / "ideas.md").read_text()
 FILES = dict(re.findall(r"```\w+\n# (\S+\.(?:py|yaml))\n(.*?)```", IDEAS, re.DOTALL))
@@ -33,6 +34,22 @@ def in_folder(page_folder, monkeypatch):
     monkeypatch.syspath_prepend(page_folder)
 
 
+def test_the_first_page_leads_to_a_verdict(tmp_path, monkeypatch):
+    page = (ROOT / "docs" / "getting-started.md").read_text()
+    (tmp_path / "rare.py").write_text(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1])
+    sweep, report = re.findall(r"^python -m (.*)", page.replace("\\\n", ""), re.MULTILINE)
+    stored = read()["first_verdict"]
+    assert sweep.split() == stored["command"].replace("\\\n", "").splitlines()[3].split()[2:-2]
+
+    small = (*MLP, "data.test_size=50", "trainer.max_steps=2", "logger.curves=false")
+    assert command(*sweep.replace(",2,3,4", "").split(), *small, cwd=tmp_path).returncode == 0
+    said = command(*report.split(), cwd=tmp_path).stdout.splitlines()
+    shown = stored["output"].splitlines()
+    assert [line.split()[:1] for line in said[:10]] == [line.split()[:1] for line in shown]
+    assert re.search(r"(higher|lower|within noise) +2", said[9])
+    assert "rare.adjusted_loss" in (tmp_path / "outputs" / "rare.html").read_text()
+
+
 def test_each_idea_is_short_and_uses_the_public_names_alone():
     assert {"focal.py", "sam.py", "shuffle.py", "distill.py"} < FILES.keys()
     for text in FILES.values():
@@ -40,12 +57,12 @@ def test_each_idea_is_short_and_uses_the_public_names_alone():
         assert not re.search(r"cifar_lab\.\w|\._[a-z]", text)
 
 
-@pytest.mark.parametrize("command", COMMANDS, ids=lambda command: command[:40])
-def test_a_command_of_the_ideas_page_trains(in_folder, tmp_path, command):
-    words = shlex.split(command)
+@pytest.mark.parametrize("line", COMMANDS, ids=lambda line: line[:40])
+def test_a_command_of_the_ideas_page_trains(in_folder, tmp_path, line):
+    words = shlex.split(line)
     folder = words.pop(1) if words[0] == "--config-dir" else None
     overrides = [word for word in words if "=" in word]
-    small = MLP if not folder and "model." not in command else ()
+    small = MLP if not folder and "model." not in line else ()
     brief = ("trainer.max_steps=3", f"hydra.run.dir={tmp_path}")
     done = fit(*TINY, *small, *overrides, *brief, config_dir=folder)
     assert (done.status, done.summary["steps"]) == ("finished", 3)
