@@ -54,6 +54,11 @@ def did_you_mean(typed: str, known: Iterable[str]) -> str:
     return f" Did you mean {by_lower_case[nearest[0]]}?" if nearest else ""
 
 
+def reason_of(error: BaseException) -> str:
+    """The first line of a library's message, to go into a sentence of ours."""
+    return (str(error).strip() or repr(error)).splitlines()[0].rstrip(".")
+
+
 def require_extra(extra: str, purpose: str, *modules: str) -> None:
     """Fail with the install command unless the modules of an optional extra are present."""
     for module in modules:

@@ -208,13 +208,6 @@ def test_pytree_walks_nested_outputs():
     assert pytree.tree_map(max, {"a": (1, 4)}, {"a": (2, 3)}) == {"a": (2, 4)}
 
 
-def test_a_compiled_layer_keeps_its_compiled_call_in_one_attribute():
-    """training/module/reloading.py"""
-    layer = nn.ReLU()
-    layer.compile(backend="eager")
-    assert callable(vars(layer)["_compiled_call_impl"])
-
-
 def test_a_compiled_network_prefixes_its_keys():
     """training/module/network.py"""
     assert "_orig_mod.weight" in torch.compile(nn.Linear(1, 1), backend="eager").state_dict()

@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import nn
 
-from cifar_lab.errors import CifarLabError, did_you_mean, require_extra
+from cifar_lab.errors import CifarLabError, did_you_mean, reason_of, require_extra
 
 
 def timm_network(
@@ -31,8 +31,7 @@ def timm_network(
     except Exception as error:  # the hub's client has errors of many kinds
         if not pretrained or isinstance(error, CifarLabError):
             raise
-        reason = (str(error).strip() or repr(error)).splitlines()[0].rstrip(".")
         raise CifarLabError(
-            f"Cannot get timm's {architecture} with its weights: {reason}. Without a connection, "
-            "use model.pretrained=false init_from=FILE with a copy of the weights."
+            f"Cannot get timm's {architecture} with its weights: {reason_of(error)}. Without a "
+            "connection, use model.pretrained=false init_from=FILE with a copy of the weights."
         ) from error

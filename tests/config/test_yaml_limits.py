@@ -1,8 +1,11 @@
+import os
+
 import pytest
 
 from cifar_lab import fit
 from cifar_lab.config.loading.compose import ConfigLoader, compose
-from cifar_lab.config.loading.saved import read_settings
+from cifar_lab.config.loading.saved import check_readable_when_saved, read_settings
+from cifar_lab.config.settings import parse_config
 from cifar_lab.errors import CifarLabError
 
 
@@ -47,6 +50,12 @@ def test_a_config_that_could_not_be_read_back_is_refused_before_it_trains(tmp_pa
     with pytest.raises(CifarLabError, match="limit of 1 MB"):
         fit(settings, f"hydra.run.dir={tmp_path / 'run'}")
     assert not (tmp_path / "run").exists()
+
+
+def test_a_path_that_is_not_utf_8_is_refused_by_name(monkeypatch):
+    monkeypatch.setattr(os, "getcwd", lambda: "/caf\udce9")
+    with pytest.raises(CifarLabError, match=r"caf\\xe9/labels.csv is not UTF-8"):
+        check_readable_when_saved(parse_config({"data": {"labels": "labels.csv"}}))
 
 
 def test_a_syntax_error_names_its_file(tmp_path):

@@ -1,4 +1,4 @@
-"""The command line of cifar_lab.train, with Hydra's flags."""
+"""The command line of cifar_lab.train, with Hydra's flags and the shell's completion."""
 
 import argparse
 import os
@@ -17,6 +17,12 @@ from cifar_lab.config.settings import listed_values, schema_fields
 from cifar_lab.errors import CifarLabError
 from cifar_lab.files import user_path
 
+_INFO = ("all", "config", "defaults", "defaults-tree", "plugins", "searchpath")
+_EXAMPLES = """examples:
+  python -m cifar_lab.train +experiment=demo
+  python -m cifar_lab.train +experiment=wrn_amp trainer.devices=2
+  python -m cifar_lab.train -m optimizer.lr=0.001,0.003 seed=0,1,2
+  python -m cifar_lab.train resume=RUN_DIR"""
 _INSTALL = r"""_cifar_lab_complete() {
   local line="${COMP_LINE:0:$COMP_POINT}"
   COMPREPLY=()
@@ -28,22 +34,32 @@ _SHELLS = {"bash": "", "zsh": "autoload -U +X bashcompinit && bashcompinit\n"}
 _TARGETS = ("loss._target_", "optimizer._target_", "scheduler._target_")
 
 
-def print_completion(words: Sequence[str], parser: argparse.ArgumentParser) -> None:
-    action, _, shell = "".join(words).partition("=")
-    if action not in ("install", "uninstall", "query") or shell not in _SHELLS:
-        raise CifarLabError(
-            'Completion is for bash and zsh. Run: eval "$(python -m cifar_lab.train -sc '
-            'install=bash)"'
-        )
-    if action == "install":
-        print(_SHELLS[shell] + _INSTALL.replace("SHELL", shell))
-    elif action == "uninstall":
-        print("complete -r python python3" if shell == "bash" else "compdef -d python python3")
+@dataclass(frozen=True)
+class Command:
+    loader: ConfigLoader
+    overrides: list[str]
+    multirun: bool
+
+
+def parse_command() -> Command | None:
+    """None for a flag that only asks a question, which is answered here."""
+    parser = _parser()
+    arguments = parser.parse_intermixed_args()
+    loader = ConfigLoader(arguments.config_dir, arguments.config_path, arguments.config_name)
+    overrides, info = arguments.overrides, arguments.info
+    if info and "=" in info:  # argparse took the first override for the flag's value
+        overrides, info = [info, *overrides], "all"
+    if info and info not in _INFO:
+        parser.error(f"--info takes one of: {', '.join(_INFO)}")
+    if arguments.shell_completion:
+        _print_completion(overrides, parser)
+    elif info:
+        _print_info(loader, overrides, info)
+    elif arguments.cfg:
+        _print_config(loader, overrides, arguments.cfg)
     else:
-        flags = re.findall(r"--[\w-]+", parser.format_help())
-        for candidate in candidates(os.environ.get("COMP_LINE", ""), flags):
-            # To bash, what follows = is a word of its own.
-            print(candidate.partition("=")[2] or candidate if shell == "bash" else candidate)
+        return Command(loader, overrides, arguments.multirun or "hydra.mode=MULTIRUN" in overrides)
+    return None
 
 
 def candidates(line: str, flags: Sequence[str] = ()) -> list[str]:
@@ -65,42 +81,6 @@ def candidates(line: str, flags: Sequence[str] = ()) -> list[str]:
         depth = key.count(".") + 1
         options = [plus + "".join(re.findall(r"[^.=]+[.=]", f"{k}=")[:depth]) for k in values]
     return sorted({option for option in options if option.startswith(word)})
-
-
-_INFO = ("all", "config", "defaults", "defaults-tree", "plugins", "searchpath")
-_EXAMPLES = """examples:
-  python -m cifar_lab.train +experiment=demo
-  python -m cifar_lab.train +experiment=wrn_amp trainer.devices=2
-  python -m cifar_lab.train -m optimizer.lr=0.001,0.003 seed=0,1,2
-  python -m cifar_lab.train resume=RUN_DIR"""
-
-
-@dataclass(frozen=True)
-class Command:
-    loader: ConfigLoader
-    overrides: list[str]
-    multirun: bool
-
-
-def parse_command() -> Command | None:
-    """None for a flag that only asks a question, which is answered here."""
-    parser = _parser()
-    arguments = parser.parse_intermixed_args()
-    loader = ConfigLoader(arguments.config_dir, arguments.config_path, arguments.config_name)
-    overrides, info = arguments.overrides, arguments.info
-    if info and "=" in info:  # argparse took the first override for the flag's value
-        overrides, info = [info, *overrides], "all"
-    if info and info not in _INFO:
-        parser.error(f"--info takes one of: {', '.join(_INFO)}")
-    if arguments.shell_completion:
-        print_completion(overrides, parser)
-    elif info:
-        _print_info(loader, overrides, info)
-    elif arguments.cfg:
-        _print_config(loader, overrides, arguments.cfg)
-    else:
-        return Command(loader, overrides, arguments.multirun or "hydra.mode=MULTIRUN" in overrides)
-    return None
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -137,3 +117,21 @@ def _print_info(loader: ConfigLoader, overrides: list[str], part: str) -> None:
     with loader.hydra() as instance:
         if instance.hydra is not None:
             instance.hydra.show_info(part, loader.config_name, loader.tidy(overrides))
+
+
+def _print_completion(words: Sequence[str], parser: argparse.ArgumentParser) -> None:
+    action, _, shell = "".join(words).partition("=")
+    if action not in ("install", "uninstall", "query") or shell not in _SHELLS:
+        raise CifarLabError(
+            'Completion is for bash and zsh. Run: eval "$(python -m cifar_lab.train -sc '
+            'install=bash)"'
+        )
+    if action == "install":
+        print(_SHELLS[shell] + _INSTALL.replace("SHELL", shell))
+    elif action == "uninstall":
+        print("complete -r python python3" if shell == "bash" else "compdef -d python python3")
+    else:
+        flags = re.findall(r"--[\w-]+", parser.format_help())
+        for candidate in candidates(os.environ.get("COMP_LINE", ""), flags):
+            # To bash, what follows = is a word of its own.
+            print(candidate.partition("=")[2] or candidate if shell == "bash" else candidate)

@@ -26,6 +26,7 @@ from hydra.plugins.config_source import ConfigResult
 from hydra.types import HydraContext
 from hydra.version import VersionBase
 from omegaconf import Container, DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
 
 from cifar_lab.config import CONF_DIR
 from cifar_lab.config.loading.overrides import parse
@@ -106,8 +107,9 @@ def launcher_context(instance: GlobalHydra, tree: DictConfig) -> HydraContext:
 
 def _is_value(override: Override) -> bool:
     """Whether it leaves the choice of files alone."""
-    key = override.key_or_group
-    return key != "hydra.searchpath" and (override.is_force_add() or key.startswith("hydra."))
+    if override.key_or_group.startswith("hydra."):
+        return override.get_key_element() in ("hydra.run.dir", "hydra.sweep.dir")
+    return override.is_force_add() and override.package is None
 
 
 def _merged_files(config_name: str, choices: tuple[str, ...]) -> tuple[DictConfig, list[Layer]]:
@@ -137,7 +139,11 @@ def _merged_files(config_name: str, choices: tuple[str, ...]) -> tuple[DictConfi
 
 def _apply_values(tree: DictConfig, values: list[Override], given: Sequence[Override]) -> None:
     """End a composition that left out the `values`, as if it had had all that were `given`."""
-    ConfigLoaderImpl._apply_overrides_to_config(values, tree)
+    for value in values:
+        try:
+            OmegaConf.update(tree, value.key_or_group, value.value(), force_add=True)
+        except OmegaConfBaseException as error:
+            raise ValueError(f"Error merging override {value.input_line}") from error
     tree.hydra.runtime.cwd = os.fspath(Path.cwd())
     task = [override for override in given if not override.is_hydra_override()]
     tree.hydra.overrides.task = [override.input_line for override in task]

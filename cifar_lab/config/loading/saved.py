@@ -21,6 +21,7 @@ from cifar_lab.config.targets import name_of
 from cifar_lab.config.targets.trust import outside_code, require_own_code
 from cifar_lab.errors import CifarLabError
 from cifar_lab.files import load_torch_file, write_atomically
+from cifar_lab.text import printable
 
 CONFIG_FILE, SUMMARY_FILE = "config.yaml", "summary.json"
 
@@ -88,4 +89,10 @@ def resumed_config(directory: Path, changes: Mapping[str, Any]) -> Config:
 
 def _as_yaml(config: Config) -> bytes:
     settings = saved_settings(config)
-    return yaml.dump(settings, None, yaml.CSafeDumper, sort_keys=False, allow_unicode=True).encode()
+    try:
+        text = yaml.dump(settings, Dumper=yaml.CSafeDumper, sort_keys=False, allow_unicode=True)
+    except UnicodeEncodeError as error:
+        raise CifarLabError(
+            f"{printable(error.object)} is not UTF-8, so the config cannot be saved. Rename it."
+        ) from None
+    return text.encode()

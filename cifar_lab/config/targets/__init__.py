@@ -11,7 +11,7 @@ from typing import Any
 
 from cifar_lab.config.schema import CLASSIFIER
 from cifar_lab.config.targets.trust import TIMM, is_ours
-from cifar_lab.errors import CifarLabError, did_you_mean
+from cifar_lab.errors import CifarLabError, did_you_mean, reason_of
 
 _LIBRARIES = {
     "torch", "torchvision", "torchmetrics", "timm", "lightning", "lightning_utilities", "numpy",
@@ -93,8 +93,7 @@ def explaining(what: str, remedy: str, given: Collection[str] = ()) -> Iterator[
         is_wrong_name = isinstance(error, TypeError) and stray and stray[1] in given
         if not is_wrong_name and (is_our_bug or not all(map(_in_library, modules))):
             raise
-        reason = (str(error).strip() or repr(error)).splitlines()[0].rstrip(".")
-        raise CifarLabError(f"{what}: {reason}. {remedy}") from error
+        raise CifarLabError(f"{what}: {reason_of(error)}. {remedy}") from error
 
 
 def _in_library(module: str) -> bool:

@@ -94,8 +94,7 @@ def _logits(network: nn.Module, config: Config) -> Tensor:
     images = noise_images(config, _IMAGES).to(weight.device, weight.dtype)
     if config.trainer.channels_last:
         images = images.contiguous(memory_format=torch.channels_last)
-    with SavedState(network).in_place(), keeping_random_states():
-        for layer in network.modules():
-            vars(layer)["_compiled_call_impl"] = None  # compiled code rounds differently
+    uncompiled = torch.compiler.set_stance("force_eager")  # compiled code rounds differently
+    with uncompiled, SavedState(network).in_place(), keeping_random_states():
         seed_generators(0, weight.device)
         return logits_of(network.eval()(images)).float()
