@@ -212,6 +212,8 @@ def _find_sources(root: Path, options: Options) -> list[Source]:
         return _search(root, options, _LEVELS)
     if not root.is_file():
         return []
+    if table := folders.find_table(root, options):
+        return table
     if root.suffix.lower() in (".parquet", ".arrow"):
         return huggingface.find(root.parent, options)
     if root.suffix.lower() in _NOT_READ:
@@ -219,8 +221,7 @@ def _find_sources(root: Path, options: Options) -> list[Source]:
             f"{root} is of a kind that is not read. Save its images and labels with numpy.savez, "
             "or name a torch Dataset that reads it: data._target_=torchvision.datasets.SVHN."
         )
-    by_file = arrays.find_file(root, options) or folders.find_table(root, options)
-    return by_file or [cifar.archive_source(root, options)]
+    return arrays.find_file(root, options) or [cifar.archive_source(root, options)]
 
 
 def _search(folder: Path, options: Options, levels: int) -> list[Source]:

@@ -101,6 +101,9 @@ def test_a_table_as_people_save_it(kaggle, form):
         (b"21,NA", "Row 22 .* has the label NA, which stands for a missing one"),
         (b"21,#N/A", "Row 22 .* missing one"),
         (b"21,nan", "Row 22 .* missing one"),
+        (b"21,#NV", "Row 22 .* missing one"),
+        (b"21,#SPILL!", "Row 22 .* missing one"),
+        (b"21,Null", "Row 22 .* missing one"),
         (b"21,'-1", "Row 22 .* has the label -1,"),
         (b"21,cat, black", "Row 22 .* more cells"),
         (b"21,['cat']", "Row 22 .* Give it one label"),
@@ -115,6 +118,21 @@ def test_a_wrong_row_is_named(kaggle, row, message):
     shutil.copy(kaggle / "train" / "1.png", kaggle / "train" / "21.png")
     with (kaggle / "trainLabels.csv").open("ab") as file:
         file.write(row)
+    with pytest.raises(CifarLabError, match=message):
+        load(kaggle)
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b"id,label\n", "trainLabels.csv has only a heading"),
+        (b"id;label\n1;7\n2;1 200", "Row 3 .* a mark for thousands"),
+        ("id,label\n1,cat".encode("utf-16"), "not UTF-8 text. Save it as CSV UTF-8"),
+        ("id,label\n1,cat".encode("utf-16-le"), "not UTF-8 text. Save it as CSV UTF-8"),
+    ],
+)
+def test_a_wrong_table_is_named(kaggle, content, message):
+    (kaggle / "trainLabels.csv").write_bytes(content)
     with pytest.raises(CifarLabError, match=message):
         load(kaggle)
 

@@ -47,7 +47,8 @@ class Host(BaseHTTPRequestHandler):
 
 
 @pytest.fixture
-def host(tmp_path):
+def host(tmp_path, monkeypatch):
+    monkeypatch.setattr("cifar_lab.data.readers.download._PAUSE", 0)
     server = ThreadingHTTPServer(("127.0.0.1", 0), Host)
     server.requests = []
     server.content = WRITERS["python archive"](tmp_path / "origin", sample()).read_bytes()
@@ -57,7 +58,7 @@ def host(tmp_path):
         download = DownloadConfig(
             mirrors=[f"http://127.0.0.1:{port}/{habit}" for habit in habits],
             md5=hashlib.md5(server.content).hexdigest(),
-            timeout_seconds=0.7,
+            timeout_seconds=0.5,
         )
         dataset = load_dataset(DataConfig(root=str(tmp_path / "data"), download=download))
         assert len(dataset.train) == 20

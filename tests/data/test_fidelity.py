@@ -81,6 +81,19 @@ def test_letter_case_is_the_users_choice(tmp_path, write):
     assert read_for_testing(tmp_path, DataConfig()).classes == ("A", "B", "a", "b")
 
 
+def test_names_are_not_merged_across_tables_or_across_the_lines_of_a_cell(tmp_path):
+    for part, labels in (("part0", "AB"), ("part1", "ab")):
+        (as_table(tmp_path / "parts" / part, labels) / "labels.csv").rename(
+            tmp_path / "parts" / part / "metadata.csv"
+        )
+    with pytest.raises(CifarLabError, match="part0/metadata.csv.*part1/metadata.csv.* in case"):
+        load(tmp_path / "parts")
+    root = as_table(tmp_path / "lines", ["ab", '"a\nb"', "c"])
+    with pytest.raises(CifarLabError, match="looks alike"):
+        load(root)
+    assert load(root, rules=2).classes == ("ab", "c")
+
+
 def test_a_kept_case_holds_for_the_test_images_too(tmp_path):
     as_folders(tmp_path / "train", "ab", NOISE[:20])
     as_folders(tmp_path / "test", "Ab", NOISE[20:])
@@ -169,7 +182,7 @@ def test_a_stored_run_reads_as_its_release_did(tmp_path):
     ("dtype", "factor", "white"),
     [
         ("u2", 1, 255), ("u2", 4, 1023), ("u2", 257, 65_535), ("i4", 16, 4095),
-        ("f4", 4, 1023), ("f4", 1 / 255, 1),
+        ("f4", 4, 1023), ("f4", 1 / 64, 3), ("f4", 1 / 255, 1),
     ],
 )  # fmt: skip
 def test_deep_images_share_one_scale(tmp_path, dtype, factor, white):
@@ -206,6 +219,16 @@ def test_a_models_scale_holds_for_other_images_and_changes_no_digest(tmp_path):
     assert np.array_equal(wider.train.images, own.train.images // 4)
     assert np.array_equal(wider.train.digests, own.train.digests)
     assert "clipped in 24 images" in narrower.notices[1]
+
+
+def test_images_of_which_the_scale_leaves_a_few_greys_are_named_or_refused(tmp_path):
+    images = NOISE.astype("u2") * 4
+    images[5, 0, 0] = 65_535  # a hot pixel
+    with pytest.raises(CifarLabError, match=r"23 of the 24 .* a few levels .* such as .*05\.png"):
+        load(as_folders(tmp_path / "most", "ab", images))
+    images[1:] *= 64
+    found = load(as_folders(tmp_path / "one", "ab", images))
+    assert found.notices[1].endswith(f"brightness in 1 image.\n  {tmp_path}/one/a/00.png")
 
 
 def test_negative_pixels_are_refused(tmp_path):
@@ -253,14 +276,17 @@ def in_parts(root):
     return rows
 
 
-def write_metadata(path, rows):
-    lines = [json.dumps({"file_name": file, "label": label}) for file, label in rows]
-    if path.suffix == ".csv":
-        lines = ["file_name,label", *map(",".join, rows)]
-    path.write_text("\n".join(lines) + "\n")
+def write_metadata(path, rows, column="label"):
+    records = [{"file_name": file, column: label} for file, label in rows]
+    if path.suffix == ".parquet":
+        write_table(pyarrow.Table.from_pylist(records), path)
+    elif path.suffix == ".csv":
+        path.write_text("\n".join([f"file_name,{column}", *map(",".join, rows), ""]))
+    else:
+        path.write_text("".join(f"{json.dumps(record)}\n" for record in records))
 
 
-@pytest.mark.parametrize("name", ["metadata.jsonl", "metadata.csv"])
+@pytest.mark.parametrize("name", ["metadata.jsonl", "metadata.csv", "metadata.parquet"])
 @pytest.mark.parametrize("depth", [0, 1, 2])
 def test_hugging_faces_metadata_comes_before_the_folders(tmp_path, name, depth):
     by_folder = {}
@@ -286,13 +312,30 @@ def test_metadata_without_labels_gives_none(tmp_path):
         load(root)
     captioned = layouts.folders(tmp_path / "captioned", sample())
     (captioned / "train/metadata.jsonl").write_text('{"file_name": "cat/1.png", "text": "A cat"}')
-    assert_same(load(captioned))
+    assert_same(found := load(captioned))
+    assert "The folders give the labels, and not" in found.notices[0]
 
 
-def test_another_table_that_cuts_across_the_folders_is_ambiguous(tmp_path):
-    write_metadata(tmp_path / "train/labels.csv", in_parts(tmp_path)["train"])
-    with pytest.raises(CifarLabError, match="Both .*labels.csv and the folders' names"):
+@pytest.mark.parametrize(
+    ("name", "column", "remedy"),
+    [
+        ("labels.csv", "label", "rename it metadata.csv"),
+        ("labels.jsonl", "label", "rename it metadata.jsonl"),
+        ("metadata.jsonl", "breed", "such as breed, to label"),
+    ],
+)
+def test_another_table_that_cuts_across_the_folders_is_ambiguous(tmp_path, name, column, remedy):
+    write_metadata(tmp_path / "train" / name, in_parts(tmp_path)["train"], column)
+    with pytest.raises(CifarLabError, match=f"Both .*{name} and the folders' names.*{remedy}"):
         load(tmp_path)
+
+
+def test_metadata_in_a_folder_that_is_no_split_is_named(tmp_path):
+    for split, rows in in_parts(tmp_path).items():
+        write_metadata(tmp_path / split / "metadata.csv", rows)
+    shutil.copytree(tmp_path / "test", tmp_path / "dev")
+    assert_same(found := load(tmp_path))
+    assert "dev/metadata.csv is not used" in found.notices[0]
 
 
 @pytest.mark.parametrize(

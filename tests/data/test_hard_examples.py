@@ -6,8 +6,6 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from lightning.pytorch import Callback
-from torch.nn import functional
 
 from benchmarks.differences import differences
 from cifar_lab.errors import CifarLabError, Interrupted
@@ -33,26 +31,13 @@ HARD = (
 )  # fmt: skip
 
 
-class Losses(Callback):
-    """Writes down each step's images, with the losses and the left edges that they had."""
-
-    def __init__(self, file):
-        self.file = file
-
-    def on_train_batch_start(self, trainer, module, batch, index):
-        losses = functional.cross_entropy(module(batch.images), batch.labels, reduction="none")
-        columns = (batch.indices, losses, batch.images[..., 0].sum((1, 2)))
-        with open(self.file, "a") as file:  # noqa: PTH123
-            print(json.dumps([column.tolist() for column in columns]), file=file)
-
-
 @pytest.fixture(scope="module")
 def plain(tmp_path_factory):
     return train(tmp_path_factory.mktemp("plain"), *HARD)
 
 
 def test_a_pass_holds_the_highest_losses_and_others_and_flips_by_visit(tmp_path):
-    watch = own("trainer.callbacks.losses", f"{__name__}.Losses", file=tmp_path / "seen")
+    watch = own("trainer.callbacks.losses", "tests.data.watchers.Losses", file=tmp_path / "seen")
     assert train(tmp_path / "run", *HARD, *watch).summary["steps"] == 30
     steps = [json.loads(line) for line in (tmp_path / "seen").read_text().splitlines()]
     everything = {index for indices, _, _ in steps for index in indices}

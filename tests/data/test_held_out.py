@@ -2,14 +2,13 @@
 
 import csv
 import shutil
-from collections import defaultdict
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-from lightning.pytorch import Callback, Trainer
+from lightning.pytorch import Trainer
 from PIL import Image, ImageOps
 
 from cifar_lab import Classifier, ImageDataModule, compose
@@ -18,10 +17,11 @@ from cifar_lab.data.seen import NOTHING
 from cifar_lab.data.splits import data_record, select
 from cifar_lab.errors import CifarLabError
 from cifar_lab.inference.evaluation import evaluate
-from cifar_lab.runs import ancestry, load_run
+from cifar_lab.runs import ancestry, compare, load_run, load_runs
 from cifar_lab.runs.analysis.audit import audit_labels
-from cifar_lab.runs.ancestry import DataRecords, inherited
+from cifar_lab.runs.ancestry import DataRecords
 from tests import frozen
+from tests.data.photos import PLAIN, SMALL, as_text, chosen, on, photos, save, sides
 from tests.helpers import (
     ROOT,
     TINY,
@@ -37,70 +37,6 @@ from tests.helpers import (
 )
 
 FIXTURES = ROOT / "tests" / "fixtures"
-SMALL = ("model=resmlp", "model.width=4", "model.depth=1", "trainer.max_epochs=1")
-PLAIN = ("data.augment.crop_padding=0", "data.augment.flip=none", "data.normalize=false")
-SHOWN = defaultdict(list)
-
-
-class Witness(Callback):
-    """Notes the pixels that really reach the model."""
-
-    def on_train_batch_start(self, trainer, module, batch, *_):
-        self.note("train", batch)
-
-    def on_validation_batch_start(self, trainer, module, batch, *_):
-        self.note("val", batch)
-
-    def on_test_batch_start(self, trainer, module, batch, *_):
-        self.note("test", batch)
-
-    def note(self, side, batch):
-        pixels = (batch.images * 255).round().byte().permute(0, 2, 3, 1)
-        SHOWN[side] += [image.numpy().tobytes() for image in pixels]
-
-
-def save(path, pixels):
-    path.parent.mkdir(parents=True, exist_ok=True)
-    Image.fromarray(pixels).save(path)
-    return path
-
-
-def photos(root, count, side=40):
-    """Noise in three classes. A larger count gives the same pictures and more."""
-    for label, name in enumerate("abc"):
-        for number in range(count):
-            noise = np.random.RandomState([label, number]).randint(0, 256, (40, 40, 3), np.uint8)
-            save(
-                root / name / f"{number}.png",
-                np.asarray(Image.fromarray(noise).resize((side,) * 2)),
-            )
-    return root
-
-
-def on(root, *overrides):
-    data = ("data=folder", f"data.root={root}", "data.val_size=null", "data.batch_size=8")
-    return (*SMALL, *data, *overrides)
-
-
-def chosen(*overrides):
-    config = compose(*TINY, *overrides)
-    dataset = load_dataset(config.data, inherited(config))
-    return dataset, select(config.data, dataset)
-
-
-def sides(*overrides):
-    """The names of the training, validation and test images."""
-    dataset, selection = chosen(*overrides)
-    names = dataset.train.names
-    return (
-        as_text(names[selection.train]),
-        as_text(names[selection.val]),
-        as_text(dataset.test.names),
-    )
-
-
-def as_text(names):
-    return {name.decode() for name in names}
 
 
 @pytest.fixture(scope="module")
@@ -141,25 +77,28 @@ def test_no_held_out_picture_was_trained_on_by_an_ancestor(tmp_path, seed):
     def resize():
         side = random.randint(33, 60)
         for path in some(1):
-            Image.open(path).resize((side, side)).save(path)
+            Image.open(path).resize((side, side)).save(path, compress_level=0)
 
     grow(45)
     changes = [copy, *random.permutation([rename, copy, resize]), resize, rename]
     for generation, change in enumerate(changes):
         change()
         grow(12)
-        SHOWN.clear()
         varied = (
             f"data.test_fraction={random.choice([0.1, 0.3])}",
             f"data.split_seed={random.randint(3)}",
             f"data.subset={random.choice([0.5, 1.0])}",  # some ancestors' images sit a run out
         )
-        witness = own("trainer.callbacks.witness", f"{__name__}.Witness")
+        witness = own("trainer.callbacks.witness", "tests.data.watchers.Witness", folder=tmp_path)
         done = train(tmp_path / str(generation), *on(root, *PLAIN, *varied, *witness, *start))
         by_pixels = {
             ImageOps.fit(Image.open(p), (32, 32)).tobytes(): n for p, n in picture_of.items()
         }
-        shown = {side: {by_pixels[pixels] for pixels in SHOWN[side]} for side in SHOWN}
+        shown = {}
+        for file in list(tmp_path.glob("*.pixels")):
+            images = np.fromfile(file, np.uint8).reshape(-1, 32 * 32 * 3)
+            shown[file.stem] = {by_pixels[image.tobytes()] for image in images}
+            file.unlink()
         learned |= shown["train"]
         assert shown["test"]
         assert not learned & (shown["test"] | shown.get("val", set())), change.__name__
@@ -266,6 +205,13 @@ def test_another_size_has_the_same_images_on_the_same_sides_with_the_same_labels
     assert chosen(*recipe, "data.test_fraction=0.3")[0].test_set != small[0].test_set
 
 
+def test_a_report_compares_runs_at_two_sizes(source, tmp_path):
+    larger = train(tmp_path, *on(source.path.parent / "photos", "data.image_size=36"))
+    rows = compare(load_runs(source.path, larger.path), baseline="data.image_size=32").table
+    gap = larger.summary["test_accuracy"] - source.summary["test_accuracy"]
+    assert rows["difference"].dropna().tolist() == [pytest.approx(gap)]
+
+
 def test_evaluate_scores_the_seen_images_apart(source, trained, tmp_path, capsys):
     model, folder = source.load_model(), photos(tmp_path / "photos", 40)
     files = sorted(folder.glob("*/*"))
@@ -334,7 +280,10 @@ def test_many_configs_are_checked_with_one_reading(source, monkeypatch):
 
 
 def test_the_cifars_stay_as_published_with_their_few_copies(real_data):
-    configs = [compose(f"data=cifar{n}", f"data.root={real_data}").data for n in (10, 100)]
+    if not any(real_data.glob("*cifar-100*")):
+        pytest.skip("put a copy of CIFAR-100 beside that of CIFAR-10 to run this")
+    place = (f"data.root={real_data}", "data.download.enabled=false")
+    configs = [compose(f"data=cifar{n}", *place).data for n in (10, 100)]
     ten, hundred = map(load_dataset, configs)
     usual = select(configs[1], hundred)
     assert (len(usual.train), len(usual.val), usual.record()) == (45_000, 5_000, {})

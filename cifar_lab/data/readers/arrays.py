@@ -20,10 +20,10 @@ from cifar_lab.data.dataset import Contents, check_bytes
 from cifar_lab.data.file_names import entries, plain_name
 from cifar_lab.data.readers import Options, Source
 from cifar_lab.data.readers.class_names import (
-    MISSING,
     class_names,
     class_numbers,
     in_class_order,
+    is_missing,
     label_name,
     listed_classes,
 )
@@ -249,7 +249,7 @@ def _named_labels(stored: StoredArray, options: Options) -> list[str]:
         label: f"Row {rows[label]} of {stored}" for label in sorted(rows, key=rows.__getitem__)
     }
     for label, place in places.items():
-        if label.strip() in MISSING and options.rules > 2:
+        if is_missing(label) and options.rules > 2:
             raise CifarLabError(
                 f"{place} has the label {label!r}, which stands for a missing one. Label it or "
                 "remove that image, or if that is a class, spell it another way."

@@ -17,7 +17,7 @@ from cifar_lab.data.dataset import Contents, Split
 from cifar_lab.errors import CifarLabError
 from cifar_lab.files import cache_folder, reading, remove_staged_files, writing, writing_atomically
 
-_DECODER_VERSION = 5  # raise it when the same files would decode to other contents
+_DECODER_VERSION = 6  # raise it when the same files would decode to other contents
 _PATIENCE = 120  # seconds to wait for another writer
 _UNUSABLE = (
     OSError, ValueError, KeyError, EOFError, RuntimeError, zipfile.BadZipFile, CifarLabError,

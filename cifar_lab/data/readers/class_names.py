@@ -11,11 +11,9 @@ from cifar_lab.data.file_names import plain_name
 from cifar_lab.data.readers import Options
 from cifar_lab.errors import CifarLabError
 
-MISSING = frozenset((
-    "", "NA", "N/A", "n/a", "<NA>", "NaN", "nan", "NULL", "null", "None", r"\N", "#N/A", "#NA",
-    "#NULL!", "#REF!", "#VALUE!", "#NAME?", "#NUM!", "#DIV/0!",
-))  # fmt: skip
-"""What R, pandas, databases and spreadsheets write where they have no value."""
+# What R, pandas, databases and spreadsheets write where they have no value. `Na` is an element.
+_MISSING = re.compile(r"|NA|<NA>|-?(NaN|nan|NAN)|NaT|None|\\N|(?i:null|n/a|#n/?[adv]|#[\w/]+[!?])")
+_IN_THOUSANDS = re.compile(r"[1-9]\d{0,2}([\s,']\d{3})+")
 _NUMBER = re.compile(r"[+-]?\d{1,99}(\.\d*)?([eE][+-]\d\d?)?", re.ASCII)  # 1E3 is a name
 
 
@@ -30,7 +28,12 @@ def class_names(
     if options.rules == 2:
         return {x: plain_name(x) if are_folders else _former_name(x) for x in places}
     keeps_case = options.letter_case == "keep" or options.test_only  # the model's classes decide
-    are_whole = all(whole_number(label) is not None for label in places)
+    others = [label for label in places if whole_number(label) is None]
+    if others and not are_folders and all(map(_IN_THOUSANDS.fullmatch, others)):
+        raise CifarLabError(
+            f"{places[others[0]]} has the label {others[0]}, which may be a number with a mark "
+            "for thousands. Write its digits alone, or give it another name."
+        )
     names, firsts = {}, dict[str, str]()
     for label, place in places.items():
         text = _as_written(label)
@@ -45,7 +48,7 @@ def class_names(
                 f"The labels {first} ({places[first]}) and {label} ({place}) differ only in case. "
                 "Set data.letter_case=keep for two classes, or data.letter_case=ignore for one."
             )
-        text = label_name(text) if are_whole and not text.isdecimal() else text
+        text = label_name(text) if not (others or text.isdecimal()) else text
         names[label] = text if keeps_case else plain_name(text)
     return names
 
@@ -98,6 +101,10 @@ def match_classes(names: Sequence[str], classes: Sequence[str]) -> list[int | No
     return [found[name] for name in names]
 
 
+def is_missing(label: str) -> bool:
+    return bool(_MISSING.fullmatch(label.strip()))
+
+
 def label_name(cell: str) -> str:
     """What is left of a name without its letter case and the spelling of its number."""
     number = whole_number(cell)
@@ -126,9 +133,9 @@ def _look(name: str) -> str:
 
 
 def _former_name(label: str) -> str:
-    """Stored runs read a label as a float where they could."""
+    """Stored runs read a label as a float where they could, and joined the lines of a cell."""
     try:
         number = float(label)
     except ValueError:
-        return plain_name(label)
+        return plain_name(label.replace("\n", ""))
     return str(int(number)) if number.is_integer() and "_" not in label else plain_name(label)

@@ -61,9 +61,9 @@ def from_pillow(image: Image.Image, rules: int = 3) -> Decoded:
 def white_of(values: NDArray[Any]) -> int:
     """The top of the fewest bits that hold an image, so that one more seldom changes the scale."""
     highest = (values[..., :3] if values.ndim == 3 else values).max()
-    if values.dtype.kind == "f" and highest <= 1 + _OVERSHOOT:
-        return 1
-    return 2 ** max(8, int(highest).bit_length()) - 1
+    if values.dtype.kind != "f":
+        return 2 ** max(8, int(highest).bit_length()) - 1
+    return 1 if highest <= 1 + _OVERSHOOT else 2 ** max(2, int(highest).bit_length()) - 1
 
 
 def as_rgb(image: Decoded, white: int | None) -> Image.Image:

@@ -18,6 +18,7 @@ from cifar_lab.files import writing
 _MAX_BYTES = 4_000_000_000
 _SLOW_BYTES_PER_SECOND = 200_000
 _ROUNDS = 3
+_PAUSE = 0.5  # seconds before the second round, and twice that before the third
 
 
 class _MirrorFailed(Exception):
@@ -49,7 +50,7 @@ def _try_mirrors(target: Path, config: DownloadConfig) -> None:
     for attempt in range(_ROUNDS):
         mirrors = [url for url in config.mirrors if url not in failures or failures[url].reachable]
         mirrors.sort(key=lambda url: -failures[url].speed if url in failures else 0)
-        time.sleep(0.5 * attempt if mirrors else 0)
+        time.sleep(_PAUSE * attempt if mirrors else 0)
         for url in mirrors:
             say(f"Downloading {url} to {target.parent}")
             try:

@@ -2,7 +2,6 @@
 
 import os
 import re
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -29,11 +28,13 @@ from cifar_lab.data.readers.tables import (
     is_metadata_name,
     is_table_name,
     labelled_by,
+    possible_labels,
 )
 from cifar_lab.errors import CifarLabError
 from cifar_lab.text import plural
 
 _SPLITS = ("train", *HELD_OUT_NAMES)
+_OTHER_TABLES = (".jsonl", ".json", ".parquet", ".xlsx", ".xls", ".ods")
 
 
 @dataclass
@@ -149,7 +150,8 @@ def _list_images(root: Path, table: Path | None, options: Options) -> Listing:
             listing.notices.append(f"{folder} has no labels, so it is not used.")
         elif not table and _has_class_folders(folder, listing, bool(tables) and not parts):
             _list_class_folders(folder, name, listing)
-            for path in tables:
+            nearby = {*entries(folder), *(entries(root) if name == "train" else ())}
+            for path in [*tables, *sorted(x for x in nearby if x.suffix.lower() in _OTHER_TABLES)]:
                 _pass_over(path, name, listing)
         elif tables:
             _list_by_tables(folder, name, tables, listing)
@@ -194,6 +196,9 @@ def _list_by_metadata(
     if tables := [x for x in tables if "/." not in f"/{x.relative_to(root)}"]:
         used = [root] if not parts or root in (x.parent for x in tables) else parts.values()
         folders = [folder for folder in used if any(x.is_relative_to(folder) for x in tables)]
+        for stray in [x for x in tables if not any(map(x.is_relative_to, folders))]:
+            tables.remove(stray)
+            listing.notices.append(f"{stray} is not used, as it is not in train, val or test.")
         files = (path for folder in folders for path in files_below(folder))
         _label_by(dict.fromkeys(tables, split_of), _images_among(files, listing.options), listing)
 
@@ -238,25 +243,32 @@ def _list_class_folders(folder: Path, split: str, listing: Listing) -> None:
 def _pass_over(table: Path, split: str, listing: Listing) -> None:
     """Class folders come before a table, unless it shows that they may be mere parts."""
     folder_of = {image.path: label_name(image.label) for image in listing.splits[split]}
-    labels: dict[str, set[str]] = defaultdict(set)
-    with suppress(CifarLabError):  # it may be a table of anything
-        if listing.options.rules > 2 and heads_labels(table):
-            options = replace(listing.options, letter_case="ignore")
-            for images in labelled_by(
-                table, [*folder_of], partial(_always, split), options
-            ).values():
-                for image in images:
-                    labels[folder_of[image.path]].add(label_name(image.label))
-    if any(len(own) > 1 for own in labels.values()) and not set().union(*labels.values()) & {
-        *labels
-    }:
+    remedy = None
+    is_read = is_table_name(table) or is_metadata_name(table) or table.suffix.lower() == ".jsonl"
+    if is_read and listing.options.rules > 2:
+        with suppress(CifarLabError):  # it may be a table of anything
+            remedy = _how_to_use(table, folder_of, listing.options)
+    if remedy:
         raise CifarLabError(
-            f"Both {table} and the folders' names, such as {min(labels)}, may be the labels. "
-            "To use the table, rename it metadata.csv. To use the folders, move it elsewhere."
+            f"Both {table} and the folders' names, such as {min(folder_of.values())}, may be the "
+            f"labels. To use the table, {remedy}. To use the folders, move it elsewhere."
         )
-    listing.notices.append(
-        f"The folders give the labels, and not {table}. To use it, point data.root at it."
-    )
+    how = " To use it, point data.root at it." if is_table_name(table) else ""
+    listing.notices.append(f"The folders give the labels, and not {table}.{how}")
+
+
+def _how_to_use(table: Path, folder_of: dict[Path, str], options: Options) -> str | None:
+    """None unless the table may hold labels that have nothing to do with the folders' names."""
+    folders = set(folder_of.values())
+    if not heads_labels(table):
+        column = is_metadata_name(table) and possible_labels(table, folders)
+        return f"rename its column of labels, such as {column}, to label" if column else None
+    found = labelled_by(table, [*folder_of], partial(_always, "train"), options)
+    pairs = {(folder_of[x.path], label_name(x.label)) for own in found.values() for x in own}
+    cuts_across = len(pairs) > len(dict(pairs))
+    if cuts_across and folders.isdisjoint(label for _, label in pairs):
+        return f"rename it metadata{table.suffix.lower().replace('tsv', 'csv')}"
+    return None
 
 
 def _list_by_tables(folder: Path, split: str, tables: list[Path], listing: Listing) -> None:
@@ -276,16 +288,23 @@ def _label_by(
 ) -> None:
     """Each table comes with the split of an image that it names."""
     named: dict[Path, Path] = {}
+    found: list[tuple[str, Labelled]] = []
     for table, split_of in tables.items():
         listing.tables.append(table)
         is_metadata = is_metadata_name(table) and listing.options.rules > 2
         prefix = f"{table.parent}{os.sep}" if is_metadata else ""
         own = [path for path in images if str(path).startswith(prefix)]
         for name, labelled in labelled_by(table, own, split_of, listing.options).items():
-            listing.splits.setdefault(name, []).extend(labelled)
             for image in labelled:
+                found.append((name, image))
                 if (other := named.setdefault(image.path, table)) != table and is_metadata:
                     raise _rivals(other, table)
+    places: dict[str, str] = {}
+    for _, image in found:
+        places.setdefault(image.label, image.place)
+    names = class_names(places, listing.options)  # of all tables at once, so that none are merged
+    for name, image in found:
+        listing.splits.setdefault(name, []).append(image._replace(label=names[image.label]))
     if others := [path for path in images if path not in named]:
         listing.notices.append(
             f"Skipped {plural(len(others), 'image')} that no table names, such as {others[0]}."

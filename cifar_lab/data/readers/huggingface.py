@@ -15,7 +15,12 @@ from cifar_lab.data.dataset import Contents
 from cifar_lab.data.file_names import entries, plain_name
 from cifar_lab.data.readers import HELD_OUT_NAMES, Options, Source
 from cifar_lab.data.readers.cache import cached
-from cifar_lab.data.readers.class_names import MISSING, class_names, in_class_order, listed_classes
+from cifar_lab.data.readers.class_names import (
+    class_names,
+    in_class_order,
+    is_missing,
+    listed_classes,
+)
 from cifar_lab.data.readers.image_stack import Encoded, ImageStack, gather
 from cifar_lab.errors import CifarLabError, require_extra
 
@@ -104,7 +109,7 @@ def _numbered(paths: list[Path], options: Options) -> tuple[dict[Path, list[int]
             raise CifarLabError(f"The classes of {path} differ from those of {paths[0].name}.")
         for row, label in enumerate(labels):
             is_number = type(label) is int and 0 <= label < (len(listed) or math.inf)
-            if not is_number and (listed or type(label) is not str or label.strip() in MISSING):
+            if not is_number and (listed or type(label) is not str or is_missing(label)):
                 raise CifarLabError(
                     f"In {path}, row {row} has the label {label}, which is not one of the classes. "
                     "Label it, or remove the row."

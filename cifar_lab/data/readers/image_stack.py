@@ -20,6 +20,7 @@ from cifar_lab.errors import CifarLabError
 from cifar_lab.text import plural
 
 _NAMED = 10
+_FEW_LEVELS = 16
 Encoded = tuple[Path | BinaryIO, str, int]
 """An image's file, where that is in words, and its label."""
 
@@ -67,6 +68,8 @@ class ImageStack:
         self._excess: list[float] = []
         """Of each image that is not square, the share that lies outside its central square."""
         self._clipped: list[str] = []
+        self._faint: list[str] = []
+        """The images of more than 8 bits of which the shared scale leaves only a few levels."""
         self._brightest: tuple[int, str] = (0, "")
         self.white: int | None = None
         self.has_two_scales = False
@@ -89,6 +92,8 @@ class ImageStack:
             self._blank.append(place)
             self._wiped += not is_flat(np.asarray(decoded))
         own = square if image.size == square.shape[:2] else np.asarray(image)
+        if isinstance(decoded, np.ndarray) and (span := np.ptp(own)) < _FEW_LEVELS:
+            self._faint += [place] * (len(np.unique(decoded)) > 2 * (int(span) + 1))
         self._note(decoded if isinstance(decoded, np.ndarray) else own, own, label, position)
 
     def add_array(self, pixels: NDArray[np.uint8], labels: list[int], position: int) -> None:
@@ -143,6 +148,13 @@ class ImageStack:
             )
         if self._filled < 2 or self._options.rules == 2:
             return
+        if len(self._faint) > self._filled / 2:
+            raise CifarLabError(
+                f"On the scale where {self.white:,} is white, {len(self._faint):,} of the "
+                f"{self._filled:,} images of {self._origin} keep only a few levels of brightness. "
+                f"Clip the brightest, such as {self._brightest[1]}, or save them all with 8 bits "
+                f"on a scale of your choice.{listed(self._faint)}"
+            )
         are_alike = len(self._blank) == self._filled and len({*self._digests[: self._filled]}) == 1
         if are_alike or self._wiped > max(1, self._filled // 10):
             raise CifarLabError(
@@ -165,6 +177,7 @@ class ImageStack:
             )
         for lines, text in (
             (self._clipped, "Values above that scale are clipped in {}."),
+            (self._faint, "That scale leaves only a few levels of brightness in {}."),
             (self._blank, "There is nothing but one colour in {}."),
             (self._faults, "Skipped {} that cannot be read."),
         ):

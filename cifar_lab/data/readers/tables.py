@@ -6,29 +6,28 @@ import json
 import os
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 from urllib.parse import unquote
 
 from cifar_lab.data.file_names import is_image_name, plain_name
 from cifar_lab.data.readers import HELD_OUT_NAMES, Options
 from cifar_lab.data.readers.class_names import (
-    MISSING,
-    class_names,
     exact_number,
+    is_missing,
     label_name,
     whole_number,
 )
-from cifar_lab.errors import CifarLabError
+from cifar_lab.errors import CifarLabError, require_extra
 from cifar_lab.files import as_cell, reading
 
 LABEL_COLUMNS = ("label", "labels", "class", "class_name", "category", "target", "choice")
 INDEX_COLUMNS = ("index", "indices", "idx")
 FILE_COLUMNS = (
     "path", "file", "filename", "file_name", "filepath", "file_path", "image", "image_path",
-    "image_name", "image_id", "img", "id", "name",
+    "image_name", "image_file_name", "image_id", "img", "id", "name",
 )  # fmt: skip
 _HEADINGS = {*LABEL_COLUMNS, *INDEX_COLUMNS, *FILE_COLUMNS}
 _MAX_BYTES = 500_000_000
@@ -73,18 +72,12 @@ class Labelled(NamedTuple):
 
 
 def read_table(path: Path) -> Table:
-    """Text with commas, semicolons or tabs, or a `.jsonl` file with a record on each line."""
-    try:
-        with reading(path):
-            if path.stat().st_size > _MAX_BYTES:
-                raise CifarLabError(f"{path} is over the limit of 500 MB for a table.")
-            text = path.read_text("utf-8-sig")
-        if "\0" in text:  # UTF-16 without its mark
-            raise UnicodeError
-    except UnicodeError:
-        raise CifarLabError(f"{path} is not UTF-8 text. Save it as CSV UTF-8.") from None
-    parse = _json_rows if path.suffix.lower() == ".jsonl" else _csv_rows
-    if not (rows := [row for row in parse(text.split("\n"), path) if any(row.cells)]):
+    """Text with commas, semicolons or tabs, or the records of a `.jsonl` or `.parquet` file."""
+    with reading(path):
+        if path.stat().st_size > _MAX_BYTES:
+            raise CifarLabError(f"{path} is over the limit of 500 MB for a table.")
+    parse = {".jsonl": _json_rows, ".parquet": _parquet_rows}.get(path.suffix.lower(), _csv_rows)
+    if not (rows := [row for row in parse(path) if any(row.cells)]):
         raise CifarLabError(f"{path} is empty. Check the path.")
     for row in rows:
         while not row.cells[-1]:
@@ -95,11 +88,13 @@ def read_table(path: Path) -> Table:
 def labelled_by(
     path: Path, images: Sequence[Path], split_of: Callable[[Path], str], options: Options
 ) -> dict[str, list[Labelled]]:
-    """By split: `split_of` the image, unless the table has a `split` column."""
+    """By split: `split_of` the image, or what a `split` column says. Labels are as written."""
     table = read_table(path)
     file_column, label_column, rows = _columns(table, options)
+    if not rows and options.rules > 2:
+        raise CifarLabError(f"{path} has only a heading. Add a row for each image, or remove it.")
     split_column, find = table.column(["split"]), _finder(path.parent, images)
-    found: list[tuple[str, Labelled]] = []
+    by_split = defaultdict(list)
     seen: dict[Path, Row] = {}
     for row in rows:
         if not (matches := find(named := table.cell(row, file_column, "file"))):
@@ -114,13 +109,7 @@ def labelled_by(
         if own not in ("train", *HELD_OUT_NAMES):
             raise table.fault(row, f"has the split {own}. Use train, val or test")
         label = _label(table, row, label_column, options)
-        found.append((own, Labelled(image, label, f"Row {row.line} of {path}")))
-    places: dict[str, str] = {}
-    for _, labelled in found:
-        places.setdefault(labelled.label, labelled.place)
-    names, by_split = class_names(places, options), defaultdict(list)
-    for own, (image, label, place) in found:
-        by_split[own].append(Labelled(image, names[label], place))
+        by_split[own].append(Labelled(image, label, f"Row {row.line} of {path}"))
     return by_split
 
 
@@ -132,7 +121,7 @@ def is_table_name(path: Path) -> bool:
 
 def is_metadata_name(path: Path) -> bool:
     """Hugging Face's name for the table of an image folder."""
-    return plain_name(path.name) in ("metadata.csv", "metadata.jsonl")
+    return plain_name(path.name) in ("metadata.csv", "metadata.jsonl", "metadata.parquet")
 
 
 def has_labels(path: Path) -> bool:
@@ -145,10 +134,32 @@ def heads_labels(path: Path) -> bool:
     table = read_table(path)
     if (column := table.column(LABEL_COLUMNS)) is None or table.column(FILE_COLUMNS) is None:
         return False
-    return any(not _is_missing(x) for row in table.rows[1:] for x in row.cells[column:][:1])
+    return any(not _is_no_label(x) for row in table.rows[1:] for x in row.cells[column:][:1])
 
 
-def _csv_rows(lines: list[str], path: Path) -> list[Row]:
+def possible_labels(path: Path, classes: Collection[str]) -> str | None:
+    """The heading of a column with few values, unless some column names one of these classes."""
+    heading, *rows = (row.cells for row in read_table(path).rows)
+    columns = [set(map(label_name, cells)) for cells in itertools.zip_longest(*rows, fillvalue="")]
+    if any(values.intersection(classes) for values in columns):
+        return None
+    few = (name for name, x in zip(heading, columns, strict=False) if 1 < len(x) <= len(rows) / 2)
+    return next((name for name in few if plain_name(name) != "split"), None)
+
+
+def _lines(path: Path) -> list[str]:
+    try:
+        with reading(path), path.open(encoding="utf-8-sig") as file:
+            lines = file.readlines() or [""]
+        if any("\0" in line for line in lines):  # UTF-16 without its mark
+            raise UnicodeError
+    except UnicodeError:
+        raise CifarLabError(f"{path} is not UTF-8 text. Save it as CSV UTF-8.") from None
+    return lines
+
+
+def _csv_rows(path: Path) -> list[Row]:
+    lines = _lines(path)
     top = list(itertools.islice(filter(None, map(str.strip, lines)), _TOP)) or [""]
     separator = max(",;\t", key=lambda mark: (sum(mark in x for x in top), top[0].count(mark)))
     if hint := re.fullmatch(r'"?sep=([^"])"?[,;\s]*', lines[0], re.IGNORECASE):  # for Excel
@@ -160,20 +171,34 @@ def _csv_rows(lines: list[str], path: Path) -> list[Row]:
         raise CifarLabError(f"Row {reader.line_num} of {path} is not CSV: {error}.") from None
 
 
-def _json_rows(lines: list[str], path: Path) -> Iterator[Row]:
+def _json_rows(path: Path) -> list[Row]:
     records = {}
-    for number, line in enumerate(lines, 1):
+    for number, line in enumerate(_lines(path), 1):
         try:
             if line.strip():
                 records[number] = {**json.loads(line)}
         except (ValueError, TypeError, RecursionError):
             raise CifarLabError(f"Row {number} of {path} is not a JSON object. Mend it.") from None
+    return _as_rows(records)
+
+
+def _parquet_rows(path: Path) -> list[Row]:
+    require_extra("parquet", f"Reading {path}", "pyarrow")
+    from pyarrow import ArrowException, parquet
+
+    try:
+        return _as_rows(dict(enumerate(parquet.read_table(path).to_pylist(), 1)))
+    except (ArrowException, OSError) as error:
+        raise CifarLabError(f"Cannot read {path}: {error}. Get a fresh copy.") from error
+
+
+def _as_rows(records: dict[int, dict[str, Any]]) -> list[Row]:
+    """The keys become the heading."""
     keys = list(dict.fromkeys(key for record in records.values() for key in record))
-    yield Row(0, keys)
-    for number, record in records.items():
-        yield Row(
-            number, ["" if (x := record.get(key)) is None else str(x).strip() for key in keys]
-        )
+    return [Row(0, keys)] + [
+        Row(number, ["" if (x := record.get(key)) is None else str(x).strip() for key in keys])
+        for number, record in records.items()
+    ]
 
 
 def _count_titles(rows: list[Row]) -> int:
@@ -232,7 +257,7 @@ def _label(table: Table, row: Row, column: int | None, options: Options) -> str:
     label = table.cell(row, column, "label")
     if options.rules == 2:
         return row.cells[column]
-    if _is_missing(label):
+    if _is_no_label(label):
         raise table.fault(
             row,
             f"has the label {label}, which stands for a missing one. Label it or remove the row, "
@@ -245,8 +270,8 @@ def _label(table: Table, row: Row, column: int | None, options: Options) -> str:
     return label
 
 
-def _is_missing(label: str) -> bool:
-    return label in MISSING or (label.startswith("-") and (whole_number(label) or 0) < 0)
+def _is_no_label(label: str) -> bool:
+    return is_missing(label) or (label.startswith("-") and (whole_number(label) or 0) < 0)
 
 
 def _finder(folder: Path, images: Sequence[Path]) -> Callable[[str], list[Path]]:

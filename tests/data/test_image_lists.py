@@ -9,7 +9,7 @@ import torch
 
 from cifar_lab import ImageDataModule, compose
 from cifar_lab.errors import CifarLabError
-from tests.data.test_held_out import PLAIN, SMALL, chosen, on, photos, save, sides
+from tests.data.photos import PLAIN, SMALL, chosen, on, photos, save, sides
 from tests.helpers import TINY, in_process, train
 
 
