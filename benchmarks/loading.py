@@ -1,11 +1,15 @@
-"""The time and the peak memory of loading many images, each layout in a process of its own.
+"""The time and the peak memory of loading many images, against an earlier commit's time.
 
-python -m benchmarks.loading [--images N]
+python -m benchmarks.loading [--images N] [--commit c039d8f] [--rounds 3]
+
+The two take turns in fresh processes, each with an empty cache. A ratio of times is the median of
+the rounds' ratios, and the peak is the highest of this checkout's.
 """
 
 import argparse
 import os
 import pickle
+import statistics
 import subprocess
 import sys
 import tarfile
@@ -13,6 +17,9 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
+
+from benchmarks.fresh import CHECKOUT, unpacked
+from benchmarks.rounds import ratio, take_turns
 
 _LOAD = """
 import sys, time
@@ -26,10 +33,8 @@ print(time.perf_counter() - started, CPU.peak_memory(()) - before, data.dataset.
 
 
 def write_layouts(folder: Path, count: int) -> dict[str, Path]:
-    random, names = (
-        np.random.default_rng(0),
-        [*(f"data_batch_{n}" for n in range(1, 6)), "test_batch"],
-    )
+    random = np.random.default_rng(0)
+    names = [*(f"data_batch_{n}" for n in range(1, 6)), "test_batch"]
     rows = random.integers(0, 256, (count, 3072), np.uint8)
     labels = random.integers(0, 10, count)
     (batches := folder / "batches").mkdir()
@@ -46,21 +51,40 @@ def write_layouts(folder: Path, count: int) -> dict[str, Path]:
     }
 
 
+def compared(data: Path, earlier: Path, rounds: int) -> str:
+    """A row's cells. `earlier` is a folder with another copy of cifar_lab."""
+    memory: list[tuple[float, float]] = []
+
+    def measure(source: Path) -> float:
+        with tempfile.TemporaryDirectory() as cache:
+            env = os.environ | {"CIFAR_LAB_CACHE": cache, "PYTHONPATH": str(source)}
+            command = [sys.executable, "-c", _LOAD, str(data)]
+            seconds, peak, pixels = map(
+                float, subprocess.check_output(command, cwd=source, env=env).split()
+            )
+        if source == CHECKOUT:
+            memory.append((peak, pixels))
+        return seconds
+
+    then, now = take_turns((earlier, CHECKOUT), measure, rounds).values()
+    peak, pixels = max(memory)
+    times = " | ".join(f"{statistics.median(seconds):.1f} s" for seconds in (then, now))
+    return f"{times} | {ratio(now, then)} | {peak / 1e9:.2f} GB | {peak / pixels:.2f}"
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--images", type=int, default=600_000)
-    count = parser.parse_args().images
-    print(f"| {count:,} images as | Seconds | Pixels | Peak beside torch's own | Ratio |")
-    print("|---|---|---|---|---|")
-    with tempfile.TemporaryDirectory() as folder:
-        for name, path in write_layouts(Path(folder), count).items():
-            command = [sys.executable, "-c", _LOAD, str(path)]
-            printed = subprocess.check_output(command, env=os.environ | {"CIFAR_LAB_CACHE": folder})
-            seconds, peak, pixels = map(float, printed.split())
-            print(
-                f"| {name} | {seconds:.0f} | {pixels / 1e9:.2f} GB "
-                f"| {peak / 1e9:.2f} GB | {peak / pixels:.2f} |"
-            )
+    parser.add_argument("--commit", default="c039d8f", help="default: the second release")
+    parser.add_argument("--rounds", type=int, default=3)
+    options = parser.parse_args()
+    print(
+        f"| {options.images:,} images as | `{options.commit}` | This checkout | Ratio "
+        "| Peak beside torch's own | Over the pixels |\n|---|---|---|---|---|---|"
+    )
+    with tempfile.TemporaryDirectory() as folder, unpacked(options.commit) as earlier:
+        for name, path in write_layouts(Path(folder), options.images).items():
+            print(f"| {name} | {compared(path, earlier, options.rounds)} |", flush=True)
 
 
 if __name__ == "__main__":
