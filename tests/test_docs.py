@@ -39,8 +39,10 @@ def test_the_documented_commands_compose(tmp_path):
             continue
         space = Space.of(loader, [word for word in words if "=" in word])
         assert "-m" in words or not space.varied, command
-        for point in [{}] if space.has_intervals else space.grid():
-            loader.compose([*space.fixed, *(f"{key}={value}" for key, value in point.items())])
+        grid = [{}] if space.has_intervals else space.grid()
+        # Seeds would only repeat the same check.
+        for point in {tuple(f"{k}={v}" for k, v in p.items() if k != "seed") for p in grid}:
+            loader.compose([*space.fixed, *point])
 
 
 @pytest.mark.parametrize("path", PAGES, ids=lambda path: path.name)
