@@ -25,6 +25,10 @@ _LOCK_FILE = ".lock"
 Weights = Literal["final", "last", "best", "averaged"]
 
 
+class NewerFormatError(CifarLabError):
+    """Not damage, so nothing may fall back from it or replace it."""
+
+
 def checkpoint_path(directory: Path, name: str) -> Path:
     return directory / CHECKPOINTS / f"{name}.ckpt"
 
@@ -105,10 +109,6 @@ def check_version(version: object, where: Path) -> None:
             f"{where} has format {version}, and this cifar_lab reads up to {FORMAT_VERSION}. "
             "Upgrade cifar_lab."
         )
-
-
-class NewerFormatError(CifarLabError):
-    """Not damage, so nothing may fall back from it or replace it."""
 
 
 def read_summary(directory: Path) -> dict[str, Any]:

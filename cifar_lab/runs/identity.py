@@ -8,7 +8,7 @@ import shutil
 from collections.abc import Callable, Container, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -33,6 +33,9 @@ from cifar_lab.runs.migration import UNKNOWN, stored_settings
 from cifar_lab.runs.user_code import Code, digest_of
 
 BUDGET = ("trainer.max_epochs", "trainer.max_steps")
+TRANSFORMS = "data.augment.transforms"
+"""Their order counts, which dotted keys do not show."""
+DEFAULTS = flatten(saved_settings(Config()))
 SMALL_FILE_BYTES = 10_000_000
 _RECIPE_IN_TRAINER = (
     *BUDGET, "trainer.limit_train_batches", "trainer.limit_val_batches",
@@ -53,10 +56,9 @@ _OUR_KEYS = {
     "scheduler": ("name", "monitor"),
 }
 """Beside a `_target_`, these are not its arguments."""
-_ORDER = "data.augment.transforms"
-_DEFAULTS = flatten(saved_settings(Config()))
 
 
+@cache
 def matters(key: str) -> bool:
     """Whether a setting bears on the result or on its cost, and so sets two runs apart."""
     return not is_under(key, *_IMMATERIAL)
@@ -110,13 +112,9 @@ class Identity:
         """From a summary, or from a checkpoint's record."""
         own = record.get("identity") or {}  # a job that failed early has none
         files = {key: Named(**named) for key, named in own.get("files", {}).items()}
-        parts = (
-            own.get("code", {}),
-            own.get("libraries", {}),
-            files,
-            tuple(own.get("history", ())),
-        )
-        return cls(config, *parts, record.get("data", {}))
+        code, libraries = own.get("code", {}), own.get("libraries", {})
+        history, data = tuple(own.get("history", ())), record.get("data", {})
+        return cls(config, code, libraries, files, history, data)
 
     @classmethod
     def of_run(cls, run: Path) -> "Identity":
@@ -132,7 +130,7 @@ class Identity:
         """Those that matter, as dotted keys, with the given text in place of a file's path."""
         tree = _with_paths(self._tree, lambda key, path: text_of.get(key, path))
         flat = {key: value for key, value in flatten(tree).items() if matters(key)}
-        return flat | {_ORDER: list(self.config.data.augment.transforms)}
+        return flat | {TRANSFORMS: list(self.config.data.augment.transforms)}
 
     @property
     def digest(self) -> str:
@@ -261,9 +259,8 @@ def paths_in(config: Config) -> dict[str, str]:
 def run_of(path: Path) -> Path | None:
     """The run that a path names, itself or by one of its checkpoints."""
     folder = path.parent.parent if path.parent.name == CHECKPOINTS and path.is_file() else path
-    return (
-        folder if (folder / SUMMARY_FILE).is_file() and (folder / CONFIG_FILE).is_file() else None
-    )
+    is_run = (folder / SUMMARY_FILE).is_file() and (folder / CONFIG_FILE).is_file()
+    return folder if is_run else None
 
 
 def _with_paths(
@@ -287,7 +284,7 @@ def _with_paths(
 
 def _chosen(settings: Mapping[str, Any]) -> dict[str, Any]:
     """Without defaults, so that a setting which a later release adds changes no digest."""
-    return {key: settings[key] for key in differing_keys(settings, _DEFAULTS) if key in settings}
+    return {key: settings[key] for key in differing_keys(settings, DEFAULTS) if key in settings}
 
 
 def _named(text: str) -> Named | None:

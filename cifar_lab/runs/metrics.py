@@ -1,4 +1,4 @@
-"""metrics.csv: at most one row a step, appended while the run goes."""
+"""A run's numbers: the names of its summary's figures, and metrics.csv with its rows by step."""
 
 import csv
 import io
@@ -25,6 +25,12 @@ UNKNOWN_AT_THE_START = (
     *SCORES, "best_step", "skipped_steps", "train_seconds",
     *(cost for cost in COSTS if cost != "epoch_seconds"), "stopped_early", "error",
 )  # fmt: skip
+COLUMNS = (
+    "step", "epoch", "lr", "train/loss", "train/accuracy", "train/epoch_loss",
+    "train/epoch_accuracy", "val/loss", "val/accuracy",
+)  # fmt: skip
+TEST_CURVE_COLUMNS = ("test_curve/loss", "test_curve/accuracy")
+Row = dict[str, float]
 
 
 def is_figure(key: str) -> bool:
@@ -48,16 +54,8 @@ def lower_is_better(name: str) -> bool:
     return name.endswith(("loss", "error", "seconds", "bytes"))
 
 
-COLUMNS = (
-    "step", "epoch", "lr", "train/loss", "train/accuracy", "train/epoch_loss",
-    "train/epoch_accuracy", "val/loss", "val/accuracy",
-)  # fmt: skip
-TEST_CURVE_COLUMNS = ("test_curve/loss", "test_curve/accuracy")
-Row = dict[str, float]
-
-
 class MetricsFile:
-    """Further columns follow the fixed ones, in the order of their first values."""
+    """At most one row a step. Further columns follow the fixed ones, as they first get a value."""
 
     def __init__(self, directory: Path, test_curve: bool) -> None:
         self.path = directory / METRICS_FILE

@@ -5,7 +5,9 @@ import math
 import zipfile
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from itertools import chain
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -43,6 +45,11 @@ class Predictions:
         return self.logits if self.logits_tta is None else self.logits_tta
 
     @property
+    def true_logits(self) -> NDArray[np.float32]:
+        """Each image's logit for its own label."""
+        return self.logits[np.arange(len(self.labels)), self.labels]
+
+    @property
     def correct(self) -> NDArray[np.bool_]:
         return self.predicted == self.labels
 
@@ -54,9 +61,8 @@ class Predictions:
     @property
     def loss(self) -> float:
         """The mean cross-entropy, in nats."""
-        logits = self.logits.astype(np.float64)
-        true = logits[np.arange(len(logits)), self.labels]
-        return float((np.logaddexp.reduce(logits, axis=1) - true).mean())
+        log_sums = np.logaddexp.reduce(self.logits.astype(np.float64), axis=1)
+        return float((log_sums - self.true_logits).mean())
 
     def scores(self) -> dict[str, float]:
         """Accuracy is correct / total. A diverged network has no loss and no calibration."""
@@ -150,24 +156,27 @@ def average_predictions(members: Iterable[Predictions]) -> Predictions:
 
     It has `logits_tta` if every member has. Members are taken one at a time, to spare memory.
     """
+    from scipy.special import log_softmax  # late, as a run has no use for SciPy
+
     members = iter(members)
     if (first := next(members, None)) is None:
         raise CifarLabError("An ensemble needs predictions. Give it at least one run's.")
-    plain, augmented = _Mean(first.logits), None
-    if first.logits_tta is not None:
-        augmented = _Mean(first.logits_tta)
-    for member in members:
+    log_sums: dict[str, Any] = dict.fromkeys(("logits", "logits_tta"), -np.inf)
+    for count, member in enumerate(chain([first], members), 1):  # noqa: B007
         if not _are_of_same_images(member, first):
             raise CifarLabError(
                 "These predictions are of different images or classes, so they cannot be "
                 "averaged. Choose runs that were scored on the same data."
             )
-        plain.add(member.logits)
-        if augmented and member.logits_tta is not None:
-            augmented.add(member.logits_tta)
-        else:
-            augmented = None
-    return replace(first, logits=plain.logits, logits_tta=augmented.logits if augmented else None)
+        # As logarithms, since a confident model's small probabilities would round to 0.
+        with np.errstate(invalid="ignore"):  # a diverged member makes the mean NaN
+            log_sums = {
+                name: np.logaddexp(log_sum, log_softmax(logits.astype(float), axis=1))
+                for name, log_sum in log_sums.items()
+                if (logits := getattr(member, name)) is not None
+            }
+    means = {name: (total - math.log(count)).astype(np.float32) for name, total in log_sums.items()}
+    return replace(first, logits=means["logits"], logits_tta=means.get("logits_tta"))
 
 
 def _are_of_same_images(one: Predictions, other: Predictions) -> bool:
@@ -176,22 +185,3 @@ def _are_of_same_images(one: Predictions, other: Predictions) -> bool:
         and np.array_equal(one.labels, other.labels)
         and np.array_equal(one.source_index, other.source_index)
     )
-
-
-class _Mean:
-    """Kept as a logarithm, since a confident model's small probabilities would round to 0."""
-
-    def __init__(self, logits: NDArray[np.float32]) -> None:
-        self._log_sum, self._count = np.full(logits.shape, -np.inf), 0
-        self.add(logits)
-
-    def add(self, logits: NDArray[np.float32]) -> None:
-        from scipy.special import log_softmax
-
-        with np.errstate(invalid="ignore"):  # a diverged member makes the mean NaN
-            self._log_sum = np.logaddexp(self._log_sum, log_softmax(logits.astype(float), axis=1))
-        self._count += 1
-
-    @property
-    def logits(self) -> NDArray[np.float32]:
-        return (self._log_sum - math.log(self._count)).astype(np.float32)

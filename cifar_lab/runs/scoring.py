@@ -101,20 +101,6 @@ def score(
     return scores_of(predict(network, batches, ranks), metrics)
 
 
-def batch_logits(
-    network: Network, images: Tensor, views: str, margin: float
-) -> tuple[Tensor, Tensor | None]:
-    """The plain logits, and those with test-time augmentation if `views` asks for any."""
-
-    def logits(batch: Tensor) -> Any:
-        return logits_of(network(batch))
-
-    plain = logits(images).float()
-    if views == "none":
-        return plain, None
-    return plain, augmented_logits(logits, images, plain, views, margin).float()
-
-
 def scores_of(predictions: Predictions, metrics: Metrics) -> dict[str, float]:
     """Each is taken over all images at once, so that no batching or sharing can change it."""
     logits, labels = torch.from_numpy(predictions.logits), torch.from_numpy(predictions.labels)
@@ -135,24 +121,18 @@ def check_metric_names(metrics: Metrics) -> None:
         raise CifarLabError(f"metrics.{name} would replace a built-in figure. Use another name.")
 
 
-def _apply(name: str, metric: Any, logits: Tensor, labels: Tensor) -> float:
-    # Copies, since the logits are saved afterwards.
-    logits, labels = logits.clone(), labels.clone()
-    with explaining(f"metrics.{name} cannot take logits and labels", "Check its arguments."):
-        if hasattr(metric, "compute"):
-            metric.distributed_available_fn = bool  # gives False: every rank has all the images
-            metric.reset()
-            metric.update(logits, labels)
-            value = metric.compute()
-        else:
-            value = metric(logits, labels)
-    try:
-        return float(value)
-    except (TypeError, ValueError, RuntimeError):
-        found = f"shape {tuple(value.shape)}" if hasattr(value, "shape") else type(value).__name__
-        raise CifarLabError(
-            f"metrics.{name} must give one number, and gave {found}. Average it over the classes."
-        ) from None
+def batch_logits(
+    network: Network, images: Tensor, views: str, margin: float
+) -> tuple[Tensor, Tensor | None]:
+    """The plain logits, and those with test-time augmentation if `views` asks for any."""
+
+    def logits(batch: Tensor) -> Any:
+        return logits_of(network(batch))
+
+    plain = logits(images).float()
+    if views == "none":
+        return plain, None
+    return plain, augmented_logits(logits, images, plain, views, margin).float()
 
 
 def augmented_logits(
@@ -178,6 +158,26 @@ def augmented_logits(
     shifts = (padded[:, :, :-2, :-2], padded[:, :, 2:, 2:])
     shifted = sum(network(view) + network(view.flip(3)) for view in shifts) / 4
     return (mirrored + shifted) / 2
+
+
+def _apply(name: str, metric: Any, logits: Tensor, labels: Tensor) -> float:
+    # Copies, since the logits are saved afterwards.
+    logits, labels = logits.clone(), labels.clone()
+    with explaining(f"metrics.{name} cannot take logits and labels", "Check its arguments."):
+        if hasattr(metric, "compute"):
+            metric.distributed_available_fn = bool  # gives False: every rank has all the images
+            metric.reset()
+            metric.update(logits, labels)
+            value = metric.compute()
+        else:
+            value = metric(logits, labels)
+    try:
+        return float(value)
+    except (TypeError, ValueError, RuntimeError):
+        found = f"shape {tuple(value.shape)}" if hasattr(value, "shape") else type(value).__name__
+        raise CifarLabError(
+            f"metrics.{name} must give one number, and gave {found}. Average it over the classes."
+        ) from None
 
 
 @contextmanager

@@ -15,7 +15,7 @@ import sysconfig
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
-from functools import cache, cached_property
+from functools import cache
 from importlib import metadata
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from importlib.util import resolve_name, spec_from_file_location
@@ -33,6 +33,7 @@ PLATFORM = ("cifar_lab", "torch", "torchvision", "torchmetrics", "lightning")
 """Every run stands on these. Their versions are recorded, and set no runs apart."""
 _NEVER_RUN = re.compile(r"__name__ == '__main__'|(typing\.)?TYPE_CHECKING")
 _IMPORTS_BY_TEXT = re.compile(rb"\b(import_module|__import__)\b")
+_PYTHONS_FOLDERS = (Path(sysconfig.get_path("stdlib")), Path(sys.base_prefix, "DLLs"))
 _PLAIN = (bool, int, float, str, bytes, tuple, list, dict, type(None))
 
 
@@ -49,10 +50,9 @@ class Source:
         with reading(path):
             return cls(file, path, path.read_bytes(), is_copy)
 
-    @cached_property
+    @property
     def digest(self) -> str:
-        tree = _parsed(self.content)
-        return digest_of(_syntax(tree) if tree else self.content)
+        return _digest_of_source(self.content)
 
     def is_behind(self, module: ModuleType) -> bool:
         """Whether an imported module is certain to have come from this code."""
@@ -216,8 +216,7 @@ def _folder_of(top: str) -> Path | None:
     if not (spec and (spec.has_location or spec.submodule_search_locations)):
         return None
     folder = Path(next(iter(spec.submodule_search_locations or [str(spec.origin)]))).parent
-    pythons = (Path(sysconfig.get_path("stdlib")), Path(sys.base_prefix, "DLLs"))
-    return None if folder in pythons or folder.name == "lib-dynload" else folder
+    return None if folder in _PYTHONS_FOLDERS or folder.name == "lib-dynload" else folder
 
 
 def _holds_installed(folder: Path) -> bool:
@@ -252,6 +251,12 @@ def _parsed(content: bytes) -> ast.Module | None:
     return None
 
 
+@cache
+def _digest_of_source(content: bytes) -> str:
+    tree = _parsed(content)
+    return digest_of(_syntax(tree) if tree else content)
+
+
 def _syntax(node: Any) -> Any:
     """Without positions and docstrings, and without the empty fields that new Pythons add."""
     if isinstance(node, list):
@@ -264,19 +269,9 @@ def _syntax(node: Any) -> Any:
 
 
 def _imports(name: str, source: Source, kept: Iterable[str]) -> Iterator[str]:
-    """The modules that it may import, those within its functions too."""
+    """The modules that it may import."""
     package = name if source.file.endswith("/__init__.py") else name.rpartition(".")[0]
-    nodes: list[Any] = list(filter(None, [_parsed(source.content)]))
-    while nodes:
-        node = nodes.pop()
-        is_guard = isinstance(node, ast.If) and _NEVER_RUN.fullmatch(ast.unparse(node.test))
-        nodes += node.orelse if is_guard else ast.iter_child_nodes(node)
-        if isinstance(node, ast.Import):
-            yield from (alias.name for alias in node.names)
-        elif isinstance(node, ast.ImportFrom):
-            with suppress(ImportError):
-                base = resolve_name("." * node.level + (node.module or ""), package)
-                yield from (f"{base}.{alias.name}" for alias in node.names)
+    yield from _import_statements(source.content, package)
     if _IMPORTS_BY_TEXT.search(source.content):  # only what has happened tells which
         yield from kept
         folder = source.path.parents[source.file.count("/")]
@@ -284,6 +279,24 @@ def _imports(name: str, source: Source, kept: Iterable[str]) -> Iterator[str]:
             file = inspect.getattr_static(module, "__file__", None)
             if isinstance(file, str) and file.startswith(str(folder)):
                 yield other
+
+
+@cache
+def _import_statements(content: bytes, package: str) -> tuple[str, ...]:
+    """The names in them, also in those within functions."""
+    names: list[str] = []
+    nodes: list[Any] = list(filter(None, [_parsed(content)]))
+    while nodes:
+        node = nodes.pop()
+        is_guard = isinstance(node, ast.If) and _NEVER_RUN.fullmatch(ast.unparse(node.test))
+        nodes += node.orelse if is_guard else ast.iter_child_nodes(node)
+        if isinstance(node, ast.Import):
+            names += (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            with suppress(ImportError):
+                base = resolve_name("." * node.level + (node.module or ""), package)
+                names += (f"{base}.{alias.name}" for alias in node.names)
+    return tuple(names)
 
 
 def _digest_of_scripted(target: str, modules: list[str]) -> str:

@@ -15,15 +15,8 @@ from cifar_lab.errors import CifarLabError, require_extra
 from cifar_lab.parallel.signals import StopRequest
 from cifar_lab.runs import Run
 from cifar_lab.runs.directory import create_unique, locked
-from cifar_lab.sweeps.jobs import (
-    Placing,
-    SweepJob,
-    SweepProgress,
-    check_each,
-    keeps_nothing,
-    make_job,
-)
-from cifar_lab.sweeps.launchers import run_locally
+from cifar_lab.sweeps.jobs import Placing, SweepJob, check_each, keeps_nothing, make_job
+from cifar_lab.sweeps.launchers import SweepProgress, run_locally, run_on_cluster
 from cifar_lab.sweeps.space import Space
 from cifar_lab.text import format_table, plural
 
@@ -56,7 +49,6 @@ def sweep(loader: ConfigLoader, overrides: Sequence[str]) -> Path:
     path = create_unique(destination.path) if destination.from_clock else destination.path
     done: dict[Path, SweepJob] = {}
     failed: list[SweepJob] = []
-
     progress = SweepProgress(base.search.trials, base.sweep.jobs)
 
     def execute(jobs: Sequence[SweepJob], earlier_trials: int = 0) -> None:
@@ -76,8 +68,6 @@ def sweep(loader: ConfigLoader, overrides: Sequence[str]) -> Path:
                 failed.extend(run_locally(due, base.sweep.jobs, stop, progress))
                 stop.check()
         elif due:
-            from cifar_lab.sweeps.launchers import run_on_cluster
-
             failed.extend(run_on_cluster(due, loader, space.fixed, path))
 
     with locked(path):

@@ -1,13 +1,11 @@
-"""The jobs of a sweep: finding the run that each one is, and running it."""
+"""The jobs of a sweep: making and checking them, and finding the run that each one is."""
 
 import itertools
 import re
 import time
-import traceback
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TypeVar
 
@@ -15,21 +13,22 @@ from rich.progress import BarColumn, MofNCompleteColumn, TimeRemainingColumn
 
 from cifar_lab import console
 from cifar_lab.config.loading.compose import ConfigLoader
-from cifar_lab.config.loading.saved import write_settings
 from cifar_lab.config.schema import Config
 from cifar_lab.config.settings import with_setting
 from cifar_lab.config.targets.instantiate import check_targets
 from cifar_lab.errors import CifarLabError
-from cifar_lab.parallel.signals import StopRequest
 from cifar_lab.runs import Run, code_copy
 from cifar_lab.runs.ancestry import DataRecords
-from cifar_lab.runs.directory import CHECKPOINTS, FORMAT_VERSION, SUMMARY_FILE, write_summary
+from cifar_lab.runs.directory import CHECKPOINTS, SUMMARY_FILE
 from cifar_lab.runs.identity import BUDGET, Change, Identity
 from cifar_lab.runs.migration import earlier_job_names, reading_data_like
 from cifar_lab.runs.user_code import Code
 from cifar_lab.text import format_seconds, plural
 
+SECONDS_BETWEEN_LINES = 5.0
 _LONGEST_NAME = 100
+_Item = TypeVar("_Item")
+_Result = TypeVar("_Result")
 
 
 @dataclass(frozen=True)
@@ -52,11 +51,11 @@ class SweepJob:
 
     @property
     def status(self) -> str:
-        return status_of(self.directory)
+        return _status_of(self.directory)
 
 
 def make_job(loader: ConfigLoader, fixed: Sequence[str], swept: Mapping[str, str]) -> SweepJob:
-    """It has no directory until `place` finds or names one."""
+    """It has no directory until `Placing` finds or names one."""
     composed = loader.compose([*fixed, *(f"{key}={value}" for key, value in swept.items())])
     if composed.config.resume not in (None, "auto") or composed.config.resume_changed:
         raise CifarLabError(
@@ -66,6 +65,29 @@ def make_job(loader: ConfigLoader, fixed: Sequence[str], swept: Mapping[str, str
     with code.in_use():
         check_targets(config, imported_by="A sweep's jobs")
     return SweepJob(swept, Identity.of(config, code), code, Path(), composed.notices)
+
+
+def keeps_nothing(config: Config) -> bool:
+    return bool(config.dry_run or config.trainer.fast_dev_run)
+
+
+def check_each(
+    check: Callable[[_Item], _Result], items: Sequence[_Item], noun: str
+) -> list[_Result]:
+    """Map under a bar; in a file or a pipe, with a line now and then."""
+    console.say(f"Checking {plural(len(items), noun)}.")
+    began = said = time.monotonic()
+    results = []
+    with console.progress_bar(BarColumn(), MofNCompleteColumn(), TimeRemainingColumn()) as bar:
+        task = bar.add_task(noun, total=len(items))
+        for done, item in enumerate(items, 1):
+            results.append(check(item))
+            bar.advance(task)
+            now = time.monotonic()
+            if bar.disable and done < len(items) and now - said >= SECONDS_BETWEEN_LINES:
+                said, left = now, format_seconds((now - began) / done * (len(items) - done))
+                console.say(f"Checked {done:,} of {len(items):,}, about {left} left.")
+    return results
 
 
 class Placing:
@@ -102,13 +124,13 @@ class Placing:
         """Jobs may share a finished run, as for two copies of the same data, but no other."""
         is_claimed = path in self._claimed
         self._claimed.add(path)
-        return not is_claimed or status_of(path) == "finished"
+        return not is_claimed or _status_of(path) == "finished"
 
     def _earlier_runs(self, job: SweepJob) -> dict[Path, list[Change]]:
         """The finished ones first, each with what sets it apart from the job."""
         hashes = (job.identity.job, *earlier_job_names(job.config))
         runs = [Run(path) for name in hashes for path in self._by_hash.get(name, ())]
-        runs.sort(key=lambda run: status_of(run.path) != "finished")
+        runs.sort(key=lambda run: _status_of(run.path) != "finished")
         return {run.path: self._changes(job, run) for run in runs}
 
     def _changes(self, job: SweepJob, run: Run) -> list[Change]:
@@ -148,87 +170,8 @@ def _key_of(job: SweepJob) -> Hashable:
     return job.identity.digest, job.config.data.root, job.config.data.rules
 
 
-def status_of(directory: Path) -> str:
+def _status_of(directory: Path) -> str:
     try:
         return Run(directory).status
     except CifarLabError:
         return "damaged" if (directory / SUMMARY_FILE).exists() else "not started"
-
-
-def keeps_nothing(config: Config) -> bool:
-    return bool(config.dry_run or config.trainer.fast_dev_run)
-
-
-def run_job(stop: StopRequest, job: SweepJob, quiet: bool = False) -> None:
-    from cifar_lab.training.run import run
-
-    with console.muted(quiet):
-        run(job.config, job.directory, stop=stop, notices=job.notices)
-
-
-def record_failure(job: SweepJob, error: BaseException) -> None:
-    """Leave word of a job that failed before it could, or without being able to, do so itself."""
-    expected = isinstance(error, CifarLabError)
-    text = str(error) if expected else "".join(traceback.format_exception(error))
-    console.complain(f"{job.title}: {text}")
-    if keeps_nothing(job.config) or job.status in ("running", "finished", "damaged"):
-        return
-    with suppress(CifarLabError):
-        if job.status == "not started":
-            write_settings(job.directory, job.config)
-            summary = {"format_version": FORMAT_VERSION, "steps": 0}
-        else:
-            summary = Run(job.directory).summary
-        write_summary(job.directory, summary | {"status": "failed", "error": str(error)})
-
-
-_Item = TypeVar("_Item")
-_Result = TypeVar("_Result")
-SECONDS_BETWEEN_LINES = 5.0
-
-
-def check_each(
-    check: Callable[[_Item], _Result], items: Sequence[_Item], noun: str
-) -> list[_Result]:
-    """Map under a bar; in a file or a pipe, with a line now and then."""
-    console.say(f"Checking {plural(len(items), noun)}.")
-    began = said = time.monotonic()
-    results = []
-    with console.progress_bar(BarColumn(), MofNCompleteColumn(), TimeRemainingColumn()) as bar:
-        task = bar.add_task(noun, total=len(items))
-        for done, item in enumerate(items, 1):
-            results.append(check(item))
-            bar.advance(task)
-            now = time.monotonic()
-            if bar.disable and done < len(items) and now - said >= SECONDS_BETWEEN_LINES:
-                said, left = now, format_seconds((now - began) / done * (len(items) - done))
-                console.say(f"Checked {done:,} of {len(items):,}, about {left} left.")
-    return results
-
-
-@dataclass
-class SweepProgress:
-    """The time left supposes that the remaining jobs take as long as the finished ones did."""
-
-    total: int
-    at_once: int
-    done: int = 0
-    """Starts at the number that an earlier command finished."""
-    failed: int = 0
-    _durations: list[float] = field(default_factory=list)
-    _began: float = field(default_factory=time.monotonic)
-
-    def job_ended(self, seconds: float, failed: bool) -> None:
-        self.done += 1
-        if failed:  # mostly at once, which says nothing about the others
-            self.failed += 1
-        else:
-            self._durations.append(seconds)
-        parts = [f"{self.done:,} of {plural(self.total, 'job')} done"]
-        if self.failed:
-            parts.append(f"{self.failed:,} failed")
-        parts.append(f"{format_seconds(time.monotonic() - self._began)} so far")
-        if (left := self.total - self.done) and self._durations:
-            each = sum(self._durations) / len(self._durations)
-            parts.append(f"about {format_seconds(each * left / min(left, self.at_once))} left")
-        console.say(f"Sweep: {', '.join(parts)}.", style="bold")

@@ -1,9 +1,11 @@
-"""Jobs on this machine, each in a process of its own, so that one's death is not the sweep's."""
+"""Running a sweep's jobs: on this machine, or through one of Hydra's launchers on a cluster."""
 
 import os
 import time
+import traceback
 from collections.abc import Sequence
-from dataclasses import replace
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 
@@ -14,19 +16,53 @@ from omegaconf import DictConfig
 from cifar_lab import console
 from cifar_lab.config.loading.compose import ConfigLoader
 from cifar_lab.config.loading.hydra_internals import launcher_context
+from cifar_lab.config.loading.saved import write_settings
 from cifar_lab.config.settings import with_setting
 from cifar_lab.errors import CifarLabError, Interrupted
 from cifar_lab.imports import quick_imports
 from cifar_lab.parallel.processes import POLL_SECONDS, Child, child_processes, start_importing
 from cifar_lab.parallel.signals import StopRequest
-from cifar_lab.sweeps.jobs import SweepJob, SweepProgress, record_failure, run_job
-from cifar_lab.text import plural
+from cifar_lab.runs import Run
+from cifar_lab.runs.directory import FORMAT_VERSION, write_summary
+from cifar_lab.sweeps.jobs import SweepJob, keeps_nothing
+from cifar_lab.text import format_seconds, plural
+
+
+@dataclass
+class SweepProgress:
+    """The time left supposes that the remaining jobs take as long as the finished ones did."""
+
+    total: int
+    at_once: int
+    done: int = 0
+    """Starts at the number that an earlier command finished."""
+    failed: int = 0
+    _durations: list[float] = field(default_factory=list)
+    _began: float = field(default_factory=time.monotonic)
+
+    def job_ended(self, seconds: float, failed: bool) -> None:
+        self.done += 1
+        if failed:  # mostly at once, which says nothing about the others
+            self.failed += 1
+        else:
+            self._durations.append(seconds)
+        parts = [f"{self.done:,} of {plural(self.total, 'job')} done"]
+        if self.failed:
+            parts.append(f"{self.failed:,} failed")
+        parts.append(f"{format_seconds(time.monotonic() - self._began)} so far")
+        if (left := self.total - self.done) and self._durations:
+            each = sum(self._durations) / len(self._durations)
+            parts.append(f"about {format_seconds(each * left / min(left, self.at_once))} left")
+        console.say(f"Sweep: {', '.join(parts)}.", style="bold")
 
 
 def run_locally(
     jobs: Sequence[SweepJob], at_once: int, stop: StopRequest, progress: SweepProgress
 ) -> list[SweepJob]:
-    """Return the jobs that failed. After a stop request, no further job starts."""
+    """Return the jobs that failed. Each has a process, so that its death is not the sweep's.
+
+    After a stop request, no further job starts.
+    """
     start_importing()
     waiting, failed = list(enumerate(jobs, progress.done + 1)), []
     slots: dict[int, tuple[SweepJob, Child, float]] = {}
@@ -39,7 +75,7 @@ def run_locally(
                     arguments = {"job": job, "quiet": at_once > 1 and not job.config.dry_run}
                     env = _share_of_machine(job, slot, at_once)
                     child = Child(
-                        "The job", "cifar_lab.sweeps.jobs:run_job", arguments, scratch, env
+                        "The job", "cifar_lab.sweeps.launchers:run_job", arguments, scratch, env
                     )
                     children.append(child)
                     slots[slot] = (job, child, time.monotonic())
@@ -59,30 +95,6 @@ def run_locally(
                     failed.append(job)
                 progress.job_ended(time.monotonic() - began, failed=error is not None)
     return failed
-
-
-def gpus_of_slot(visible: Sequence[str], slot: int, at_once: int, wanted: int) -> list[str]:
-    """Jobs get GPUs of their own while there are enough, and otherwise share them in turn."""
-    each = max(len(visible) // at_once, wanted)
-    return list(dict.fromkeys(visible[(slot * each + i) % len(visible)] for i in range(each)))
-
-
-def _share_of_machine(job: SweepJob, slot: int, at_once: int) -> dict[str, str]:
-    if at_once == 1:
-        return {}
-    with quick_imports():
-        from cifar_lab.config.hardware.accelerators import gpu_count
-        from cifar_lab.config.hardware.host import usable_cores
-
-    trainer = job.config.trainer
-    processes = trainer.devices if isinstance(trainer.devices, int) and trainer.devices > 0 else 1
-    env = {"OMP_NUM_THREADS": str(max(1, usable_cores() // (at_once * processes)))}
-    if trainer.accelerator != "cpu" and trainer.strategy != "cpu-multiprocess" and gpu_count():
-        listed = os.environ.get("CUDA_VISIBLE_DEVICES")
-        visible = listed.split(",") if listed else [str(index) for index in range(gpu_count())]
-        wanted = max(trainer.devices) + 1 if isinstance(trainer.devices, list) else processes
-        env["CUDA_VISIBLE_DEVICES"] = ",".join(gpus_of_slot(visible, slot, at_once, wanted))
-    return env
 
 
 def run_on_cluster(
@@ -111,6 +123,53 @@ def run_on_cluster(
                 f"Repeating the command with hydra.sweep.dir={sweep_dir} continues the sweep."
             ) from error
     return [job for job in jobs if job.status != "finished"]
+
+
+def run_job(stop: StopRequest, job: SweepJob, quiet: bool = False) -> None:
+    from cifar_lab.training.run import run
+
+    with console.muted(quiet):
+        run(job.config, job.directory, stop=stop, notices=job.notices)
+
+
+def record_failure(job: SweepJob, error: BaseException) -> None:
+    """Leave word of a job that failed before it could, or without being able to, do so itself."""
+    expected = isinstance(error, CifarLabError)
+    text = str(error) if expected else "".join(traceback.format_exception(error))
+    console.complain(f"{job.title}: {text}")
+    if keeps_nothing(job.config) or job.status in ("running", "finished", "damaged"):
+        return
+    with suppress(CifarLabError):
+        if job.status == "not started":
+            write_settings(job.directory, job.config)
+            summary = {"format_version": FORMAT_VERSION, "steps": 0}
+        else:
+            summary = Run(job.directory).summary
+        write_summary(job.directory, summary | {"status": "failed", "error": str(error)})
+
+
+def gpus_of_slot(visible: Sequence[str], slot: int, at_once: int, wanted: int) -> list[str]:
+    """Jobs get GPUs of their own while there are enough, and otherwise share them in turn."""
+    each = max(len(visible) // at_once, wanted)
+    return list(dict.fromkeys(visible[(slot * each + i) % len(visible)] for i in range(each)))
+
+
+def _share_of_machine(job: SweepJob, slot: int, at_once: int) -> dict[str, str]:
+    if at_once == 1:
+        return {}
+    with quick_imports():
+        from cifar_lab.config.hardware.accelerators import gpu_count
+        from cifar_lab.config.hardware.host import usable_cores
+
+    trainer = job.config.trainer
+    processes = trainer.devices if isinstance(trainer.devices, int) and trainer.devices > 0 else 1
+    env = {"OMP_NUM_THREADS": str(max(1, usable_cores() // (at_once * processes)))}
+    if trainer.accelerator != "cpu" and trainer.strategy != "cpu-multiprocess" and gpu_count():
+        listed = os.environ.get("CUDA_VISIBLE_DEVICES")
+        visible = listed.split(",") if listed else [str(index) for index in range(gpu_count())]
+        wanted = max(trainer.devices) + 1 if isinstance(trainer.devices, list) else processes
+        env["CUDA_VISIBLE_DEVICES"] = ",".join(gpus_of_slot(visible, slot, at_once, wanted))
+    return env
 
 
 def _task(jobs: Sequence[SweepJob], is_alone: bool, _config: DictConfig) -> None:

@@ -3,7 +3,7 @@ import pytest
 from cifar_lab import sweep
 from cifar_lab.errors import CifarLabError
 from cifar_lab.sweeps import driver, jobs
-from cifar_lab.sweeps.jobs import SweepProgress
+from cifar_lab.sweeps.launchers import SweepProgress
 
 
 @pytest.mark.parametrize(

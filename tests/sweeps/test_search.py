@@ -9,7 +9,7 @@ from cifar_lab import sweep
 from cifar_lab.errors import CifarLabError
 from cifar_lab.parallel.signals import StopRequest
 from cifar_lab.runs.analysis.table import load_runs
-from cifar_lab.sweeps.jobs import record_failure, run_job
+from cifar_lab.sweeps.launchers import record_failure, run_job
 from tests.helpers import MLP, TINY
 
 

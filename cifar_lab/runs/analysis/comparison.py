@@ -13,17 +13,31 @@ import numpy as np
 import pandas
 from numpy.typing import NDArray
 
-from cifar_lab.config.schema import Config
-from cifar_lab.config.settings import flatten, saved_settings
+from cifar_lab.config.settings import flatten
 from cifar_lab.errors import CifarLabError, did_you_mean
 from cifar_lab.runs.analysis import notes
 from cifar_lab.runs.analysis.groups import Group, group_runs, sort_key
 from cifar_lab.runs.analysis.statistics import Estimate, Sample, difference, seeds_needed
 from cifar_lab.runs.analysis.table import setting_columns
+from cifar_lab.runs.identity import DEFAULTS
 from cifar_lab.runs.metrics import COSTS, FIGURES, is_figure, is_share, lower_is_better
 from cifar_lab.runs.predictions import Predictions, average_predictions, read_predictions
 from cifar_lab.runs.run import Run
 from cifar_lab.text import plural
+
+_EXACT = ("parameters", "flops", "steps", "planned_steps", "test_images", "activation_bytes")
+_OF_ENSEMBLES = ("test_accuracy", "test_accuracy_tta", "test_loss", "test_calibration_error")
+_ACCURACIES = {
+    "test_images": ("test_accuracy", "test_accuracy_tta", "test_top5", "test_curve/accuracy"),
+    "val_images": ("val_accuracy", "best_val_accuracy", "val/accuracy", "val_top5", "val/top5"),
+}
+_BY_IMAGE: dict[str, Callable[[Predictions], NDArray[Any]]] = {
+    "test_accuracy": lambda found: found.correct,
+    "test_accuracy_tta": lambda found: found.best_logits.argmax(1) == found.labels,
+    "test_top5": lambda found: (found.logits > found.true_logits[:, None]).sum(1) < 5,
+    "test_loss": lambda found: np.logaddexp.reduce(found.logits, axis=1) - found.true_logits,
+}
+"""The figures that are a mean over the test images, and each image's part in them."""
 
 
 @dataclass(frozen=True)
@@ -67,7 +81,7 @@ class Comparison:
 
     @cached_property
     def _samples(self) -> dict[int, tuple[Sample, float]]:
-        return {id(group): sample_of(group, self.metric) for group in self.groups}
+        return {id(group): _sample_of(group, self.metric) for group in self.groups}
 
     def _sample(self, group: Group) -> Sample:
         return self._samples[id(group)][0]
@@ -143,8 +157,7 @@ def _values(runs: pandas.DataFrame, metric: str) -> pandas.Series:
     """The table holds the summaries' figures and the user's. Others are read from each run."""
     opened = [Run(path) for path in runs["path"]]
     is_setting = metric in setting_columns(runs) and (
-        metric in flatten(saved_settings(Config()))
-        or any(metric in flatten(run.config) for run in opened)
+        metric in DEFAULTS or any(metric in flatten(run.config) for run in opened)
     )
     if metric in runs and not is_setting:
         values = pandas.to_numeric(runs[metric], errors="coerce").astype(float)
@@ -185,27 +198,7 @@ def _baseline(groups: list[Group], wanted: str | None) -> Group:
     return found[0]
 
 
-_EXACT = ("parameters", "flops", "steps", "planned_steps", "test_images", "activation_bytes")
-_OF_ENSEMBLES = ("test_accuracy", "test_accuracy_tta", "test_loss", "test_calibration_error")
-_ACCURACIES = {
-    "test_images": ("test_accuracy", "test_accuracy_tta", "test_top5", "test_curve/accuracy"),
-    "val_images": ("val_accuracy", "best_val_accuracy", "val/accuracy", "val_top5", "val/top5"),
-}
-
-
-def _true_logits(found: Predictions) -> NDArray[np.float32]:
-    return found.logits[np.arange(len(found.labels)), found.labels]
-
-
-_BY_IMAGE: dict[str, Callable[[Predictions], NDArray[Any]]] = {
-    "test_accuracy": lambda found: found.correct,
-    "test_accuracy_tta": lambda found: found.best_logits.argmax(1) == found.labels,
-    "test_top5": lambda found: (found.logits > _true_logits(found)[:, None]).sum(1) < 5,
-    "test_loss": lambda found: np.logaddexp.reduce(found.logits, axis=1) - _true_logits(found),
-}
-
-
-def sample_of(group: Group, metric: str) -> tuple[Sample, float]:
+def _sample_of(group: Group, metric: str) -> tuple[Sample, float]:
     """The sample and the ensemble's score. Each run's predictions are read once, in turn."""
     scores = group.by_seed(metric)
     if len(scores) < 2:

@@ -13,13 +13,14 @@ import pandas
 from cifar_lab.config.settings import is_under, spell
 from cifar_lab.runs.analysis.statistics import Estimate, estimate
 from cifar_lab.runs.analysis.table import setting_columns
-from cifar_lab.runs.identity import Identity, matters, paths_in, targets_of
+from cifar_lab.runs.identity import TRANSFORMS, Identity, matters, paths_in, targets_of
 from cifar_lab.runs.metrics import is_share
 from cifar_lab.runs.migration import UNKNOWN
 from cifar_lab.runs.predictions import Predictions, average_predictions, read_predictions
 from cifar_lab.runs.run import Run
 from cifar_lab.text import plural
 
+ABSENT = "-"
 _MET = ("precision", "test_images", "data", "selection")
 """What the runs really met, which the same settings do not make the same."""
 _MOST_COLUMNS = 3
@@ -116,16 +117,20 @@ def sort_key(spelled: str) -> tuple[bool, float, str]:
 
 
 def _differing_settings(runs: pandas.DataFrame) -> pandas.DataFrame:
+    """As text. This goes by arrays, as pandas takes its time over each of so many columns."""
     keys = [key for key in setting_columns(runs) if matters(key) and key != "seed"]
     keys.sort(key=lambda key: (not key.endswith(".name"), not key.endswith("._target_")))
-    values = runs[[*keys, "precision", "test_images"]].map(_spell_cell)
+    chosen = runs[[*keys, "precision", "test_images"]]
+    spelled = [list(map(_spell_cell, row)) for row in chosen.to_numpy(object)]
+    values = pandas.DataFrame(spelled, chosen.index, chosen.columns, dtype=object)
     if "loss._target_" in values:  # the built-in loss has no target; it sorts first, as a baseline
         values["loss._target_"] = values["loss._target_"].replace(ABSENT, "(cross-entropy)")
     values = values.assign(
         data=runs["data"] + " " + runs["fingerprint"], selection=runs["selection"]
     )
-    values = labels_of(list(runs["identity"]), values)
-    return values.loc[:, values.nunique() > 1].copy()
+    values = _with_identities(list(runs["identity"]), values)
+    cells = values.to_numpy()
+    return values.loc[:, (cells != cells[0]).any(0)].copy()
 
 
 def _spell_cell(value: Any) -> str:
@@ -203,11 +208,9 @@ def _numbered(names: list[str]) -> list[str]:
     return numbered
 
 
-ABSENT = "-"
-_ORDER = "data.augment.transforms"
-
-
-def labels_of(identities: Sequence[Identity], settings: pandas.DataFrame) -> pandas.DataFrame:
+def _with_identities(
+    identities: Sequence[Identity], settings: pandas.DataFrame
+) -> pandas.DataFrame:
     """Add all else that runs are known by to their spelled settings. The oldest run comes first."""
     table = settings.assign(
         code=_code_labels(identities),
@@ -215,7 +218,7 @@ def labels_of(identities: Sequence[Identity], settings: pandas.DataFrame) -> pan
     )
     orders = [list(identity.config.data.augment.transforms) for identity in identities]
     if len(set(map(tuple, orders))) > len(set(map(frozenset, orders))):
-        table[_ORDER] = list(map(spell, orders))
+        table[TRANSFORMS] = list(map(spell, orders))
     for row, identity, texts in zip(table.index, identities, _file_labels(identities), strict=True):
         for key, value in identity.settings(texts).items() if texts else ():
             if key in table and any(own == key or own.startswith(f"{key}.") for own in texts):
@@ -283,10 +286,10 @@ def _join_what_follows_the_seed(identities: Sequence[Identity], table: pandas.Da
     for index, row, identity in zip(table.index, rows, identities, strict=True):
         if len(seeds[row]) == 1:
             families[identity.family][index] = identity
-    for members in families.values():
+    for members in (members for members in families.values() if len(members) > 1):
         own, seed_of = table.loc[list(members)], [m.config.seed for m in members.values()]
-        keys = [key for key in own if own[key].nunique() > 1]
-        is_one_each = len(own.drop_duplicates()) == len(set(seed_of))
+        keys = [key for key, cells in zip(own, own.to_numpy().T, strict=True) if len({*cells}) > 1]
+        is_one_each = len(set(map(tuple, own.to_numpy()))) == len(set(seed_of))
         if is_one_each and all(_follows(key, list(members.values())) for key in keys):
             for key in keys:
                 table.loc[own.index, key] = _template(list(own[key]), seed_of)

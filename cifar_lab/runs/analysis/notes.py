@@ -20,9 +20,9 @@ _CHOOSE_VALIDATION = ("data.val_size", "data.subset", "data.folds", "data.fold",
 
 def left_out(unfinished: pandas.DataFrame) -> list[str]:
     return [
-        f"Left out, being {row.status}: {row.path}"
-        + (f" ({row.error.splitlines()[0]})" if isinstance(row.error, str) and row.error else "")
-        for row in unfinished.itertuples()
+        f"Left out, being {status}: {path}"
+        + (f" ({error.splitlines()[0]})" if isinstance(error, str) and error else "")
+        for status, path, error in unfinished[["status", "path", "error"]].to_numpy()
     ]
 
 

@@ -9,10 +9,11 @@ import pandas
 
 from cifar_lab.config.loading.saved import CONFIG_FILE
 from cifar_lab.config.schema import Config
-from cifar_lab.config.settings import flatten, is_under, saved_settings, spell
+from cifar_lab.config.settings import flatten, is_under, spell
 from cifar_lab.errors import CifarLabError
 from cifar_lab.files import user_path
 from cifar_lab.runs.directory import CHECKPOINTS, CODE, LOG_FILE, SUMMARY_FILE
+from cifar_lab.runs.identity import DEFAULTS
 from cifar_lab.runs.metrics import FIGURES, is_figure
 from cifar_lab.runs.migration import tested_on
 from cifar_lab.runs.run import Run
@@ -22,7 +23,6 @@ FACTS = (
     "precision", "name", "named", "selection", "tested_on", "outside_data", "identity",
 )  # fmt: skip
 """`named` is false where the config has no name, and `name` is our guess."""
-_DEFAULTS = flatten(saved_settings(Config()))
 
 
 def load_runs(*paths: str | os.PathLike[str]) -> pandas.DataFrame:
@@ -71,7 +71,7 @@ def _settings(run: Run) -> dict[str, Any]:
     """A run from before a setting existed had what is now its default."""
     config = run.config
     own = [key for key in ("optimizer", "scheduler", "loss") if "_target_" in config.get(key, ())]
-    settings = {k: v for k, v in _DEFAULTS.items() if not is_under(k, *own)} | flatten(config)
+    settings = {k: v for k, v in DEFAULTS.items() if not is_under(k, *own)} | flatten(config)
     cells = {key: spell(v) if isinstance(v, list) else v for key, v in settings.items()}
     return cells | {"name": run.name, "named": config.get("name") is not None}
 

@@ -1,4 +1,4 @@
-"""A comparison as one self-contained page."""
+"""A comparison with its plots: as one self-contained page, or as a folder of PDF files."""
 
 import io
 import re
@@ -24,57 +24,16 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 Plot = Callable[[], "Figure"]
-
-
-def write_figures(comparison: Comparison, folder: Path) -> None:
-    """A PDF file for each plot of the comparison, and for the first run of each leading group."""
-    import matplotlib
-
-    from cifar_lab.runs import plots
-    from cifar_lab.runs.plots.compared import MOST_COLOURED
-
-    wanted = plots_of(comparison)
-    places = {id(group): place for place, group in enumerate(comparison.groups, 1)}
-    for group in comparison.leading(MOST_COLOURED):
-        name = re.sub(r"[^A-Za-z0-9._]+", "-", " ".join(group.settings.values()) or group.name)
-        prefix = f"{places[id(group)]}-{name[:60].strip('-')}".rstrip("-")
-        for plot in (plots.confusion, plots.per_class, plots.calibration, plots.mistakes):
-            wanted[f"{prefix}_{plot.__name__}"] = partial(plot, group.runs[0])
-    for name, draw in wanted.items():
-        try:
-            with matplotlib.rc_context({"pdf.fonttype": 42}):  # publishers refuse Type 3 fonts
-                content = rendered(draw, "pdf")
-        except CifarLabError as error:
-            console.notice(f"No {name}.pdf: {error}")
-        else:
-            write_atomically(folder / f"{name}.pdf", content)
-
-
-def plots_of(comparison: Comparison) -> dict[str, Plot]:
-    from cifar_lab.runs import plots
-
-    usual = (
-        plots.metric, plots.costs, plots.accuracy_against_time, plots.curves, plots.rates,
-        plots.calibrations,
-    )  # fmt: skip
-    found: dict[str, Plot] = {plot.__name__: partial(plot, comparison) for plot in usual}
-    column = comparison.metric.replace("val_", "val/", 1)
-    if any(column in group.runs[0].metrics for group in comparison.groups):
-        found["metric_curves"] = partial(plots.curves, comparison, column)
-    return found
-
-
-def rendered(plot: Plot, kind: str) -> bytes:
-    content = io.BytesIO()
-    plot().savefig(content, format=kind)
-    return content.getvalue()
+_LARGEST_MATRIX, _WORST_CLASSES, _MISTAKES = 25, 10, 8
+_MOST_OPEN = 4
+_SHADED = '<td style="background:#3b8ed0{:02x}">{:.1f}</td>'
 
 
 def write_html(comparison: Comparison, path: Path) -> None:
     from cifar_lab.runs import plots
 
     labels = cells.labels_under_heading(comparison)
-    pictures = {name: _picture(name, plot) for name, plot in plots_of(comparison).items()}
+    pictures = {name: _picture(name, plot) for name, plot in _plots_of(comparison).items()}
     results = labels | cells.scores(comparison) | cells.differences(comparison)
     parts = [
         markup.tag("p", cells.heading(comparison)),
@@ -99,6 +58,50 @@ def write_html(comparison: Comparison, path: Path) -> None:
     write_atomically(path, markup.document("cifar_lab report", parts))
 
 
+def write_figures(comparison: Comparison, folder: Path) -> None:
+    """A PDF file for each plot of the comparison, and for the first run of each leading group."""
+    import matplotlib
+
+    from cifar_lab.runs import plots
+    from cifar_lab.runs.plots.compared import MOST_COLOURED
+
+    wanted = _plots_of(comparison)
+    places = {id(group): place for place, group in enumerate(comparison.groups, 1)}
+    for group in comparison.leading(MOST_COLOURED):
+        name = re.sub(r"[^A-Za-z0-9._]+", "-", " ".join(group.settings.values()) or group.name)
+        prefix = f"{places[id(group)]}-{name[:60].strip('-')}".rstrip("-")
+        for plot in (plots.confusion, plots.per_class, plots.calibration, plots.mistakes):
+            wanted[f"{prefix}_{plot.__name__}"] = partial(plot, group.runs[0])
+    for name, draw in wanted.items():
+        try:
+            with matplotlib.rc_context({"pdf.fonttype": 42}):  # publishers refuse Type 3 fonts
+                content = _rendered(draw, "pdf")
+        except CifarLabError as error:
+            console.notice(f"No {name}.pdf: {error}")
+        else:
+            write_atomically(folder / f"{name}.pdf", content)
+
+
+def _plots_of(comparison: Comparison) -> dict[str, Plot]:
+    from cifar_lab.runs import plots
+
+    usual = (
+        plots.metric, plots.costs, plots.accuracy_against_time, plots.curves, plots.rates,
+        plots.calibrations,
+    )  # fmt: skip
+    found: dict[str, Plot] = {plot.__name__: partial(plot, comparison) for plot in usual}
+    column = comparison.metric.replace("val_", "val/", 1)
+    if any(column in group.runs[0].metrics for group in comparison.groups):
+        found["metric_curves"] = partial(plots.curves, comparison, column)
+    return found
+
+
+def _rendered(plot: Plot, kind: str) -> bytes:
+    content = io.BytesIO()
+    plot().savefig(content, format=kind)
+    return content.getvalue()
+
+
 def _behind_names(comparison: Comparison) -> Iterator[str]:
     if not (settings := behind_names(comparison.groups)).empty:
         yield "<h2>What the names stand for</h2>"
@@ -108,14 +111,9 @@ def _behind_names(comparison: Comparison) -> Iterator[str]:
 def _picture(name: str, plot: Plot) -> str:
     description = name.removeprefix("metric_").replace("_", " ")
     try:
-        return markup.image(rendered(plot, "png"), description)
+        return markup.image(_rendered(plot, "png"), description)
     except CifarLabError as error:
         return markup.tag("p", f"No plot of {description}: {error}")
-
-
-_LARGEST_MATRIX, _WORST_CLASSES, _MISTAKES = 25, 10, 8
-_MOST_OPEN = 4
-_SHADED = '<td style="background:#3b8ed0{:02x}">{:.1f}</td>'
 
 
 def _error_analysis(comparison: Comparison) -> Iterator[str]:

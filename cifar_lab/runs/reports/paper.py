@@ -1,6 +1,5 @@
-"""A comparison as one table for a paper, in LaTeX or in Markdown."""
+"""A comparison as one table: in LaTeX or Markdown for a paper, or unrounded in a CSV file."""
 
-import math
 import re
 from pathlib import Path
 
@@ -33,6 +32,11 @@ def write_latex(comparison: Comparison, path: Path) -> None:
 
 def write_markdown(comparison: Comparison, path: Path) -> None:
     write_atomically(path, as_markdown(comparison).encode())
+
+
+def write_spreadsheet(comparison: Comparison, path: Path) -> None:
+    table = comparison.table.astype(object)
+    write_csv(path, [table.columns, *table.where(table.notna(), "").to_numpy()])
 
 
 def as_latex(comparison: Comparison) -> str:
@@ -87,13 +91,3 @@ def _latex_number(cell: str) -> str:
 def _markdown_text(text: str) -> str:
     """With what GitHub adds: tables, formulas, mentions, emoji and bare links."""
     return re.sub(r"[\\`*_\[\]<>|&~$@#]|:(?=\S)|(?<=www)\.", r"\\\g<0>", printable(text))
-
-
-def write_spreadsheet(comparison: Comparison, path: Path) -> None:
-    table = comparison.table
-    rows = (["" if _is_missing(x) else x for x in row] for row in table.itertuples(index=False))
-    write_csv(path, [table.columns, *rows])
-
-
-def _is_missing(cell: object) -> bool:
-    return isinstance(cell, float) and math.isnan(cell)

@@ -29,6 +29,7 @@ from cifar_lab.optim.stepping import StepScheduler, build_scheduler
 from cifar_lab.parallel.ranks import ranks_of
 from cifar_lab.runs.checkpoints import OWN_KEY
 from cifar_lab.runs.directory import FORMAT_VERSION
+from cifar_lab.runs.model import MODULE_SECTIONS
 from cifar_lab.runs.predictions import Predictions
 from cifar_lab.runs.scoring import Evaluation, Metrics, check_metric_names, scores_of
 from cifar_lab.training.data_module import ImageDataModule, as_config
@@ -88,8 +89,9 @@ class Classifier(LightningModule):
         cls, config: Settings, data: ImageDataModule, *, trust_code: bool = False, **arguments: Any
     ) -> Self:
         """As the command line builds it. `arguments` go to the constructor, before the config's."""
-        built = ("model", "module", "loss", "optimizer", "scheduler", "metrics")
-        return building.from_config(cls, as_config(config, built, trust_code), data, arguments)
+        return building.from_config(
+            cls, as_config(config, MODULE_SECTIONS, trust_code), data, arguments
+        )
 
     @classmethod
     def load_from_checkpoint(  # type: ignore[override]
