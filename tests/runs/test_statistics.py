@@ -146,6 +146,14 @@ def test_with_no_true_effect_at_most_one_verdict_in_twenty_is_false(seeds, image
     assert difference(*simulated(random, seeds, 10_000, effect=2)).low > 0
 
 
+@pytest.mark.parametrize("count", [3, 10])
+def test_shared_seeds_are_not_counted_twice_where_whole_runs_vary(count):
+    """The two pairs are all the evidence, so the interval is that of two values."""
+    gap = difference(seeded([0.3, 0.5]), seeded([0.1] * count))
+    expected = stats.ttest_1samp([0.2, 0.4], 0).confidence_interval()
+    assert (gap.low, gap.high) == pytest.approx(tuple(expected))
+
+
 def test_partly_shared_seeds_use_every_run():
     random = np.random.RandomState(0)
     base, other = random.normal(0.897, 0.001, 10), random.normal(0.876, 0.001, 8)

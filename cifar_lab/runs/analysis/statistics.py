@@ -12,6 +12,7 @@ from statistics import fmean
 
 import numpy as np
 from numpy.typing import NDArray
+from scipy.special import nctdtr, stdtr, stdtrit
 
 ALPHA = 0.05
 POWER = 0.8
@@ -56,8 +57,6 @@ class Estimate:
 
     def p_value(self, comparisons: int = 1) -> float:
         """Two-sided, for a true mean of 0."""
-        from scipy.special import stdtr
-
         if math.isnan(self.standard_error):
             return math.nan
         tails = [stdtr(df, -abs(self.mean) / error) for error, df in self._errors if error]
@@ -139,8 +138,6 @@ def seeds_needed(sample: Sample, baseline: Sample, comparisons: int = 1) -> floa
 
     This is the t test's power analysis. Beyond MOST_SEEDS the answer is infinity.
     """
-    from scipy.special import nctdtr
-
     gap = difference(sample, baseline)
     if math.isnan(gap.standard_error):
         return math.nan
@@ -180,8 +177,8 @@ def _with_error(found: Estimate, terms: list[_Term], exact: bool) -> Estimate:
     # A small group that happens to agree must not borrow the large one's degrees of freedom, so
     # they are at most those of equal variances.
     freedom = min(
-        _freedom([(term.weight * term.variance, term.freedom) for term in terms]),
-        _freedom([(term.weight, term.freedom) for term in terms]),
+        _freedom([(term.weight * term.variance, term.freedom) for term in terms], found.pairs > 0),
+        _freedom([(term.weight, term.freedom) for term in terms], found.pairs > 0),
     )
     return replace(found, standard_error=error, degrees_of_freedom=freedom, noise=noise)
 
@@ -192,13 +189,18 @@ def _variance(values: Sequence[float]) -> float:
     return 0.0 if math.sqrt(variance) <= _ROUNDING * max(map(abs, values)) else variance
 
 
-def _freedom(parts: Sequence[tuple[float, int]]) -> float:
-    """Satterthwaite's degrees of freedom for a sum of variances, each with its own."""
+def _freedom(parts: Sequence[tuple[float, int]], first_overlaps: bool = False) -> float:
+    """Satterthwaite's degrees of freedom for a sum of variances, each with its own.
+
+    The pairs' variance comes from runs that the groups' variances use too, so they err together.
+    It gets the covariance that a part of a sample has with the whole.
+    """
     total = sum(variance for variance, _ in parts)
-    return 1 / sum((variance / total) ** 2 / own for variance, own in parts) if total else 1.0
+    spread = sum(variance**2 / own for variance, own in parts)
+    if first_overlaps:
+        spread += 2 * parts[0][0] * sum(variance / own for variance, own in parts[1:])
+    return total**2 / spread if spread else 1.0
 
 
 def _critical_t(degrees_of_freedom: float, comparisons: int) -> float:
-    from scipy.special import stdtrit  # late, to keep `import cifar_lab.runs` quick
-
     return float(stdtrit(degrees_of_freedom, 1 - ALPHA / 2 / comparisons))
