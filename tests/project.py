@@ -8,6 +8,10 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from cifar_lab.errors import CifarLabError
+from cifar_lab.parallel.signals import StopRequest
+from cifar_lab.sweeps.launchers import record_failure, run_job
+
 FILES = {
     "idea.py": """
 from torch.nn import functional
@@ -71,6 +75,23 @@ def project(tmp_path, monkeypatch):
         path.write_text(text)
     yield enter(tmp_path / "project", monkeypatch)
     forget_modules()
+
+
+@pytest.fixture
+def jobs_in_this_process(monkeypatch):
+    """For a sweep whose processes are beside the point."""
+
+    def run_here(jobs, *_):
+        failed = []
+        for job in jobs:
+            try:
+                run_job(StopRequest(), job, quiet=True)
+            except CifarLabError as error:
+                record_failure(job, error)
+                failed.append(job)
+        return failed
+
+    monkeypatch.setattr("cifar_lab.sweeps.driver.run_locally", run_here)
 
 
 def write_photos(root, classes="abc", seed=0):

@@ -18,7 +18,7 @@ from cifar_lab.inference.labelling import label_files
 from cifar_lab.inference.onnx import export_onnx
 from cifar_lab.runs.model import load_model
 from tests.data import layouts
-from tests.helpers import MLP, command, train
+from tests.helpers import MLP, command, in_process, train
 
 CONTENTS = layouts.sample(("=a", "b", "c"), train=150, test=21)
 
@@ -97,12 +97,14 @@ def test_predict_stops_when_its_reader_has_left(trained, tmp_path):
     assert (done.returncode, done.stderr) == (1, b"")  # it never came to the absent file
 
 
-def test_export_writes_the_class_names_and_keeps_an_existing_file(trained):
+def test_export_writes_the_class_names_and_keeps_an_existing_file(trained, capsys):
     done = command("cifar_lab.export", trained.path)
     assert (done.returncode, done.stderr) == (0, "")
     metadata = onnxruntime.InferenceSession(trained.path / "model.onnx").get_modelmeta()
     assert json.loads(metadata.custom_metadata_map["classes"]) == ["=a", "b", "c"]
-    assert "--output" in command("cifar_lab.export", trained.path).stderr
+    with pytest.raises(SystemExit):
+        in_process("cifar_lab.export", trained.path)
+    assert "--output" in capsys.readouterr().err
 
 
 def test_an_export_that_disagrees_is_not_written(trained, tmp_path):
@@ -161,7 +163,8 @@ def test_every_use_treats_an_image_as_training_did(tmp_path, resize, side):
         path.mkdir(parents=True, exist_ok=True)
         Image.fromarray(wide[-1].astype(np.uint16) * 4).save(path / f"{number}.png")
     data = ("data=folder", f"data.root={tmp_path / 'data'}", "data.batch_size=4", "data.val_size=0")
-    done = train(tmp_path / "run", *MLP, *data, f"data.resize={resize}", f"data.image_size={side}")
+    shape = (f"data.resize={resize}", f"data.image_size={side}")
+    done = train(tmp_path / "run", *MLP, "model.depth=1", "trainer.max_epochs=1", *data, *shape)
     model, scored = done.load_model(), done.predictions
     assert model.white == 1023
     in_file_order = np.argsort(scored.source_index)
@@ -179,3 +182,4 @@ def test_every_use_treats_an_image_as_training_did(tmp_path, resize, side):
     gap = abs(session.run(None, {"images": images})[0] - logits).max()
     assert gap < 0.02 * np.ptp(logits, axis=0).max()
     assert session.get_modelmeta().custom_metadata_map["white"] == "1023"
+    assert session.get_inputs()[0].shape == ["batch", "height", "width", 3]

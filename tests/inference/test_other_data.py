@@ -5,7 +5,6 @@ import shutil
 import warnings
 
 import numpy as np
-import onnxruntime
 import pytest
 import torch
 from PIL import Image
@@ -16,7 +15,6 @@ from cifar_lab.data.dataset import Contents
 from cifar_lab.errors import CifarLabError
 from cifar_lab.inference.evaluation import evaluate
 from cifar_lab.inference.labelling import label_files
-from cifar_lab.inference.onnx import export_onnx
 from cifar_lab.training.module.network import new_network
 from tests.data import layouts
 from tests.helpers import MLP, in_process, train
@@ -82,14 +80,11 @@ def test_corruptions_get_a_table_by_severity(trained, tmp_path, capsys):
     assert f"{np.mean(expected['mean']):.2%}" in capsys.readouterr().out.splitlines()[-1]
 
 
-def test_predict_and_export_work_at_the_runs_size(trained, tmp_path):
+def test_predict_works_at_the_runs_size(trained):
     model, folder = trained.load_model(), trained.path.parent / "data" / "test"
     shares = torch.from_numpy(in_file_order(trained.predictions)).softmax(1).amax(1)
     labelled = [label.guesses[0][1] for label in label_files([model], [folder], pytest.fail)]
     assert labelled == pytest.approx(shares.tolist(), abs=2e-3)
-    export_onnx(model, tmp_path / "model.onnx")
-    session = onnxruntime.InferenceSession(tmp_path / "model.onnx")
-    assert session.get_inputs()[0].shape == ["batch", "height", "width", 3]
 
 
 @pytest.mark.parametrize("name", sorted({*ConfigLoader().choices_of("model")} - {"timm"}))

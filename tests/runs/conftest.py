@@ -1,12 +1,13 @@
 import json
 import shutil
+from copy import deepcopy
 
 import pytest
 import yaml
 
 from cifar_lab.config.settings import assign
 from tests.helpers import MLP, train
-from tests.project import project  # noqa: F401
+from tests.project import jobs_in_this_process, project  # noqa: F401
 
 
 @pytest.fixture(scope="session")
@@ -21,10 +22,10 @@ def copy(original, tmp_path):
     def make(settings=None, **figures):
         path = tmp_path / "runs" / f"{len(list(tmp_path.glob('runs/*'))):02}"
         shutil.copytree(original.path, path, ignore=shutil.ignore_patterns("*.ckpt"))
-        config = yaml.safe_load((path / "config.yaml").read_text())
+        config = deepcopy(original.config)
         for key, value in (settings or {}).items():
             assign(config, key, value)
-        (path / "config.yaml").write_text(yaml.safe_dump(config))
+        (path / "config.yaml").write_text(yaml.dump(config, Dumper=yaml.CSafeDumper))
         (path / "summary.json").write_text(json.dumps(original.summary | figures))
         return path
 

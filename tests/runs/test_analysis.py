@@ -14,13 +14,16 @@ from cifar_lab.runs.directory import locked
 from cifar_lab.runs.reports.terminal import as_text
 
 
-def test_importing_needs_neither_torch_nor_lightning(original):
+def test_analysis_needs_no_torch_and_a_report_in_the_terminal_no_matplotlib(original):
     code = (
-        "import sys; from cifar_lab.runs import compare, load_runs, plots\n"
+        "import sys, cifar_lab.sweeps, cifar_lab.report\n"
+        f"sys.argv[1:] = [{str(original.path)!r}]; cifar_lab.report.main()\n"
+        "assert 'matplotlib' not in sys.modules\n"
+        "from cifar_lab.runs import compare, load_runs, plots\n"
         f"plots.mistakes(compare(load_runs({str(original.path)!r})).baseline.runs[0])\n"
         "print({'torch', 'lightning'} & set(sys.modules))"
     )
-    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).endswith("\nset()\n")
 
 
 def test_every_run_appears_with_its_status(copy, tmp_path):

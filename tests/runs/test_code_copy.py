@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 
 from cifar_lab import Classifier
 from cifar_lab.errors import CifarLabError
@@ -20,7 +21,6 @@ from tests.helpers import (
     MLP,
     TRUST,
     checkpoint_of,
-    command,
     in_process,
     interrupt,
     largest_gap,
@@ -84,12 +84,12 @@ def loads_as_scored(run, model=None):
     return np.allclose(found, run.predictions.logits, atol=1e-4)
 
 
-def test_only_what_was_imported_or_named_is_copied(project):
+def test_only_what_was_imported_or_named_is_copied(project, original):
     Path("table.txt").write_text("small")
-    run = train("run", NET, LOSS, "loss.table=table.txt")
+    run = train("run", NET, LOSS, "loss.table=table.txt", ONE_STEP)
     copied = sorted(path.name for path in (run.path / "code").rglob("*") if path.is_file())
     assert copied == ["gain.py", "idea.py", "net.py", "numbers.py", "scales.py", "table.txt"]
-    assert not (train("plain", *CONVNET).path / "code").exists()
+    assert not (original.path / "code").exists()
 
 
 def test_two_versions_of_one_module_load_side_by_side_after_any_edit(project, capsys):
@@ -138,18 +138,21 @@ def test_a_colleague_opens_repeats_resumes_and_builds_on_a_run(project, tmp_path
 
 def test_ranks_and_the_commands_work_from_the_copy(project):
     pytest.importorskip("onnxruntime")
-    run = train("run", NET, LOSS, "trainer.devices=2")
+    run = train("run", NET, LOSS, "trainer.devices=2", "trainer.max_steps=2")
     for name in ("net.py", "gain.py", "idea.py"):
         Path(name).write_text("raise SystemExit('this is not the code of the run')")
     in_process("cifar_lab.train", "--config-path", "run", TRUST, "hydra.run.dir=again")
     assert largest_gap(weights_of("again"), weights_of("run")) == 0
-    done = command("cifar_lab.export", "run", "--trust-code", cwd=project)
-    assert (done.returncode, done.stderr) == (0, "")
+    in_process("cifar_lab.export", "run", "--trust-code")
     import onnxruntime
 
     images = run.load_dataset().test.images
     (logits,) = onnxruntime.InferenceSession("run/model.onnx").run(None, {"images": images})
     assert np.allclose(logits, run.predictions.logits, atol=1e-4)
+    Image.fromarray(images[0]).save("first.png")
+    in_process("cifar_lab.predict", "run", "first.png", "--trust-code", "--csv", "labels.csv")
+    confidence = float(Path("labels.csv").read_text().split(",")[-1])
+    assert confidence == pytest.approx(run.predictions.confidence[0], abs=1e-4)
 
 
 def test_a_repeat_without_trust_takes_no_other_code_in_silence(project, capsys):
@@ -184,9 +187,9 @@ def test_an_audit_reads_the_data_with_the_runs_copy(project):
 
 
 def test_a_file_that_is_needed_in_two_versions_is_refused(project):
-    train("pre", NET)
+    train("pre", NET, ONE_STEP)
     Path("net.py").write_text(Path("net.py").read_text() + "\nloss = nn.functional.cross_entropy")
-    recipe = ("init_from=pre", TRUST, "loss._target_=net.loss", "data.val_size=0")
+    recipe = ("init_from=pre", TRUST, "loss._target_=net.loss", "data.val_size=0", ONE_STEP)
     with pytest.raises(CifarLabError, match=r"net.py has changed .* add code_from=null"):
         train("tuned", *recipe)
     assert train("tuned", *recipe, "code_from=null").status == "finished"
@@ -195,7 +198,7 @@ def test_a_file_that_is_needed_in_two_versions_is_refused(project):
 @pytest.mark.parametrize("decay", [0, 0.9])
 def test_the_logits_decide_whether_the_module_is_needed(project, decay):
     Path("idea.py").write_text(HOOKS)
-    recipe = (*CONVNET, f"average.decay={decay}", "trainer.max_epochs=1")
+    recipe = (*CONVNET, f"average.decay={decay}", "trainer.max_steps=2")
     quantized = train("quantized", *recipe, "module._target_=idea.Quantized")
     watching = train("watching", *recipe, "module._target_=idea.Watching")
     assert checkpoint_of("quantized", "best")["cifar_lab"]["needs_module"]
@@ -205,7 +208,7 @@ def test_the_logits_decide_whether_the_module_is_needed(project, decay):
 
 def test_a_run_that_would_load_as_another_model_says_so_and_is_not_loaded(project, capsys):
     Path("idea.py").write_text(HOOKS)
-    run = train("run", *CONVNET, "trainer.callbacks.late._target_=idea.Late")
+    run = train("run", *CONVNET, "trainer.callbacks.late._target_=idea.Late", ONE_STEP)
     assert "cannot use this run, as it gives other logits" in capsys.readouterr().out
     with pytest.raises(CifarLabError, match="does not load as it was trained"):
         run.load_model(trust_code=True)
@@ -228,7 +231,7 @@ def test_the_summary_has_the_users_commit_and_whether_it_was_clean(project):
         return subprocess.check_output(["git", *who, *arguments], text=True).strip()
 
     def recorded(name):
-        train(name, NET, "trainer.max_epochs=1")
+        train(name, NET, ONE_STEP)
         return json.loads(Path(name, "summary.json").read_text())["user_git"]
 
     git("init", "-q")

@@ -19,8 +19,8 @@ from cifar_lab.training.run import run
 from tests.helpers import MLP, TINY, TRUST, interrupt, resume, snapshot, train
 from tests.project import LOSS, edit, enter, write_photos
 
-QUICK = (*MLP, "trainer.max_epochs=1")
-PHOTOS = ("data=folder", "data.root=photos", "data.batch_size=8", "data.val_size=4")
+QUICK = (*MLP, "model.depth=1", "trainer.max_epochs=1", "trainer.log_every_n_steps=5")
+PHOTOS = ("data=folder", "data.root=photos", "data.batch_size=12", "data.val_size=4")
 
 
 def sweep_here(*overrides, seeds=(0,)):
@@ -122,6 +122,7 @@ def test_a_job_that_failed_before_its_first_step_runs_in_its_own_directory(proje
     assert list(load_runs("sweep")["status"]) == ["finished"]
 
 
+@pytest.mark.usefixtures("jobs_in_this_process")
 def test_a_search_begins_anew_after_its_code_has_changed(project, capsys):
     search = (*TINY, *QUICK, LOSS, "optimizer.lr=interval(0.001,0.01)", "search.trials=1")
     for _ in range(2):

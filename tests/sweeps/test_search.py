@@ -7,25 +7,10 @@ import pytest
 
 from cifar_lab import sweep
 from cifar_lab.errors import CifarLabError
-from cifar_lab.parallel.signals import StopRequest
 from cifar_lab.runs.analysis.table import load_runs
-from cifar_lab.sweeps.launchers import record_failure, run_job
 from tests.helpers import MLP, TINY
 
-
-@pytest.fixture(autouse=True)
-def jobs_in_this_process(monkeypatch):
-    def run_here(jobs, *_):
-        failed = []
-        for job in jobs:
-            try:
-                run_job(StopRequest(), job, quiet=True)
-            except CifarLabError as error:
-                record_failure(job, error)
-                failed.append(job)
-        return failed
-
-    monkeypatch.setattr("cifar_lab.sweeps.driver.run_locally", run_here)
+pytestmark = pytest.mark.usefixtures("jobs_in_this_process")
 
 
 def search(folder, trials=1):
