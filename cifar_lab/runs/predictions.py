@@ -32,8 +32,8 @@ class Predictions:
     """For images from elsewhere: which of them the model was trained on."""
 
     def __getitem__(self, rows: NDArray[np.bool_]) -> "Predictions":
-        arrays = {name: v[rows] for name, v in vars(self).items() if isinstance(v, np.ndarray)}
-        return replace(self, **arrays)
+        parts: Any = {name: v[rows] for name, v in vars(self).items() if isinstance(v, np.ndarray)}
+        return replace(self, **parts)
 
     @property
     def predicted(self) -> NDArray[np.int64]:

@@ -34,7 +34,7 @@ PLATFORM = ("cifar_lab", "torch", "torchvision", "torchmetrics", "lightning")
 _NEVER_RUN = re.compile(r"__name__ == '__main__'|(typing\.)?TYPE_CHECKING")
 _IMPORTS_BY_TEXT = re.compile(rb"\b(import_module|__import__)\b")
 _PYTHONS_FOLDERS = (Path(sysconfig.get_path("stdlib")), Path(sys.base_prefix, "DLLs"))
-_PLAIN = (bool, int, float, str, bytes, tuple, list, dict, type(None))
+_PLAIN = (bool, int, float, str, bytes, type(None))
 
 
 @dataclass(frozen=True)
@@ -305,8 +305,9 @@ def _digest_of_scripted(target: str, modules: list[str]) -> str:
 
     def described(thing: Any) -> Any:
         if isinstance(thing, _PLAIN):
-            items = thing.items() if isinstance(thing, dict) else thing
-            return list(map(described, items)) if isinstance(thing, tuple | list | dict) else thing
+            return thing
+        if isinstance(thing, tuple | list | dict):
+            return list(map(described, thing.items() if isinstance(thing, dict) else thing))
         if id(thing) in seen:
             return None
         seen.add(id(thing))
