@@ -7,6 +7,9 @@ os.environ["WANDB_ERROR_REPORTING"] = "false"
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each command would compile the package again
 
 import gc
+import sys
+from functools import cache
+from importlib import metadata
 from pathlib import Path
 
 import pytest
@@ -14,18 +17,23 @@ import pytest
 pytest.register_assert_rewrite("tests.helpers")
 gc.disable()  # until the imports are over
 ACCELERATOR = os.environ.get("CIFAR_LAB_TEST_ACCELERATOR", "cuda")
+COLLECTED = {}
 
 
 @pytest.fixture(autouse=True, scope="session")
 def private_folders(tmp_path_factory):
     """No test sees the user's data or cache. The workers of a session share their kernels."""
-    cache, session = tmp_path_factory.mktemp("cache"), tmp_path_factory.getbasetemp()
+    folder, session = tmp_path_factory.mktemp("cache"), tmp_path_factory.getbasetemp()
     kernels = (session.parent if "PYTEST_XDIST_WORKER" in os.environ else session) / "kernels"
     kernels.mkdir(exist_ok=True)
-    (cache / "kernels").symlink_to(kernels)
+    (folder / "kernels").symlink_to(kernels)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("CIFAR_LAB_CACHE", str(cache))
+        patch.setenv("CIFAR_LAB_CACHE", str(folder))
         patch.setattr(os, "fsync", os.fstat)  # no test cuts the power, so none waits for the disk
+        # Every Trainer looks through all installed packages, which no test changes.
+        patch.setattr(
+            "lightning.fabric.utilities.registry.entry_points", cache(metadata.entry_points)
+        )
         patch.setenv("no_proxy", "127.0.0.1")
         patch.delenv("CIFAR_LAB_DATA", raising=False)
         yield
@@ -40,9 +48,16 @@ def real_data():
 
 
 def pytest_collection_finish():
+    COLLECTED.update((name, module) for name, module in sys.modules.items() if name[:5] == "tests")
     gc.freeze()
     gc.set_threshold(50_000)  # at the default, collecting takes about a tenth of the tests' time
     gc.enable()
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_call():
+    """To a run, `tests` is a user's package, which it imports anew when a part has changed."""
+    sys.modules.update(COLLECTED)
 
 
 def pytest_runtest_setup(item):

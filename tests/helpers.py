@@ -26,7 +26,10 @@ TINY = (
 )  # fmt: skip
 MLP = ("model=resmlp", "model.width=16", "model.depth=2")
 # With BatchNorm and dropout.
-CONVNET = ("model=wrn_preact", "model.depth=10", "model.width=1", "model.dropout=0.3")
+CONVNET = (
+    "model=wrn_preact", "model.depth=10", "model.width=1", "model.dropout=0.3",
+    "data.image_size=16",
+)  # fmt: skip
 TRUST = "trust_code=true"
 
 

@@ -13,7 +13,8 @@ from cifar_lab.models.resnet import CifarResNet
 from tests.helpers import TRUST, interrupt, largest_gap, plan_for, resume, train, weights_of
 
 RESNET = (
-    "model=resnet20", "optimizer=sgd", "optimizer.lr=0.05", "trainer.max_steps=3",
+    "model=resnet20", "model.depth=8", "data.image_size=8", "data.augment.crop_padding=2",
+    "optimizer=sgd", "optimizer.lr=0.05", "trainer.max_steps=3",
     "data.batch_size=12", "average.decay=0.5", "trainer.precision=64",
     "trainer.limit_val_batches=0", "trainer.limit_test_batches=0",
 )  # fmt: skip

@@ -30,7 +30,7 @@ from tests.probes import watched
 REFERENCE = (
     *MLP, "model.width=96",  # over 1 MB, for more than one of DDP's buckets
     "optimizer=sgd", "optimizer.lr=0.01", "scheduler=constant",
-    "data.batch_size=96", "data.train_size=1000", "trainer.max_steps=20",
+    "data.batch_size=24", "data.train_size=263", "trainer.max_steps=20",
 )  # fmt: skip
 BATCHNORM = (*CONVNET, "model.dropout=0", "optimizer=sgd")
 HOGWILD = ("trainer.strategy=cpu-multiprocess", "trainer.devices=2")

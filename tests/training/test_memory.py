@@ -69,7 +69,7 @@ def forecast(*overrides):
 def test_a_run_that_would_not_fit_gets_checkpointing_and_the_same_result(tmp_path, machine, capsys):
     roomy = train(tmp_path / "roomy", *DEEP)
     assert "would need" not in capsys.readouterr().out
-    machine(60_000_000)
+    machine(18_000_000)
     tight = train(tmp_path / "tight", *DEEP)
     assert "so it uses model.gradient_checkpointing=true " in capsys.readouterr().out
     assert tight.config["model"]["gradient_checkpointing"]
@@ -105,7 +105,7 @@ def test_the_limit_of_the_runs_group_is_the_one_that_counts(monkeypatch):
 
 
 def test_the_activations_of_an_image_are_what_a_batch_holds_for_each():
-    network, images = new_network(compose(*DEEP), 10), torch.randn(24, 3, 32, 32)
+    network, images = new_network(compose(*DEEP), 10), torch.randn(24, 3, 16, 16)
     held = {}
     with torch.autograd.graph.saved_tensors_hooks(lambda t: held.setdefault(t.data_ptr(), t), id):
         network(images)
@@ -128,6 +128,7 @@ def test_the_activations_of_an_image_are_what_a_batch_holds_for_each():
 def test_the_forecast_follows_the_hardware_settings(override, share):
     # The kernels, which keep less, are for fp32 alone.
     base = ("trainer.winograd=false", "trainer.emulate_precision=true", "data.batch_size=960")
+    base += ("data.image_size=32",)
     ratio = forecast(*base, *override.split()).least / forecast(*base).least
     assert ratio == pytest.approx(share, rel=0.01)
 

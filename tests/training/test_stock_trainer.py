@@ -109,7 +109,7 @@ def test_changing_accumulation_is_refused():
 
 def test_loading_runs_no_code_from_the_file(tmp_path):
     torch.save({"hyper_parameters": MakesAFolder(tmp_path / "made")}, tmp_path / "foreign.ckpt")
-    with pytest.raises(CifarLabError, match="more than tensors and plain types"):
+    with pytest.raises(CifarLabError, match="loading that could run code"):
         Classifier.load_from_checkpoint(tmp_path / "foreign.ckpt")
     assert not (tmp_path / "made").exists()
 
