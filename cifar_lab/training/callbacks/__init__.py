@@ -1,1 +1,1 @@
-"""What cifar_lab's own Trainer adds to a stock one. docs/architecture.md gives their order."""
+"""What cifar_lab's own Trainer adds to a stock one. training/fit.py gives their order."""
