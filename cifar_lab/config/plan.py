@@ -38,14 +38,10 @@ class Plan:
         return self.micro_batch * (self.hardware.devices if self.hardware.strategy == "dp" else 1)
 
     @property
-    def lr_scale(self) -> float:
-        return lr_scale(self.config)
-
-    @property
     def peak_lr(self) -> float | None:
         """None where a user's optimizer chooses it, and its signature does not tell."""
         lr = self.config.optimizer.lr
-        return lr and lr * self.lr_scale
+        return lr and lr * lr_scale(self.config)
 
     @property
     def scored_val_images(self) -> int:

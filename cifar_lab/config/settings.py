@@ -1,7 +1,7 @@
 """Settings as plain data: dotted keys, and checking against the schema."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Annotated, Any, Literal, get_args, get_origin
 
 from pydantic import BaseModel, ValidationError
@@ -46,6 +46,16 @@ def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     return flat
 
 
+def value_at(value: Any, path: Sequence[str]) -> Any:
+    """None where the path leads nowhere."""
+    for key in path:
+        if isinstance(value, list):
+            value = value[int(key)] if key.isdecimal() and int(key) < len(value) else None
+        else:
+            value = value.get(key) if isinstance(value, dict) else None
+    return value
+
+
 def assign(tree: dict[str, Any], key: str, value: Any) -> None:
     *parents, leaf = key.split(".")
     for parent in parents:
@@ -67,9 +77,7 @@ def with_setting(config: Config, key: str, value: Any) -> Config:
 def remove_null_entries(settings: dict[str, Any]) -> None:
     """`_target_=null` turns off what a file or a saved run added, which sweeps need."""
     for key in NAMED_ENTRIES:
-        entries: Any = settings
-        for part in key.split("."):
-            entries = entries.get(part) if isinstance(entries, dict) else None
+        entries = value_at(settings, key.split("."))
         for name, entry in list(entries.items() if isinstance(entries, dict) else ()):
             if entry is None or (isinstance(entry, dict) and entry.get("_target_", "") is None):
                 del entries[name]
@@ -162,9 +170,7 @@ def _explain(error: ValidationError, settings: Any) -> str:
         else:
             lines.append(f"{place or 'The config'} is a group of settings; set its keys instead.")
     for key, expected in wants.items():
-        value = settings
-        for part in key.split("."):
-            value = value.get(part)
+        value = value_at(settings, key.split("."))
         wanted = ", or ".join(dict.fromkeys(expected))
         hint = did_you_mean(value, wanted.split("'")[1::2]) if isinstance(value, str) else ""
         if isinstance(value, str) and value[-1:].isdigit() and not hint:

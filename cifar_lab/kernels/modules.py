@@ -23,7 +23,7 @@ from cifar_lab.kernels.stem import convolve_stem, is_stem
 from cifar_lab.kernels.winograd import convolve
 from cifar_lab.models import resnet
 from cifar_lab.models.norm_groups import in_groups
-from cifar_lab.models.surgery import SavedState, class_of, specialize
+from cifar_lab.models.surgery import class_of, on_trial, specialize
 
 _HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 _own_hooks = attrgetter(*_HOOKS)
@@ -136,13 +136,12 @@ def build_kernels(network: nn.Module, samples: list[Tensor], batch: int) -> str 
         if inputs and inputs[0].ndim == 4:
             needed.update(dict.fromkeys(_libraries_for(layer, inputs[0], batch)))
 
-    with SavedState(network).in_place(), ExitStack() as hooks, torch.random.fork_rng(devices=[]):
+    with on_trial(network), torch.no_grad(), ExitStack() as hooks:
         for layer in network.modules():
             if class_of(layer) in (nn.Conv2d, nn.BatchNorm2d, nn.SiLU):
                 hooks.enter_context(layer.register_forward_pre_hook(note))
         for images in samples:
-            with torch.no_grad():
-                network(images)
+            network(images)
     with ThreadPoolExecutor() as compilers:
         failures = compilers.map(lambda each: failure_to_build(*each), needed)
         return next(filter(None, failures), None)

@@ -10,7 +10,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
 from cifar_lab.models.checkpointing import Call, find_blocks
-from cifar_lab.models.surgery import SavedState
+from cifar_lab.models.surgery import on_trial
 
 
 @dataclass(frozen=True)
@@ -37,8 +37,8 @@ def flops_per_image(network: nn.Module, images: Tensor) -> int | None:
     """Of the products and convolutions of a forward pass, with a multiply-add counted as two."""
     counter = FlopCounterMode(display=False)
     # The counter does not know the CPU's fused attention, nor what a user's layer may call.
-    with suppress(Exception), SavedState(network).in_place(), sdpa_kernel(SDPBackend.MATH):
-        with counter, torch.random.fork_rng(devices=[]), torch.enable_grad():
+    with suppress(Exception), on_trial(network), sdpa_kernel(SDPBackend.MATH):
+        with counter, torch.enable_grad():
             network.eval()(images)
         return counter.get_total_flops() // len(images)
     return None
@@ -60,11 +60,6 @@ def _storages(module: nn.Module, call: Call) -> list[int]:
         return tensor.detach()
 
     hooks = torch.autograd.graph.saved_tensors_hooks(record, lambda tensor: tensor)
-    with (
-        SavedState(module).in_place(),
-        torch.random.fork_rng(devices=[]),
-        torch.enable_grad(),
-        hooks,
-    ):
+    with on_trial(module), torch.enable_grad(), hooks:
         module(*call[0], **call[1])
     return [storage.nbytes() for storage in held.values()]

@@ -111,6 +111,13 @@ class SavedState:
                 module.__dict__ = attributes
 
 
+@contextmanager
+def on_trial(network: nn.Module) -> Iterator[None]:
+    """Passes within the block leave no trace in the network, or in torch's random numbers."""
+    with SavedState(network).in_place(), torch.random.fork_rng(devices=[]):
+        yield
+
+
 def _cloned(buffers: dict[str, Tensor | None]) -> dict[str, Tensor | None]:
     return {name: None if buffer is None else buffer.clone() for name, buffer in buffers.items()}
 

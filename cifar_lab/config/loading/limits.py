@@ -7,6 +7,7 @@ from typing import Any, BinaryIO
 
 import yaml
 
+from cifar_lab.config.settings import value_at
 from cifar_lab.errors import CifarLabError
 
 MAX_BYTES, MAX_DEPTH, MAX_VALUES = 2**20, 32, 20_000
@@ -56,7 +57,7 @@ def check_interpolations(tree: Any) -> None:
         if path not in sizes:
             if depth > 2 * MAX_DEPTH:
                 raise CifarLabError("The config's ${...} lead on and on. Give the values instead.")
-            sizes[path], value = 0, _value_at(tree, path)  # OmegaConf explains a circle itself
+            sizes[path], value = 0, value_at(tree, path)  # OmegaConf explains a circle itself
             own = 0 if value is None else 50 + (len(value) if isinstance(value, str) else 0)
             sizes[path] = own + sum(size_at(part, depth + 1) for part in _parts(value, path))
         return sizes[path]
@@ -86,12 +87,3 @@ def _parts(value: Any, path: tuple[str, ...]) -> Iterator[tuple[str, ...]]:
     elif isinstance(value, str):
         for dots, name in re.findall(r"(?:\$\{|\$\{[\w.]+:)\s*(\.*)([\w.\[\]-]+)\s*[,}]", value):
             yield (*(path[: -len(dots)] if dots else ()), *re.findall(r"[\w-]+", name))
-
-
-def _value_at(value: Any, path: tuple[str, ...]) -> Any:
-    for key in path:
-        if isinstance(value, list):
-            value = value[int(key)] if key.isdecimal() and int(key) < len(value) else None
-        else:
-            value = value.get(key) if isinstance(value, dict) else None
-    return value

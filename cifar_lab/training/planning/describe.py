@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from cifar_lab.config.hardware.resolve import Hardware
-from cifar_lab.config.plan import Plan
+from cifar_lab.config.plan import Plan, lr_scale
 from cifar_lab.config.schema import CLASSIFIER, Config, ModelConfig
 from cifar_lab.config.schema.data import SIDE
 from cifar_lab.config.schema.fields import Component
@@ -127,7 +127,7 @@ def _optimizer(plan: Plan) -> str:
     config = plan.config.optimizer
     name = _in_words(config, config.name) if isinstance(config, Component) else config.name
     groups = {key: getattr(config, key).lr for key in ("filters", "matrices", "biases")}
-    own = ", ".join(f"{key} {lr * plan.lr_scale:g}" for key, lr in groups.items() if lr)
+    own = ", ".join(f"{key} {lr * lr_scale(plan.config):g}" for key, lr in groups.items() if lr)
     rate = plan.peak_lr
     peak = "at its own learning rate" if rate is None else f"peak learning rate {rate:g}"
     return f"{name}, {peak}" + (f" ({own})" if own else "")
