@@ -21,14 +21,16 @@ import numpy as np
 from benchmarks.fresh import CHECKOUT, unpacked
 from benchmarks.rounds import ratio, take_turns
 
+# Both commits run this, so it uses public names alone, and asks Linux for the peak.
 _LOAD = """
 import sys, time
 from cifar_lab import ImageDataModule
-from cifar_lab.config.hardware.accelerators import CPU
+def peak():
+    return 1024 * int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0])
 data = ImageDataModule("folder", sys.argv[1])
-before, started = CPU.peak_memory(()), time.perf_counter()
+before, started = peak(), time.perf_counter()
 data.normalization, data.selection
-print(time.perf_counter() - started, CPU.peak_memory(()) - before, data.dataset.nbytes)
+print(time.perf_counter() - started, peak() - before, data.dataset.nbytes)
 """
 
 

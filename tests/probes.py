@@ -92,7 +92,7 @@ class Watch(Callback):
         self.folder = Path(folder)
 
     def on_train_batch_end(self, trainer, module, outputs, batch, index):
-        if not batch.is_idle:
+        if batch.count:
             line = {
                 "step": batch.place.step + 1,
                 "global_step": trainer.global_step,

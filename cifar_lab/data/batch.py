@@ -42,14 +42,9 @@ class Batch:
         return self.labels if self.probabilities is None else self.probabilities
 
     @property
-    def is_idle(self) -> bool:
-        """Whether a Hogwild worker sits this turn out, so that the batch leads to no update."""
-        return self.place is not None and self.place.is_idle
-
-    @property
     def count(self) -> int:
-        """The images that count towards updates and logged values."""
-        return 0 if self.is_idle else len(self.labels)
+        """The images that count towards updates and logged values: none in a sampler's stand-in."""
+        return 0 if self.place is not None and self.place.is_idle else len(self.labels)
 
     def __iter__(self) -> Iterator[Tensor]:
         return iter((self.images, self.targets))

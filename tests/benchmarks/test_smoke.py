@@ -20,7 +20,7 @@ MOMENTS = {
         "Tests: 1 passed, 0 failed",
     ),
     "kernels": ("--rounds 1 --models fast90 --batch 8", "fast90"),
-    "loading": ("--images 600", "One .npz"),
+    "loading": ("--commit HEAD --rounds 1 --images 600", "One .npz"),
     "memory": (f"--steps 1 --test-batches 1 --rows 2 {SMALL} {NARROW}", "checkpointing"),
     "norm_batch": (f"--rounds 1 --steps 1 {SMALL}", "In groups of 64"),
     "overhead": ("--jobs 1 --runs 2 --test-images 20", "Added by the sweep"),
@@ -44,7 +44,10 @@ def test_every_benchmark_has_its_moment():
 @pytest.mark.smoke
 @pytest.mark.parametrize("name", MOMENTS)
 def test_a_benchmark_runs(tmp_path, name):
-    if name in ("checking", "recipe", "release", "start") and not (ROOT / ".git").exists():
+    if (
+        name in ("checking", "loading", "recipe", "release", "start")
+        and not (ROOT / ".git").exists()
+    ):
         pytest.skip("needs a git checkout")
     arguments, words = MOMENTS[name]
     done = command(

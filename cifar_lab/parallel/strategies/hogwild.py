@@ -46,7 +46,7 @@ class HogwildStrategy(SingleDeviceStrategy):
         self.ranks.wait()  # for a model at rest
 
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
-        self._is_idle = batch.is_idle
+        self._is_idle = not batch.count
 
     def optimizer_step(
         self, optimizer: Optimizer, closure: Callable[[], Any], *args: Any, **kwargs: Any
