@@ -82,7 +82,7 @@ class Split:
         return self.digests
 
     def _with_rows(self, images: NDArray[np.uint8], rows: slice | NDArray[np.int64]) -> "Split":
-        parts = vars(self) | {"images": None, "positions": self.index}
+        parts: dict[str, Any] = vars(self) | {"images": None, "positions": self.index}
         taken = {name: values[rows] for name, values in parts.items() if values is not None}
         return Split(images, **taken)
 

@@ -41,6 +41,7 @@ from cifar_lab.files import cache_folder, reading, user_path
 _TITLES = {"cifar10": "CIFAR-10", "cifar100": "CIFAR-100"}
 _FILE_ENDINGS = (".gz", ".tgz", ".tar", ".zip", ".parquet", ".arrow", ".npz", ".npy", ".csv")
 _LEVELS = 3  # the folder itself, its parent, and one more wrapping
+# A layout's `find` is in one of the next two lists, and its kind is in the third.
 _WHOLE_FOLDERS = (cifar.find_batches, huggingface.find)
 """Where one of these finds data, there is nothing else to look for."""
 _AMONG_OTHERS = (cifar.find_archives, folders.find, arrays.find)
@@ -131,10 +132,10 @@ def make_dataset(
         splits, how = hold_out_test_set(splits[0], config, NOTHING if config.allow_seen else seen)
         notices += (how,)
 
-    orders, digests = zip(
-        *(content_order(split.images, split.labels, len(classes)) for split in splits), strict=True
-    )
-    fingerprint = dict(zip(("train", "test"), digests, strict=True))
+    orders, fingerprint = [], {}
+    for name, split in zip(("train", "test"), splits, strict=True):
+        order, fingerprint[name] = content_order(split.images, split.labels, len(classes))
+        orders.append(order)
     if fingerprint == WHOLE_CIFAR10 and classes == tuple("0123456789"):
         classes = CIFAR10_CLASSES
     is_published = (
@@ -144,16 +145,16 @@ def make_dataset(
     )
     if not (keeps_copies := is_published or config.rules == 2):
         # As good as random, and no image's place depends on the size or on the other images.
-        orders = tuple(np.lexsort((split.labels, split.contents)) for split in splits)
+        orders = [np.lexsort((split.labels, split.contents)) for split in splits]
     train, test = (split.reordered(order) for split, order in zip(splits, orders, strict=True))
     file_rows = None
     if len(train) < source_count and config.rules > 2:
         file_rows, indices = np.unique(train.index, return_inverse=True)
         train = replace(train, positions=indices)
     return Dataset(
-        *(train, test, classes, fingerprint, origin, notices, source_count, contents.white),
-        *(file_rows, is_divided, is_published, keeps_copies, seen),
-    )
+        train, test, classes, fingerprint, origin, notices, source_count, contents.white,
+        file_rows, is_divided, is_published, keeps_copies, seen,
+    )  # fmt: skip
 
 
 def _data_root(config: DataConfig) -> Path:

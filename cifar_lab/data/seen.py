@@ -29,7 +29,8 @@ class Seen:
         """Which images are known by content or by path, or are copies of such."""
         if not len(self.keys):
             return np.zeros(len(split), bool)
-        return with_copies(np.isin(_keys(split), self.keys).any(0), split.contents)
+        is_known = np.logical_or.reduce(np.isin(_keys(split), self.keys))
+        return with_copies(is_known, split.contents)
 
     def in_words(self, split: "Split") -> str:
         """How many of them it has. Another photo can have the same path, so that is said."""

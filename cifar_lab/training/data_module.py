@@ -26,15 +26,16 @@ from cifar_lab.data.augment.transforms import rescale
 from cifar_lab.data.batch import Batch
 from cifar_lab.data.dataset import Dataset
 from cifar_lab.data.load import load_dataset
-from cifar_lab.data.normalization import (
-    Normalization,
-    Normalize,
-    measure_normalization,
-)
+from cifar_lab.data.normalization import Normalization, Normalize, measure_normalization
 from cifar_lab.data.sampler import HardExamples, StepSampler, evaluation_parts
 from cifar_lab.data.splits import Selection, select
 from cifar_lab.errors import CifarLabError
 from cifar_lab.runs.ancestry import inherited
+
+Sizes = tuple[int, int, int]
+"""The training, validation and test images."""
+ENDLESS = 2**31 - 1
+_LIGHTNINGS_EPOCHS = 1000  # when a Trainer is given no limit of any kind
 
 
 @dataclass(frozen=True)
@@ -49,22 +50,6 @@ class Batches:
 
     def __iter__(self) -> Iterator[Batch]:
         return self.generate()
-
-
-def as_config(settings: Settings, built: Sequence[str], trust_code: bool) -> Config:
-    """A dictionary may be a saved run's, so code in the sections that are `built` needs trust."""
-    if not isinstance(settings, Mapping):
-        return settings
-    if not trust_code:
-        # Composing may import what any section names.
-        named = {key: settings.get(key) for key in built} if _is_whole(settings) else settings
-        require_own_code(named, "The config", "add trust_code=True")
-    return parse_config(settings) if _is_whole(settings) else compose(settings)
-
-
-def _is_whole(settings: Mapping[str, Any]) -> bool:
-    sections = ("seed", "model", "data", "optimizer", "scheduler", "loss", "evaluation", "trainer")
-    return isinstance(settings, dict) and all(key in settings for key in sections)
 
 
 class ImageDataModule(LightningDataModule):
@@ -139,8 +124,8 @@ class ImageDataModule(LightningDataModule):
     @property
     def plan(self) -> Plan:
         if self._given_plan is None and self.trainer is not None:
-            return plans_of_trainer(self.config, self._sizes, self.trainer)[0]
-        return self._given_plan or plan_without_trainer(self.config, self._sizes)
+            return _plans_of_trainer(self.config, self._sizes, self.trainer)[0]
+        return self._given_plan or _plan_without_trainer(self.config, self._sizes)
 
     def sample(self, count: int) -> Batch:
         """The first training images on the CPU, normalised and not augmented."""
@@ -166,7 +151,7 @@ class ImageDataModule(LightningDataModule):
 
     def setup(self, stage: str) -> None:
         if stage == "fit" and self._given_plan is None:
-            check_callbacks(self.trainer)
+            _check_callbacks(self.trainer)
             self.load_state_dict({"steps_done": 0})  # a checkpoint, if any, is loaded after this
 
     def state_dict(self) -> dict[str, Any]:
@@ -197,7 +182,7 @@ class ImageDataModule(LightningDataModule):
         if self._given_plan is not None:  # its Trainer asks again for every epoch
             length = len(self._sampler(plan))
         elif self.trainer is not None:  # which applies its own limit to this length
-            whole = plans_of_trainer(self.config, self._sizes, self.trainer)[1]
+            whole = _plans_of_trainer(self.config, self._sizes, self.trainer)[1]
             length = whole.steps_per_epoch * self.trainer.accumulate_grad_batches
         else:
             length = plan.steps_per_epoch
@@ -273,7 +258,7 @@ class ImageDataModule(LightningDataModule):
         )
 
     @property
-    def _sizes(self) -> tuple[int, int, int]:
+    def _sizes(self) -> Sizes:
         return len(self.selection.train), len(self.selection.val), len(self.dataset.test)
 
     def _plain_batch(self, split: str, indices: np.ndarray, device: torch.device) -> Batch:
@@ -305,18 +290,28 @@ class ImageDataModule(LightningDataModule):
         return images.contiguous()
 
 
-Sizes = tuple[int, int, int]
-"""The training, validation and test images."""
-ENDLESS = 2**31 - 1
-_LIGHTNINGS_EPOCHS = 1000  # when a Trainer is given no limit of any kind
+def as_config(settings: Settings, built: Sequence[str], trust_code: bool) -> Config:
+    """A dictionary may be a saved run's, so code in the sections that are `built` needs trust."""
+    if not isinstance(settings, Mapping):
+        return settings
+    if not trust_code:
+        # Composing may import what any section names.
+        named = {key: settings.get(key) for key in built} if _is_whole(settings) else settings
+        require_own_code(named, "The config", "add trust_code=True")
+    return parse_config(settings) if _is_whole(settings) else compose(settings)
 
 
-def plan_without_trainer(config: Config, images: Sizes) -> Plan:
+def _is_whole(settings: Mapping[str, Any]) -> bool:
+    sections = ("seed", "model", "data", "optimizer", "scheduler", "loss", "evaluation", "trainer")
+    return isinstance(settings, dict) and all(key in settings for key in sections)
+
+
+def _plan_without_trainer(config: Config, images: Sizes) -> Plan:
     config = with_settings(config, {"trainer.accumulate_grad_batches": 1})
     return _checked_plan(config, _hardware(1), *images)
 
 
-def plans_of_trainer(config: Config, images: Sizes, trainer: Trainer) -> tuple[Plan, Plan]:
+def _plans_of_trainer(config: Config, images: Sizes, trainer: Trainer) -> tuple[Plan, Plan]:
     """The plan that the Trainer will follow, and the one before its own limit on batches.
 
     Its length, ranks and accumulation replace the config's.
@@ -341,7 +336,7 @@ def plans_of_trainer(config: Config, images: Sizes, trainer: Trainer) -> tuple[P
     return _checked_plan(with_settings(config, settings), *sizes), whole
 
 
-def check_callbacks(trainer: Trainer | None) -> None:
+def _check_callbacks(trainer: Trainer | None) -> None:
     callbacks = getattr(trainer, "callbacks", ())
     if any(isinstance(callback, GradientAccumulationScheduler) for callback in callbacks):
         raise CifarLabError(

@@ -95,11 +95,9 @@ def _read(root: Path, table: Path | None, options: Options) -> Contents:
 
 def _check_nothing_else(root: Path, test: list[Labelled], options: Options) -> None:
     known = {image.path for image in test}
-    if other := next(
-        (p for p in _images_among(files_below(root), options) if p not in known), None
-    ):
+    if others := [path for path in _images_among(files_below(root), options) if path not in known]:
         raise CifarLabError(
-            f"{root} has test images, and others such as {other} that are in no split. "
+            f"{root} has test images, and others such as {others[0]} that are in no split. "
             "Put the training images in a folder called train."
         )
 
@@ -196,9 +194,9 @@ def _list_by_metadata(
     if tables := [x for x in tables if "/." not in f"/{x.relative_to(root)}"]:
         used = [root] if not parts or root in (x.parent for x in tables) else parts.values()
         folders = [folder for folder in used if any(x.is_relative_to(folder) for x in tables)]
-        for stray in [x for x in tables if not any(map(x.is_relative_to, folders))]:
-            tables.remove(stray)
-            listing.notices.append(f"{stray} is not used, as it is not in train, val or test.")
+        strays = [x for x in tables if not any(map(x.is_relative_to, folders))]
+        listing.notices += [f"{x} is not used, as it is not in train, val or test." for x in strays]
+        tables = [x for x in tables if x not in strays]
         files = (path for folder in folders for path in files_below(folder))
         _label_by(dict.fromkeys(tables, split_of), _images_among(files, listing.options), listing)
 

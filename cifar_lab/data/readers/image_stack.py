@@ -123,14 +123,12 @@ class ImageStack:
 
     def finish(self, classes: tuple[str, ...]) -> Contents:
         self._check()
-        splits = {
-            name: Split(
-                self._pixels[first : first + len(rows)],
-                *np.array(rows, np.int64).reshape(-1, 3).T.copy(),
-                digests=self._digests[first : first + len(rows)],
-            )
-            for name, (first, rows) in self._splits.items()
-        }
+        splits = {}
+        for name, (first, rows) in self._splits.items():
+            own = slice(first, first + len(rows))
+            labels, positions, checksums = np.array(rows, np.int64).reshape(-1, 3).T.copy()
+            images, digests = self._pixels[own], self._digests[own]
+            splits[name] = Split(images, labels, positions, checksums, digests=digests)
         if classes and are_numbers(classes) and self._options.rules > 2:  # by value, in any layout
             order = sorted(range(len(classes)), key=lambda label: int(classes[label]))
             classes = tuple(classes[label] for label in order)
