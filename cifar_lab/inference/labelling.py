@@ -74,10 +74,10 @@ def _read(
 
     def square(image: Decoded, path: Path, way: Options) -> NDArray[np.uint8]:
         white = None
-        if isinstance(image, np.ndarray) and white_of(image) > (
-            white := way.white or shared_white()
-        ):
-            aside(f"{path} has values above {white:,}, the model's white, which are clipped.")
+        if isinstance(image, np.ndarray):  # it has more than 8 bits
+            white = way.white or shared_white()
+            if white_of(image) > white:
+                aside(f"{path} has values above {white:,}, the model's white, which are clipped.")
         pixels = as_square(as_rgb(image, white), way.side, way.resize)
         if is_flat(pixels):
             aside(f"The model sees nothing but one colour in {path}.")

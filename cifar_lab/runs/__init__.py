@@ -1,4 +1,4 @@
-"""Run directories: their format, and their analysis.
+"""Run directories: what they hold, what a run is known by, and their analysis.
 
 Importing this brings in neither Lightning nor torch. The plots are in `cifar_lab.runs.plots`.
 """

@@ -246,9 +246,8 @@ class Identity:
 
 def targets_of(config: Config, sections: Iterable[str] | None = None) -> list[str]:
     """The code from outside cifar_lab that these sections name."""
-    return list(
-        outside_code(config.model_dump(include=None if sections is None else set(sections)))
-    )
+    chosen = None if sections is None else set(sections)
+    return list(outside_code(config.model_dump(include=chosen)))
 
 
 def paths_in(config: Config) -> dict[str, str]:

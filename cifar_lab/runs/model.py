@@ -116,7 +116,7 @@ def load_model(
     else:
         with as_trained(identity.code, path, targets_of(config, sections)).in_use():
             network = plain_network(config, len(record["data"]["classes"]))
-        load_weights(network, chosen, path)
+        _load_weights(network, chosen, path)
         if record["channels_last"]:
             network.to(memory_format=torch.channels_last)
     return TrainedModel(network, config, record, checkpoint["global_step"], path).eval()
@@ -130,7 +130,7 @@ def plain_network(config: Config, classes: int) -> nn.Module:
         return build_network(model.target, model.arguments, classes, side, fetch=False)
 
 
-def load_weights(network: nn.Module, weights: dict[str, Tensor], origin: object) -> None:
+def _load_weights(network: nn.Module, weights: dict[str, Tensor], origin: object) -> None:
     own = {key: tuple(value.shape) for key, value in network.state_dict().items()}
     given = {key: tuple(value.shape) for key, value in weights.items()}
     for key in (*own, *given):
@@ -147,9 +147,8 @@ def _as_files_are_read(images: Tensor, side: int, resize: str) -> Tensor:
     """By Pillow itself, so no gradient passes."""
     pixels = images.detach().expand(-1, -1, -1, 3).float().round().clamp(0, 255).byte().cpu()
     squares = [as_square(Image.fromarray(image), side, resize) for image in pixels.numpy()]
-    return torch.from_numpy(np.array(squares, np.uint8).reshape(-1, side, side, 3)).to(
-        images.device
-    )
+    stacked = np.array(squares, np.uint8).reshape(-1, side, side, 3)
+    return torch.from_numpy(stacked).to(images.device)
 
 
 def _check_pixels(images: Tensor) -> None:

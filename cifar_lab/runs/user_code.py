@@ -91,6 +91,8 @@ class Code:
         kept_packages = {name.partition(".")[0] for name in kept}
         waiting: list[str] = []
         importlib.invalidate_caches()
+        for lookup in (_spec_of, _folder_of, _holds_installed):  # files may have come or gone
+            lookup.cache_clear()
         for target in code.roots:
             top = re.split("[.:]", target)[0]
             if top == SCRIPT:
@@ -199,6 +201,7 @@ def digest_of(value: object) -> str:
     return hashlib.sha256(ascii(value).encode()).hexdigest()[:16]
 
 
+@cache
 def _spec_of(name: str) -> ModuleSpec | None:
     """Where an import would find a module now. importlib's own search imports its packages."""
     package, _, last = name.rpartition(".")
@@ -210,6 +213,7 @@ def _spec_of(name: str) -> ModuleSpec | None:
     return found or getattr(sys.modules.get(name), "__spec__", None)
 
 
+@cache
 def _folder_of(top: str) -> Path | None:
     """The one from which a package or a single module is imported, unless it is Python's own."""
     spec = _spec_of(top) if top.isidentifier() and top not in (SCRIPT, *PLATFORM) else None
@@ -219,6 +223,7 @@ def _folder_of(top: str) -> Path | None:
     return None if folder in _PYTHONS_FOLDERS or folder.name == "lib-dynload" else folder
 
 
+@cache
 def _holds_installed(folder: Path) -> bool:
     return folder.name in ("site-packages", "dist-packages") or any(folder.glob("*.dist-info"))
 

@@ -14,7 +14,6 @@ from cifar_lab.config.settings import is_under, spell
 from cifar_lab.runs.analysis.statistics import Estimate, estimate
 from cifar_lab.runs.analysis.table import setting_columns
 from cifar_lab.runs.identity import TRANSFORMS, Identity, matters, paths_in, targets_of
-from cifar_lab.runs.metrics import is_share
 from cifar_lab.runs.migration import UNKNOWN
 from cifar_lab.runs.predictions import Predictions, average_predictions, read_predictions
 from cifar_lab.runs.run import Run
@@ -56,9 +55,6 @@ class Group:
 
     def estimate(self, figure: str) -> Estimate:
         return estimate(list(self.by_seed(figure).values()))
-
-    def interval(self, figure: str) -> tuple[float, float]:
-        return self.estimate(figure).interval(limits=(0, 1) if is_share(figure) else None)
 
     def ensemble(self) -> Predictions:
         return average_predictions(map(read_predictions, self.rows["path"]))
