@@ -90,7 +90,7 @@ def test_lightning_asks_for_sigterm_through_one_method():
 
 
 def test_lightning_loads_the_loggers_step_by_its_name():
-    """training/callbacks/checkpointing.py"""
+    """training/callbacks/saving.py"""
     loop = Trainer(accelerator="cpu", logger=False).fit_loop.epoch_loop
     loop.on_load_checkpoint({"_batches_that_stepped": 7})
     assert loop.on_save_checkpoint()["_batches_that_stepped"] == 7
@@ -209,7 +209,7 @@ def test_pytree_walks_nested_outputs():
 
 
 def test_a_compiled_network_prefixes_its_keys():
-    """training/module/network.py"""
+    """training/module/first_weights.py"""
     assert "_orig_mod.weight" in torch.compile(nn.Linear(1, 1), backend="eager").state_dict()
 
 

@@ -24,14 +24,14 @@ from cifar_lab.runs.checkpoints import OWN_KEY, read_checkpoint
 from cifar_lab.runs.directory import update_summary
 from cifar_lab.runs.metrics import MetricsFile, summary_entries
 from cifar_lab.runs.predictions import write_predictions
-from cifar_lab.training.callbacks.checkpointing import Restoring, Saving
 from cifar_lab.training.callbacks.configured import build_callbacks, explaining_refusals
 from cifar_lab.training.callbacks.costs import Costs
 from cifar_lab.training.callbacks.display import Display
-from cifar_lab.training.callbacks.evaluating import FoldPredictions, TestCurve, ValidationSchedule
 from cifar_lab.training.callbacks.logged_values import LoggedValues
+from cifar_lab.training.callbacks.saving import Restoring, Saving
 from cifar_lab.training.callbacks.step_boundary import StepBoundary, StepStart
 from cifar_lab.training.callbacks.step_metrics import OptimizerWatch, StepMetrics
+from cifar_lab.training.callbacks.validation import FoldPredictions, TestCurve, ValidationSchedule
 from cifar_lab.training.data_module import ImageDataModule
 from cifar_lab.training.loggers import open_logger
 from cifar_lab.training.module import building
@@ -97,19 +97,21 @@ def fit_and_test(
 
         if ranks.is_first:
             file.rewind(progress.steps)
-        if progress.steps < plan.steps and not progress.stopped_early:
+        trains = progress.steps < plan.steps and not progress.stopped_early
+        if trains:
             trainer.fit(model, datamodule=data, ckpt_path=checkpoint)
             progress.stopped_early |= progress.steps < plan.steps  # perhaps before any step
-            checkpoint = None
         model.predictions = {}
         if plan.scored_test_images:
-            trainer.test(model, datamodule=data, ckpt_path=checkpoint, verbose=False)
+            to_load = None if trains else checkpoint  # it was stopped after its last step
+            trainer.test(model, datamodule=data, ckpt_path=to_load, verbose=False)
             metrics.settle()
         costs.measure()
         results: dict[str, Any] = summary_entries(metrics.test, "test")
         results["test_images"] = plan.scored_test_images
         logger.send({k: v for k, v in results.items() if v is not None}, progress.steps)
-        if ranks.is_first and (checkpoint is None or plan.scored_test_images):  # it has its weights
+        has_its_weights = trains or plan.scored_test_images or checkpoint is None
+        if ranks.is_first and has_its_weights:
             results["loading_problem"] = loading_problem(model, directory, plan, rank_info)
     if ranks.is_first:
         if predictions := model.predictions.get("test"):

@@ -27,12 +27,22 @@ from cifar_lab.parallel.cluster import RankInfo, external_rank
 from cifar_lab.parallel.processes import Child, child_processes, start_importing, wait_for_all
 from cifar_lab.parallel.signals import StopRequest
 from cifar_lab.runs import Run, code_copy
-from cifar_lab.runs import directory as files
 from cifar_lab.runs.ancestry import write_inherited
+from cifar_lab.runs.directory import (
+    CHECKPOINTS,
+    LOG_FILE,
+    create_unique,
+    holds_run,
+    last_change,
+    locked,
+    read_summary,
+    update_summary,
+    write_summary,
+)
 from cifar_lab.runs.identity import targets_of
 from cifar_lab.runs.predictions import PREDICTIONS_FILE
 from cifar_lab.runs.user_code import Code
-from cifar_lab.training.planning.checks import check_config, check_network, check_own_parts
+from cifar_lab.training.planning.checks import check_config, check_network, check_users_parts
 from cifar_lab.training.planning.describe import is_long, plan_text, result_text
 from cifar_lab.training.planning.memory import Size, size_of
 from cifar_lab.training.planning.prepare import PreparedRun, adapt_run, cut_short, prepare_run
@@ -65,17 +75,18 @@ def run(
             notices = [*notices, "This is a trainer.fast_dev_run, so nothing of it is kept."]
 
         # Settle what the run is made of: its recipe, the user's code, and its data.
-        last_change = files.last_change(destination.path)
+        found_as = last_change(destination.path)
         # A cluster's other ranks may find the directory that the first has only just made.
         resumes = (leads or config.resume is not None) and _continues(config, destination)
         continued = destination.path if resumes else None
         identity, code = identify(config, continued)
+        config = identity.config  # it may now name a run's copies of files
         stack.enter_context(code.in_use())
-        check_config(identity.config, hardware)
+        check_config(config, hardware)
         if starts_ranks and not config.dry_run:
             start_importing()
-        check_targets(identity.config, imported_by="The ranks" if starts_ranks else None)
-        prepared = prepare_run(identity.config, hardware, continued)
+        check_targets(config, imported_by="The ranks" if starts_ranks else None)
+        prepared = prepare_run(config, hardware, continued)
         identity = identity.with_data(data_record(prepared.dataset, prepared.selection))
         start = find_resume_point(continued, prepared, identity)
         if start.finished:
@@ -90,10 +101,10 @@ def run(
         check_network(spare, prepared)
         prepared = adapt_run(prepared, spare)
         size = size_of(spare, prepared.plan)
-        on_own_parts = check_own_parts(prepared, spare)
+        on_users_parts = check_users_parts(prepared, spare)
         del spare
         on_weights = () if start.checkpoint else prepared.starting_network.notices
-        notices = [*notices, *prepared.notices, *on_weights, *on_own_parts, *start.notices]
+        notices = [*notices, *prepared.notices, *on_weights, *on_users_parts, *start.notices]
         code = Code.find(code.roots, code)  # building the parts may have imported more by name
         start = replace(start, identity=replace(start.identity, code=code.digests))
         if config.dry_run:
@@ -111,7 +122,7 @@ def run(
             return None
 
         # Own the directory, which then records an interruption or a failure, and launch.
-        path = stack.enter_context(_owning(destination, last_change, identity.config))
+        path = stack.enter_context(_owning(destination, found_as, config))
         _open_directory(path, prepared, size, start, code)
         _announce(prepared, size, start, notices, path)
         if starts_ranks:
@@ -120,7 +131,7 @@ def run(
             _train_in_ranks(plan, path, start, code, stop)
         else:
             _train(prepared, path, start, rank_info or RankInfo(), stop)
-        console.say(result_text(files.read_summary(path), config.init_from), style="bold")
+        console.say(result_text(read_summary(path), config.init_from), style="bold")
     return None if config.trainer.fast_dev_run else Run(path)
 
 
@@ -148,7 +159,7 @@ def _continues(config: Config, destination: Destination) -> bool:
     """Whether there is a run to continue. Refuse one that is in the way."""
     path = destination.path
     with writing(path):
-        occupied = not destination.from_clock and files.holds_run(path)
+        occupied = not destination.from_clock and holds_run(path)
     if config.resume is None and occupied:
         raise CifarLabError(
             f"{path} already holds a run. Continue it with resume=auto, or choose another "
@@ -158,12 +169,12 @@ def _continues(config: Config, destination: Destination) -> bool:
 
 
 @contextmanager
-def _owning(destination: Destination, last_change: object, config: Config) -> Iterator[Path]:
-    path = files.create_unique(destination.path) if destination.from_clock else destination.path
-    with files.locked(path):
-        if not destination.from_clock and files.last_change(path) != last_change:
+def _owning(destination: Destination, found_as: object, config: Config) -> Iterator[Path]:
+    path = create_unique(destination.path) if destination.from_clock else destination.path
+    with locked(path):
+        if not destination.from_clock and last_change(path) != found_as:
             raise CifarLabError(f"Another process has just written to {path}. Try again.")
-        with console.logging_to(path / files.LOG_FILE), _recording_the_end(path, config):
+        with console.logging_to(path / LOG_FILE), _recording_the_end(path, config):
             yield path
 
 
@@ -174,16 +185,16 @@ def _recording_the_end(path: Path, config: Config) -> Iterator[None]:
         yield
     except Interrupted as stop:
         with suppress(CifarLabError):
-            files.update_summary(path, status="interrupted")
-            step = files.read_summary(path)["steps"]
+            update_summary(path, status="interrupted")
+            step = read_summary(path)["steps"]
             command = shlex.join(["python", "-m", "cifar_lab.train", *_resuming(path, config)])
             why = "trainer.max_time has passed" if isinstance(stop, OutOfTime) else "Stopped"
             console.say(f"{why}; the run is saved up to step {step:,}. Continue with:\n{command}")
         raise
     except Exception as error:
         with suppress(CifarLabError):
-            if files.read_summary(path)["status"] != "finished":
-                files.update_summary(path, status="failed", error=str(error) or repr(error))
+            if read_summary(path)["status"] != "finished":
+                update_summary(path, status="failed", error=str(error) or repr(error))
             console.log(str(error) if isinstance(error, CifarLabError) else traceback.format_exc())
         raise
 
@@ -199,14 +210,14 @@ def _open_directory(
     path: Path, prepared: PreparedRun, size: Size, start: ResumePoint, code: Code
 ) -> None:
     with writing(path):
-        for folder in (path, path / files.CHECKPOINTS):
+        for folder in (path, path / CHECKPOINTS):
             remove_staged_files(folder)
         (path / PREDICTIONS_FILE).unlink(missing_ok=True)  # those of a shorter budget
     start.set_damaged_aside()
     write_settings(path, prepared.config)
     code_copy.keep(start.identity, code, path, start.steps_done)
     write_inherited(path, prepared.config, prepared.dataset)
-    files.write_summary(path, starting_summary(prepared, size, start, code))
+    write_summary(path, starting_summary(prepared, size, start, code))
 
 
 def _announce(
@@ -220,7 +231,7 @@ def _announce(
         console.notice(text)
     if path is None or is_long(plan, size.flops, start.steps_done):
         with quick_imports():
-            from cifar_lab.training.planning.forecast import forecast_text
+            from cifar_lab.training.planning.duration import forecast_text
         tell(forecast_text(prepared, start.steps_done))
 
 
@@ -262,7 +273,7 @@ def be_rank(
     hardware = replace(resolve_hardware(config.trainer), build_seconds=build_seconds)
     with (
         console.muted(rank_info.rank > 0),
-        console.logging_to(path / files.LOG_FILE),
+        console.logging_to(path / LOG_FILE),
         code.in_use(),
     ):
         prepared = prepare_run(config, hardware, path)

@@ -20,7 +20,7 @@ from cifar_lab.parallel.ranks import RankGroup
 from cifar_lab.parallel.strategies.ddp import RankEnvironment, StartedDDPStrategy
 from cifar_lab.parallel.strategies.dp import DataParallelStrategy
 from cifar_lab.parallel.strategies.hogwild import HogwildStrategy
-from cifar_lab.training.callbacks.checkpointing import SafeCheckpointIO
+from cifar_lab.training.callbacks.saving import SafeCheckpointIO
 
 _PROFILERS = {"simple": SimpleProfiler, "advanced": AdvancedProfiler, "pytorch": PyTorchProfiler}
 # Each of these is either untrue of this Trainer, or about Lightning's own code.

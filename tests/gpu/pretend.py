@@ -24,7 +24,7 @@ from cifar_lab.config.hardware.accelerators import CUDA
 from cifar_lab.config.settings import parse_config
 from cifar_lab.inference.evaluation import evaluate
 from cifar_lab.runs.model import TrainedModel
-from cifar_lab.training.module.network import new_network
+from cifar_lab.training.module.first_weights import new_network
 from tests.helpers import train
 
 aten = torch.ops.aten
@@ -115,7 +115,7 @@ def pretend():
         "lightning.pytorch.accelerators.cuda._check_cuda_matmul_precision": None,
         "lightning.pytorch.accelerators.cuda._clear_cuda_memory": None,
         "lightning.pytorch.strategies.strategy.Strategy.teardown": None,  # it moves to the CPU
-        "cifar_lab.training.callbacks.checkpointing.write_checkpoint": None,
+        "cifar_lab.training.callbacks.saving.write_checkpoint": None,
     }
     own = {"count": 1, "problem": None, "device_name": "no GPU", "capacity": 10**11, "seed": None}
     own |= {"reset_peak_memory": None, "peak_memory": 1, "keeping_generators": nullcontext()}

@@ -15,7 +15,7 @@ from cifar_lab.data.dataset import Contents
 from cifar_lab.errors import CifarLabError
 from cifar_lab.inference.evaluation import evaluate
 from cifar_lab.inference.labelling import label_files
-from cifar_lab.training.module.network import new_network
+from cifar_lab.training.module.first_weights import new_network
 from tests.data import layouts
 from tests.helpers import MLP, in_process, train
 

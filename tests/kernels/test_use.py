@@ -9,7 +9,7 @@ import torch
 from cifar_lab import compose
 from cifar_lab.kernels import library, modules
 from cifar_lab.kernels.modules import use_winograd
-from cifar_lab.training.module.network import new_network, noise_images
+from cifar_lab.training.module.first_weights import new_network, noise_images
 from tests.helpers import CONVNET, largest_gap, plan_for, train, weights_of
 
 BRIEF = ("trainer.max_steps=2", "data.val_size=0", "data.test_size=2")

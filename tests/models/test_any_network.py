@@ -16,7 +16,7 @@ from cifar_lab.inference.onnx import export_onnx
 from cifar_lab.kernels.modules import use_winograd
 from cifar_lab.models.checkpointing import enable_checkpointing
 from cifar_lab.models.measures import flops_per_image, held_per_image
-from cifar_lab.training.module.network import new_network, noise_images
+from cifar_lab.training.module.first_weights import new_network, noise_images
 from tests.helpers import (
     CONVNET,
     TRUST,

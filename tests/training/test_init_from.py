@@ -10,7 +10,7 @@ from safetensors.torch import save_file
 
 from cifar_lab import Classifier, ImageDataModule, compose
 from cifar_lab.errors import CifarLabError
-from cifar_lab.training.module.network import new_network, starting_network
+from cifar_lab.training.module.first_weights import new_network, starting_network
 from tests.data import layouts
 from tests.helpers import (
     CONVNET,

@@ -11,7 +11,7 @@ from cifar_lab import compose
 from cifar_lab.config.hardware.host import HostMemory, host_memory
 from cifar_lab.errors import CifarLabError
 from cifar_lab.models.measures import held_per_image
-from cifar_lab.training.module.network import new_network
+from cifar_lab.training.module.first_weights import new_network
 from cifar_lab.training.planning import memory, prepare
 from tests.helpers import CONVNET, MLP, TINY, largest_gap, plan_for, train, weights_of
 

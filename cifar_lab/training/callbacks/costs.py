@@ -12,7 +12,7 @@ from cifar_lab.models.measures import held_per_image
 from cifar_lab.parallel.cluster import RankInfo
 from cifar_lab.parallel.ranks import RankGroup
 from cifar_lab.training.data_module import ImageDataModule
-from cifar_lab.training.module.network import noise_images
+from cifar_lab.training.module.first_weights import noise_images
 from cifar_lab.training.summary import Progress
 
 

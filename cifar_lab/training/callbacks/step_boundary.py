@@ -14,8 +14,8 @@ from cifar_lab.errors import Interrupted, OutOfTime
 from cifar_lab.parallel.ranks import ranks_of
 from cifar_lab.parallel.signals import StopRequest
 from cifar_lab.runs.metrics import Row
-from cifar_lab.training.callbacks.checkpointing import Saving
 from cifar_lab.training.callbacks.costs import Costs
+from cifar_lab.training.callbacks.saving import Saving
 from cifar_lab.training.callbacks.step_metrics import StepMetrics, diverged
 from cifar_lab.training.summary import Progress
 

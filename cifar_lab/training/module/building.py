@@ -34,7 +34,7 @@ from cifar_lab.runs.code_copy import as_trained
 from cifar_lab.runs.identity import Identity, run_of
 from cifar_lab.runs.scoring import build_metrics
 from cifar_lab.training.data_module import ImageDataModule
-from cifar_lab.training.module.network import (
+from cifar_lab.training.module.first_weights import (
     StartingNetwork,
     new_network,
     starting_network,

@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable
 from contextlib import nullcontext
 from functools import partial
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 from lightning.pytorch import LightningModule
@@ -35,6 +35,13 @@ from cifar_lab.runs.scoring import Evaluation, Metrics, check_metric_names, scor
 from cifar_lab.training.data_module import ImageDataModule, as_config
 from cifar_lab.training.module import building, optimization
 from cifar_lab.training.module.reloading import needs_module
+
+
+class _Step(NamedTuple):
+    number: int
+    """In the run."""
+    updates_before: int
+    """In this process, by Lightning's count."""
 
 
 class Classifier(LightningModule):
@@ -79,9 +86,9 @@ class Classifier(LightningModule):
         self._evaluation = Evaluation()
         self._norm_groups = NormGroups(norm_batch) if norm_batch else None
         self._bypasses: Bypasses | None = None
-        self._step_under_way: tuple[int, int] | None = None
-        """The run's step, and this process's count of updates before it."""
+        self._step_under_way: _Step | None = None
         self._next_step: int | None = None
+        """After an update, until the schedule has moved on."""
         self._has_validated = False
 
     @classmethod
@@ -214,7 +221,7 @@ class Classifier(LightningModule):
     def on_before_optimizer_step(self, optimizer: Optimizer) -> None:
         if self._seed is not None and self._step_under_way:
             # All ranks must draw the same noise in their copies of the optimizer.
-            seed_generators(seed_of(self._seed, self._step_under_way[0], "update"), self.device)
+            seed_generators(seed_of(self._seed, self._step_under_way.number, "update"), self.device)
 
     def lr_scheduler_step(self, scheduler: Any, metric: Any) -> None:
         if isinstance(scheduler, StepScheduler):
@@ -265,7 +272,7 @@ class Classifier(LightningModule):
         if self._norm_groups and not self._step_under_way:
             self._norm_groups.start_step()
             self._bypasses = None if type(self) is Classifier else Bypasses(self.network)
-        self._step_under_way = (step, self.trainer.global_step)
+        self._step_under_way = _Step(step, self.trainer.global_step)
         self._advance_schedule(step)
         if self._seed is not None:
             # Masks that follow the micro-batch's place need no random state in a checkpoint.
@@ -305,8 +312,8 @@ class Classifier(LightningModule):
 
     def _after_update(self) -> None:
         """Move the running statistics and the average, once for each update."""
-        if self._step_under_way and self.trainer.global_step > self._step_under_way[1]:
-            step, self._step_under_way = self._step_under_way[0], None
+        if self._step_under_way and self.trainer.global_step > self._step_under_way.updates_before:
+            step, self._step_under_way = self._step_under_way.number, None
             self._next_step, self.output = step + 1, None
             if self._bypasses:
                 self._bypasses.finish()

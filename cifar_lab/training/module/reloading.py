@@ -17,7 +17,7 @@ from cifar_lab.models.surgery import SavedState, class_of
 from cifar_lab.parallel.cluster import RankInfo
 from cifar_lab.runs.identity import targets_of
 from cifar_lab.runs.model import load_model, plain_network
-from cifar_lab.training.module.network import noise_images
+from cifar_lab.training.module.first_weights import noise_images
 
 _IMAGES, _ROUNDING = 4, 1e-3  # of the largest logit
 

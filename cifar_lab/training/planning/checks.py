@@ -13,7 +13,7 @@ from cifar_lab.errors import CifarLabError, require_extra
 from cifar_lab.imports import quick_imports
 from cifar_lab.models.outputs import check_logits, logits_of
 from cifar_lab.models.surgery import evaluating
-from cifar_lab.training.module.network import explaining_sizes, noise_images
+from cifar_lab.training.module.first_weights import explaining_sizes, noise_images
 from cifar_lab.training.planning.prepare import PreparedRun
 
 
@@ -51,7 +51,7 @@ def check_network(network: nn.Module, prepared: PreparedRun) -> None:
                 check_logits(logits_of(network(images)), name)
 
 
-def check_own_parts(prepared: PreparedRun, spare: nn.Module) -> tuple[str, ...]:
+def check_users_parts(prepared: PreparedRun, spare: nn.Module) -> tuple[str, ...]:
     """Try the user's loss, optimizer and other parts, if there are any, and return notices."""
     config = prepared.config
     seams = (config.loss, config.optimizer, config.scheduler)
@@ -60,5 +60,5 @@ def check_own_parts(prepared: PreparedRun, spare: nn.Module) -> tuple[str, ...]:
     if not (has_target or any(entries) or config.module != Config().module):
         return ()
     with quick_imports():  # only they need Lightning, which a process that starts ranks can spare
-        from cifar_lab.training.planning.own_parts import try_own_parts
-    return try_own_parts(prepared, spare)
+        from cifar_lab.training.planning.users_parts import try_users_parts
+    return try_users_parts(prepared, spare)

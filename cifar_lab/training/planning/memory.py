@@ -14,7 +14,7 @@ from cifar_lab.kernels.modules import use_winograd
 from cifar_lab.models.measures import flops_per_image, held_by_blocks, held_per_image
 from cifar_lab.models.surgery import copy_of
 from cifar_lab.optim.optimizers import state_copies
-from cifar_lab.training.module.network import noise_images
+from cifar_lab.training.module.first_weights import noise_images
 
 # These are fitted to the runs of benchmarks/forecast.py and benchmarks/memory.py.
 _LIGHTNING_BYTES = 300_000_000

@@ -1,4 +1,4 @@
-"""From a config to the run that will be trained. Every change to the config is made here."""
+"""From a config to the run that will be trained: reading its data, and adapting its settings."""
 
 import time
 from collections.abc import Iterator
@@ -23,7 +23,7 @@ from cifar_lab.kernels.modules import build_kernels
 from cifar_lab.models.checkpointing import enable_checkpointing
 from cifar_lab.runs.ancestry import inherited
 from cifar_lab.text import format_bytes, plural
-from cifar_lab.training.module.network import (
+from cifar_lab.training.module.first_weights import (
     StartingNetwork,
     new_network,
     noise_images,

@@ -1,4 +1,4 @@
-"""A try of each of the user's own parts on a few images, before a run has a directory."""
+"""A try of each of the user's parts on a few images, before a run has a directory."""
 
 import warnings
 from collections.abc import Callable
@@ -32,7 +32,7 @@ _OWN_OPTIMIZER = (
 )
 
 
-def try_own_parts(prepared: PreparedRun, network: nn.Module) -> tuple[str, ...]:
+def try_users_parts(prepared: PreparedRun, network: nn.Module) -> tuple[str, ...]:
     """Return notices. The network is a spare one, and is changed."""
     plan = prepared.plan
     with keeping_random_states(), warnings.catch_warnings():

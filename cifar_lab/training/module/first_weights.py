@@ -1,4 +1,4 @@
-"""A config's network: made from the seed, and given published weights or those of `init_from`."""
+"""The network that a run starts with: from the seed, published weights or `init_from`."""
 
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
