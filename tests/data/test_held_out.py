@@ -17,8 +17,10 @@ from cifar_lab.data.seen import NOTHING
 from cifar_lab.data.splits import data_record, select
 from cifar_lab.errors import CifarLabError
 from cifar_lab.inference.evaluation import evaluate
-from cifar_lab.runs import ancestry, compare, load_run, load_runs
+from cifar_lab.runs import ancestry, load_run
 from cifar_lab.runs.analysis.audit import audit_labels
+from cifar_lab.runs.analysis.comparison import compare
+from cifar_lab.runs.analysis.table import load_runs
 from cifar_lab.runs.ancestry import DataRecords
 from tests import frozen
 from tests.data.photos import PLAIN, SMALL, as_text, chosen, on, photos, save, sides
