@@ -46,7 +46,8 @@ def _evaluate(options: argparse.Namespace) -> None:
             evaluation.check_repeat(model, member)
     result = average_predictions(members) if options.more else members[0]
     if options.data:  # an image is seen if any member was trained on it
-        result = replace(result, seen=np.any([member.seen for member in members], axis=0))
+        seen = [member.seen for member in members if member.seen is not None]
+        result = replace(result, seen=np.any(seen, axis=0))
     text = evaluation.evaluation_text(result, metrics)
     if options.more:
         text = f"The mean probabilities of {len(models)} runs score:\n{text}"

@@ -104,9 +104,9 @@ def _refuse_other_code(earlier: Identity, run: Path, targets: Sequence[str]) -> 
     present, kept = Code.find(targets).digests, Code.find(targets, _kept(earlier.code, run))
     if files := [file for file, digest in kept.digests.items() if present.get(file) != digest]:
         raise CifarLabError(
-            f"{run} was trained with a {', '.join(files)} that has changed or is not here. If you "
-            "trust the run, add trust_code=true to use its own copy. To use your present code, "
-            "add code_from=null."
+            f"The code of {run} has changed or is not here: {', '.join(files)}. If you trust the "
+            "run, add trust_code=true to use its own copy. To use your present code, add "
+            "code_from=null."
         )
 
 

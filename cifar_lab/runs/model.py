@@ -122,12 +122,12 @@ def load_model(
     return TrainedModel(network, config, record, checkpoint["global_step"], path).eval()
 
 
-def plain_network(config: Config, classes: int) -> nn.Module:
+def plain_network(config: Config, classes: int, fetch: bool = False) -> nn.Module:
     """From the run's seed, since a network may keep random values outside its state dict."""
     with keeping_random_states():
         seed_generators(config.seed)
         model, side = config.model, config.data.image_size
-        return build_network(model.target, model.arguments, classes, side, fetch=False)
+        return build_network(model.target, model.arguments, classes, side, fetch)
 
 
 def _load_weights(network: nn.Module, weights: dict[str, Tensor], origin: object) -> None:

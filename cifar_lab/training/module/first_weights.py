@@ -11,14 +11,14 @@ from torch import Tensor, nn
 
 from cifar_lab.config.schema import Config
 from cifar_lab.config.schema.data import DataConfig
-from cifar_lab.config.targets.networks import build_network
 from cifar_lab.data.normalization import Normalization
-from cifar_lab.data.randomness import keeping_random_states, seed_generators
+from cifar_lab.data.randomness import keeping_random_states
 from cifar_lab.data.readers.class_names import match_classes
 from cifar_lab.errors import CifarLabError, explaining_memory_errors
 from cifar_lab.models.checkpointing import enable_checkpointing
 from cifar_lab.models.surgery import freeze
 from cifar_lab.runs.checkpoints import WeightsFile, read_weights
+from cifar_lab.runs.model import plain_network
 from cifar_lab.text import plural
 
 _NAMES_SHOWN = 6
@@ -42,10 +42,7 @@ class StartingNetwork:
 
 def new_network(config: Config, num_classes: int, fetch: bool = False) -> nn.Module:
     """The seed's initial network, the same in every process. `fetch` gets any published weights."""
-    model, side = config.model, config.data.image_size
-    with keeping_random_states():
-        seed_generators(config.seed)
-        network = build_network(model.target, model.arguments, num_classes, side, fetch)
+    model, network = config.model, plain_network(config, num_classes, fetch)
     freeze(network, model.freeze)
     if model.gradient_checkpointing:
         with explaining_sizes(config, images := noise_images(config, 2)):
