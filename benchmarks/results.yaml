@@ -242,13 +242,7 @@ checking:
   output: ''
 loading:
   command: python -m benchmarks.loading
-  output: |
-    | 600,000 images as | Seconds | Pixels | Peak beside torch's own | Ratio |
-    |---|---|---|---|---|
-    | Python batches | 18 | 1.84 GB | 2.16 GB | 1.17 |
-    | The same in an archive | 24 | 1.84 GB | 2.16 GB | 1.17 |
-    | One .npz, channels first, with no split | 19 | 1.84 GB | 2.00 GB | 1.08 |
-  machine: 2 cores of Intel Xeon (AVX512)
+  output: ''
 audit:
   command: python -m benchmarks.audit
   output: |
