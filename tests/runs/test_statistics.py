@@ -154,6 +154,12 @@ def test_shared_seeds_are_not_counted_twice_where_whole_runs_vary(count):
     assert (gap.low, gap.high) == pytest.approx(tuple(expected))
 
 
+def test_a_small_group_that_varies_more_gives_no_more_false_verdicts():
+    runs = np.random.RandomState(0).normal(size=(2000, 5))  # by Welch's, 7.7% would be false
+    gaps = [difference(seeded(4 * each[:2]), seeded(each[2:], 50)) for each in runs]
+    assert np.mean([gap.low > 0 or gap.high < 0 for gap in gaps]) <= 0.05
+
+
 def test_partly_shared_seeds_use_every_run():
     random = np.random.RandomState(0)
     base, other = random.normal(0.897, 0.001, 10), random.normal(0.876, 0.001, 8)

@@ -130,7 +130,10 @@ def difference(sample: Sample, baseline: Sample) -> Estimate:
     k = len(pairs.scores)
     parts = [(pairs, k), (sample, n - k), (baseline, m - k)]
     terms = [part._term(count / (m * n)) for part, count in parts if count]
-    return _with_error(Estimate(min(m, n), gap, pairs=k), terms, sample.exact)
+    found = _with_error(Estimate(min(m, n), gap, pairs=k), terms, sample.exact)
+    if m != n and not k:  # Welch's would be too many where the smaller group varies more (Hsu)
+        return replace(found, degrees_of_freedom=found.n - 1)
+    return found
 
 
 def seeds_needed(sample: Sample, baseline: Sample, comparisons: int = 1) -> float:
