@@ -138,11 +138,8 @@ def make_dataset(
         orders.append(order)
     if fingerprint == WHOLE_CIFAR10 and classes == tuple("0123456789"):
         classes = CIFAR10_CLASSES
-    is_published = (
-        origin is None
-        or fingerprint in (WHOLE_CIFAR10, WHOLE_CIFAR100)
-        or (family_of(classes), *map(len, splits)) == ("cifar100", 50_000, 10_000)
-    )
+    is_cifar100 = (family_of(classes), *map(len, splits)) == ("cifar100", 50_000, 10_000)
+    is_published = origin is None or is_cifar100 or fingerprint in (WHOLE_CIFAR10, WHOLE_CIFAR100)
     if not (keeps_copies := is_published or config.rules == 2):
         # As good as random, and no image's place depends on the size or on the other images.
         orders = [np.lexsort((split.labels, split.contents)) for split in splits]

@@ -11,7 +11,7 @@ from cifar_lab.config.schema.data import AugmentConfig
 from cifar_lab.config.targets import explaining
 from cifar_lab.config.targets.instantiate import build_callable
 from cifar_lab.data.randomness import keeping_random_states, seed_generators
-from cifar_lab.errors import CifarLabError
+from cifar_lab.errors import CifarLabError, reason_of
 
 Transform = Callable[[Any], Any]
 _POLICIES = {
@@ -75,7 +75,7 @@ def _explaining_inputs(key: str) -> Iterator[None]:
             if not any(word in str(error) for word in ("uint8", "Byte")):
                 raise
             raise CifarLabError(
-                f"data.augment.{key} cannot take uint8: {str(error).splitlines()[0].rstrip('.')}. "
+                f"data.augment.{key} cannot take uint8: {reason_of(error)}. "
                 "Name a function that gives it floats: def adapted(image): return "
                 "transform(image[None] / 255)[0]"
             ) from error

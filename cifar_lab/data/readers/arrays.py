@@ -29,7 +29,7 @@ from cifar_lab.data.readers.class_names import (
 )
 from cifar_lab.data.readers.decoding import as_bytes, channels_last, scale_of
 from cifar_lab.data.readers.image_stack import ImageStack
-from cifar_lab.errors import CifarLabError
+from cifar_lab.errors import CifarLabError, reason_of
 
 _PIECE_BYTES = 2**24
 _DAMAGE = (
@@ -244,10 +244,8 @@ def _role(array: StoredArray, files: int) -> tuple[str, str]:
 
 def _named_labels(stored: StoredArray, options: Options) -> list[str]:
     labels = read_labels(stored)
-    rows = {label: row for row, label in reversed([*enumerate(labels)])}
-    places = {
-        label: f"Row {rows[label]} of {stored}" for label in sorted(rows, key=rows.__getitem__)
-    }
+    rows = {label: row for row, label in reversed([*enumerate(labels)])}  # each label's first
+    places = {label: f"Row {rows[label]} of {stored}" for label in dict.fromkeys(labels)}
     for label, place in places.items():
         if is_missing(label) and options.rules > 2:
             raise CifarLabError(
@@ -280,5 +278,5 @@ def _explaining(place: object) -> Iterator[None]:
     try:
         yield
     except _DAMAGE as error:
-        cause = (str(error) or repr(error)).splitlines()[0]
+        cause = reason_of(error)
         raise CifarLabError(f"Cannot read {place}: {cause}. Get a fresh copy.") from error

@@ -24,7 +24,7 @@ from cifar_lab.data.dataset import CIFAR10_CLASSES, Contents, Split, check_bytes
 from cifar_lab.data.file_names import by_plain_name, entries, is_litter, plain_name
 from cifar_lab.data.readers import Options, Source
 from cifar_lab.data.readers.cache import cached
-from cifar_lab.errors import CifarLabError
+from cifar_lab.errors import CifarLabError, reason_of
 from cifar_lab.files import reading
 
 _IMAGE_BYTES = SIDE * SIDE * 3
@@ -128,7 +128,7 @@ def _read_archive(path: Path, test_only: bool) -> Contents:
                 check_bytes(total, path)
                 files[name] = File(f"{member} in {path}", size, [read()].pop)
     except _DAMAGE as error:
-        cause = str(error).splitlines()[0] if str(error) else type(error).__name__
+        cause = reason_of(error)
         raise CifarLabError(
             f"{path} is not a whole tar or zip archive: {cause}. Delete it and get a fresh copy."
         ) from error

@@ -23,7 +23,7 @@ from cifar_lab.data.readers.class_names import (
 from cifar_lab.data.readers.image_stack import ImageStack, gather
 from cifar_lab.data.readers.tables import (
     Labelled,
-    has_labels,
+    has_several_columns,
     heads_labels,
     is_metadata_name,
     is_table_name,
@@ -139,7 +139,7 @@ def _list_images(root: Path, table: Path | None, options: Options) -> Listing:
             path for path in beside if not parts or (_split_named(path.stem) or "train") == name
         ]
         tables += filter(is_table_name, entries(folder)) if parts else ()
-        tables = [path for path in tables if name == "train" or has_labels(path)]
+        tables = [path for path in tables if name == "train" or has_several_columns(path)]
         if by_metadata:  # so what other such files hold is not labels
             tables = [path for path in tables if not is_metadata_name(path)]
         if name != "train" and listing.held_out:
@@ -273,7 +273,7 @@ def _list_by_tables(folder: Path, split: str, tables: list[Path], listing: Listi
     by_split: dict[str, Path] = {}
     for table in tables:
         own = split if split != "train" else _split_named(table.stem) or "train"
-        if own != "train" and not has_labels(table):
+        if own != "train" and not has_several_columns(table):
             continue
         if (other := by_split.setdefault(own, table)) != table:
             raise _rivals(other, table)

@@ -14,12 +14,7 @@ from urllib.parse import unquote
 
 from cifar_lab.data.file_names import is_image_name, plain_name
 from cifar_lab.data.readers import HELD_OUT_NAMES, Options
-from cifar_lab.data.readers.class_names import (
-    exact_number,
-    is_missing,
-    label_name,
-    whole_number,
-)
+from cifar_lab.data.readers.class_names import exact_number, is_missing, label_name, whole_number
 from cifar_lab.errors import CifarLabError, require_extra
 from cifar_lab.files import as_cell, reading
 
@@ -124,8 +119,8 @@ def is_metadata_name(path: Path) -> bool:
     return plain_name(path.name) in ("metadata.csv", "metadata.jsonl", "metadata.parquet")
 
 
-def has_labels(path: Path) -> bool:
-    """A competition's table of test images has one column."""
+def has_several_columns(path: Path) -> bool:
+    """A competition's table of test images has only one, and so no labels."""
     return any(len(row.cells) > 1 for row in read_table(path).rows)
 
 
