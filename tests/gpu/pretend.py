@@ -136,7 +136,7 @@ def scored_again(done):
     config = parse_config(done.config)
     normalization = {"mean": [0.5] * 3, "std": [0.5] * 3}
     record = done.summary | {"normalization": normalization, "channels_last": True}
-    model = TrainedModel(new_network(config, 10), config, record, 3).eval()
+    model = TrainedModel(new_network(config, 10), config, record, 3, done.path).eval()
     return len(evaluate(model).logits)
 
 
