@@ -236,13 +236,27 @@ overhead:
   machine: 2 cores of Intel Xeon (AVX512)
 start:
   command: python -m benchmarks.start
-  output: ''
+  output: |
+    | `c039d8f` | This checkout | Ratio |
+    |---|---|---|
+    | 5.08 s | 3.76 s | 0.74 (0.73 to 0.77) |
+  machine: 2 cores of AMD EPYC (AVX2)
 checking:
   command: python -m benchmarks.checking
-  output: ''
+  output: |
+    | Finished jobs | `c039d8f` | This checkout | Added |
+    |---|---|---|---|
+    | 100 | 16.4 s | 6.5 s | -9.8 s |
+  machine: 2 cores of AMD EPYC (AVX2)
 loading:
   command: python -m benchmarks.loading
-  output: ''
+  output: |
+    | 600,000 images as | `c039d8f` | This checkout | Ratio | Peak beside torch's own | Over the pixels |
+    |---|---|---|---|---|---|
+    | Python batches | 13.4 s | 15.3 s | 1.16 (0.94 to 1.17) | 2.16 GB | 1.17 |
+    | The same in an archive | 20.5 s | 23.0 s | 1.10 (1.08 to 1.12) | 2.16 GB | 1.17 |
+    | One .npz, channels first, with no split | 17.8 s | 19.7 s | 1.10 (1.00 to 1.12) | 2.01 GB | 1.09 |
+  machine: 2 cores of AMD EPYC (AVX2)
 audit:
   command: python -m benchmarks.audit
   output: |
