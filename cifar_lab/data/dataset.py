@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cifar_lab.config.hardware.host import host_memory
+from cifar_lab.data.file_names import plain_name
 from cifar_lab.data.seen import NOTHING, Seen
 from cifar_lab.errors import CifarLabError
 from cifar_lab.text import format_bytes
@@ -80,6 +81,13 @@ class Split:
         """The digests of a split that is `identified`. Exact copies have the same."""
         assert self.digests is not None
         return self.digests
+
+    @property
+    def root_name(self) -> str:
+        """The plain name of the folder at which `names` start."""
+        assert self.paths is not None
+        assert self.names is not None
+        return plain_name(Path(os.fsdecode(self.paths[0].removesuffix(self.names[0]))).name)
 
     def _with_rows(self, images: NDArray[np.uint8], rows: slice | NDArray[np.int64]) -> "Split":
         parts: dict[str, Any] = vars(self) | {"images": None, "positions": self.index}

@@ -7,6 +7,7 @@ from pathlib import Path
 from cifar_lab.errors import CifarLabError
 from cifar_lab.files import reading
 
+HELD_OUT_NAMES = ("test", "val", "valid", "validation")
 _LITTER = {"__macosx", "__pycache__", "@eadir", "thumbs.db", "desktop.ini", "$recycle.bin"}
 _IMAGE_ENDINGS = (
     ".png", ".jpg", ".jpeg", ".jfif", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm", ".pgm",

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from cifar_lab.config.schema.data import DataConfig
 from cifar_lab.data.dataset import Dataset
-from cifar_lab.data.file_names import is_image_name, plain_name
+from cifar_lab.data.file_names import HELD_OUT_NAMES, is_image_name, plain_name
 from cifar_lab.data.readers.arrays import arrays_in, read_labels
 from cifar_lab.data.readers.class_names import are_numbers, match_classes, whole_number
 from cifar_lab.data.readers.tables import FILE_COLUMNS, INDEX_COLUMNS, LABEL_COLUMNS, read_table
@@ -158,20 +158,24 @@ def _by_index(entries: list[Entry], dataset: Dataset, config: DataConfig) -> Ite
 
 def _by_path(entries: list[Entry], dataset: Dataset) -> Iterator[int]:
     """A path may start above the data's root, where the data lay before, or below it."""
-    names = [
-        os.fsdecode(name)
+    files = [
+        name
         for part in (dataset.train, dataset.test)
         for name in (() if part.names is None else part.names.tolist())
     ]
-    whole, tails = defaultdict(list), defaultdict(list)
-    for row, name in enumerate(names):
-        whole[(parts := _parts(name))].append(row)
-        if row < len(dataset.train) or dataset.is_divided:
-            for start in range(1, len(parts)):
-                tails[parts[start:]].append(row)
+    names, whole, tails = [*map(os.fsdecode, files)], defaultdict(list), defaultdict(list)
+    for row, file in enumerate(files):
+        # A list is UTF-8 in any locale, and an audit writes a name as its locale reads it.
+        for parts in map(_parts, {names[row], file.decode(errors="surrogateescape")}):
+            whole[parts].append(row)
+            if row < len(dataset.train) or dataset.is_divided:
+                for start in range(1, len(parts)):
+                    tails[parts[start:]].append(row)
+    # The folders beside `train` have other images under the same names.
+    others = HELD_OUT_NAMES if dataset.train.root_name == "train" else ()
     for place, cells in entries:
         parts = _parts(path := cells["path"])
-        ends = (parts[start:] for start in range(len(parts)))
+        ends = (parts[n + 1 :] for n, above in enumerate(parts) if above not in others)
         rows = whole.get(parts) or tails.get(parts) or next(filter(None, map(whole.get, ends)), [])
         if not rows:
             raise CifarLabError(

@@ -20,17 +20,8 @@ from cifar_lab.data.dataset import (
     content_order,
     family_of,
 )
-from cifar_lab.data.file_names import entries, plain_name
-from cifar_lab.data.readers import (
-    HELD_OUT_NAMES,
-    Options,
-    Source,
-    arrays,
-    cifar,
-    folders,
-    huggingface,
-    options_of,
-)
+from cifar_lab.data.file_names import HELD_OUT_NAMES, entries, plain_name
+from cifar_lab.data.readers import Options, Source, arrays, cifar, folders, huggingface, options_of
 from cifar_lab.data.readers.download import download
 from cifar_lab.data.seen import NOTHING, Seen
 from cifar_lab.data.shapes import generate_shapes

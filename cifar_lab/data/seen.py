@@ -2,7 +2,6 @@
 
 import base64
 import hashlib
-import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Self
@@ -10,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from cifar_lab.data.file_names import plain_name
+from cifar_lab.data.file_names import HELD_OUT_NAMES, plain_name
 
 if TYPE_CHECKING:
     from cifar_lab.data.dataset import Split
@@ -54,7 +53,8 @@ class Seen:
         return Seen(np.union1d(self.keys, other.keys), unknown)
 
     def __sub__(self, other: "Seen") -> "Seen":
-        return Seen(np.setdiff1d(self.keys, other.keys))
+        unknown = tuple(source for source in self.unknown if source not in other.unknown)
+        return Seen(np.setdiff1d(self.keys, other.keys), unknown)
 
     def record(self) -> dict[str, Any]:
         packed = self.keys.astype("<u8").view(np.uint8).reshape(-1, 8)[:, :_KEY_BYTES]
@@ -79,11 +79,17 @@ def _keys(split: "Split") -> NDArray[np.uint64]:
     """A row for the contents, and one for the paths if there are any."""
     rows = [split.contents]
     if split.names is not None:
-        rows.append(np.fromiter(map(_digest_of_name, split.names.tolist()), np.uint64))
+        start = f"{split.root_name}/" if split.root_name in ("train", *HELD_OUT_NAMES) else ""
+        digests = (_digest_of_name(name, start) for name in split.names.tolist())
+        rows.append(np.fromiter(digests, np.uint64))
     return np.stack(rows) >> np.uint64(64 - 8 * _KEY_BYTES)
 
 
-def _digest_of_name(name: bytes) -> int:
-    """A photo that is saved again may get another ending, or another letter case."""
-    stem = plain_name(os.fsdecode(name.rsplit(b".", 1)[0])).replace("\\", "/")
-    return int.from_bytes(hashlib.sha256(os.fsencode(stem)).digest()[:8])
+def _digest_of_name(name: bytes, start: str) -> int:
+    """A photo that is saved again may get another ending, or another letter case.
+
+    The root may be a split's folder or the one above, so `train/` never counts and `test/` always.
+    """
+    stem = plain_name(name.rsplit(b".", 1)[0].decode(errors="surrogateescape")).replace("\\", "/")
+    path = (start + stem).removeprefix("train/")
+    return int.from_bytes(hashlib.sha256(path.encode(errors="surrogateescape")).digest()[:8])

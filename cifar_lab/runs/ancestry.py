@@ -27,8 +27,10 @@ _CHOOSING = {
 
 def inherited(config: Config, run: Path | None = None) -> Seen:
     """What the starting weights were trained on. The directory of a `run` keeps its own record."""
-    if not config.init_from or config.data.rules == 2:
+    if not config.init_from:
         return NOTHING
+    if config.data.rules == 2:  # its splits stay as they were, whatever the weights have seen
+        return Seen(NOTHING.keys, (config.init_from,))
     # A run with no checkpoint yet starts anew, from the weights as they are now.
     starts_anew = (
         run and not any(run.glob("checkpoints/*")) and user_path(config.init_from).exists()
@@ -53,8 +55,23 @@ def seen_record(config: Config, dataset: Dataset, selection: Selection) -> dict[
     if config.data.rules == 2:
         return {}
     rows = selection.train[:0] if config.trainer.max_steps == 0 else selection.train
-    whole = dataset.seen.with_images(dataset.train, rows).with_images(dataset.test, rows[:0])
-    return {"seen": {"inherited": dataset.seen.record(), "added": (whole - dataset.seen).record()}}
+    # In Python, the data may have been made without the config's `init_from`.
+    earlier = inherited(config) if dataset.seen is NOTHING else dataset.seen
+    return _record(dataset.seen, earlier, dataset, rows)
+
+
+def note_further_training(record: dict[str, Any], dataset: Dataset, selection: Selection) -> int:
+    """Add the data that a stock Trainer gives to a module's record, as it may be other data.
+
+    Return how many of its held-out images the weights have seen unbeknown to its split.
+    """
+    if "seen" not in record:
+        return 0
+    known = trained_on("this model", record, None, False)
+    record |= _record(inherited_in(record), known, dataset, selection.train)
+    unheeded = known - dataset.seen.with_images(dataset.train, selection.train)
+    in_val = unheeded.among(dataset.train)[selection.val]
+    return int(in_val.sum() + unheeded.among(dataset.test).sum())
 
 
 def inherited_in(record: dict[str, Any]) -> Seen:
@@ -108,6 +125,12 @@ class DataRecords:
             self._read[divided if dataset.is_divided else given] = dataset
         dataset = replace(dataset, seen=seen)
         return data_record(dataset, select(config.data, dataset))
+
+
+def _record(first: Seen, earlier: Seen, dataset: Dataset, rows: Rows) -> dict[str, Any]:
+    """`first` is what the run's own split went by, which `evaluate` needs to repeat it."""
+    whole = earlier.with_images(dataset.train, rows).with_images(dataset.test, rows[:0])
+    return {"seen": {"inherited": first.record(), "added": (whole - first).record()}}
 
 
 def _training_rows(config: Config, dataset: Dataset, record: dict[str, Any]) -> Rows:

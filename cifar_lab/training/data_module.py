@@ -20,6 +20,7 @@ from cifar_lab.config.plan import Plan, check_settings, limited, make_plan
 from cifar_lab.config.schema import Config
 from cifar_lab.config.settings import parse_config, with_settings
 from cifar_lab.config.targets.trust import require_own_code
+from cifar_lab.console import notice
 from cifar_lab.data.augment.epoch import AugmentedEpoch, StoredImages
 from cifar_lab.data.augment.per_image import Transform, build_transforms
 from cifar_lab.data.augment.transforms import rescale
@@ -30,7 +31,7 @@ from cifar_lab.data.normalization import Normalization, Normalize, measure_norma
 from cifar_lab.data.sampler import HardExamples, StepSampler, evaluation_parts
 from cifar_lab.data.splits import Selection, select
 from cifar_lab.errors import CifarLabError
-from cifar_lab.runs.ancestry import inherited
+from cifar_lab.runs.ancestry import inherited, note_further_training
 
 Sizes = tuple[int, int, int]
 """The training, validation and test images."""
@@ -152,6 +153,12 @@ class ImageDataModule(LightningDataModule):
     def setup(self, stage: str) -> None:
         if stage == "fit" and self._given_plan is None:
             _check_callbacks(self.trainer)
+            record = getattr(self.trainer and self.trainer.lightning_module, "provenance", {})
+            if count := note_further_training(record, self.dataset, self.selection):
+                notice(
+                    f"The model was trained on {count:,} of the validation and test images. To "
+                    "hold out others, make the data from a config whose init_from is that model."
+                )
             self.load_state_dict({"steps_done": 0})  # a checkpoint, if any, is loaded after this
 
     def state_dict(self) -> dict[str, Any]:

@@ -11,8 +11,6 @@ from pathlib import Path
 from cifar_lab.config.schema.data import SIDE, DataConfig
 from cifar_lab.data.dataset import Contents
 
-HELD_OUT_NAMES = ("test", "val", "valid", "validation")
-
 
 @dataclass(frozen=True)
 class Options:

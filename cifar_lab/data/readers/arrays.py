@@ -27,7 +27,7 @@ from cifar_lab.data.readers.class_names import (
     label_name,
     listed_classes,
 )
-from cifar_lab.data.readers.decoding import as_bytes, channels_last, scale_of
+from cifar_lab.data.readers.decoding import as_bytes, channels_last, scale_of, white_of
 from cifar_lab.data.readers.image_stack import ImageStack
 from cifar_lab.errors import CifarLabError, reason_of
 
@@ -144,7 +144,10 @@ def read_pairs(
     )
     no_class = r"-\d+" if are_text else r"-\d+|-?\d*\.\d+|nan"
     known = {name: number for name, number in known.items() if not re.fullmatch(no_class, name)}
-    stack = ImageStack(sum(images.shape[0] for images, _ in pairs.values()), options, origin)
+    extremes = {images: _extremes(images) for images, _ in pairs.values()}
+    white = _shared_white(extremes, options)
+    count = sum(images.shape[0] for images, _ in pairs.values())
+    stack = ImageStack(count, replace(options, white=white), origin)
     for split, (images, stored_labels) in pairs.items():
         if images.shape[0] != len(labels[split]):
             raise CifarLabError(
@@ -159,7 +162,7 @@ def read_pairs(
                 )
         stack.start_split(split, len(labels[split]))
         start = 0
-        for pixels in _pixels(images):
+        for pixels in _pixels(images, extremes[images], white):
             own = [known[name] for name in labels[split][start : start + len(pixels)]]
             stack.add_array(pixels, own, start)
             start += len(pixels)
@@ -256,15 +259,31 @@ def _named_labels(stored: StoredArray, options: Options) -> list[str]:
     return [names[label] for label in labels]
 
 
-def _pixels(images: StoredArray) -> Iterator[NDArray[np.uint8]]:
-    scale = 1
-    if images.dtype != np.uint8:
-        if images.dtype.kind not in "biufO":
-            raise CifarLabError(f"{images} holds {images.dtype}, and no pixels. Save numbers.")
-        extremes: Any = np.array([(piece.min(), piece.max()) for piece in images.pieces()], float)
-        scale = scale_of(images.dtype, extremes.min(initial=0), extremes.max(initial=0), images)
-    for piece in images.pieces():
-        yield as_bytes(channels_last(piece, images), scale)
+def _extremes(images: StoredArray) -> tuple[float, float]:
+    if images.dtype == np.uint8:
+        return 0, 255
+    if images.dtype.kind not in "biufO":
+        raise CifarLabError(f"{images} holds {images.dtype}, and no pixels. Save numbers.")
+    found = np.array([(piece.min(), piece.max()) for piece in images.pieces()], float)
+    return found.min(initial=0), found.max(initial=0)
+
+
+def _shared_white(extremes: dict[StoredArray, tuple[float, float]], options: Options) -> int | None:
+    """The scale of the uint16 arrays. None if they merely hold values of 8 bits."""
+    highest = max((top for x, (_, top) in extremes.items() if x.dtype.name == "uint16"), default=0)
+    if highest > 255 or options.white not in (None, 65_535):  # on that scale they would be black
+        return options.white or white_of(np.array(int(highest)))
+    return None
+
+
+def _pixels(
+    images: StoredArray, extremes: tuple[float, float], white: int | None
+) -> Iterator[NDArray[Any]]:
+    pieces = (channels_last(piece, images) for piece in images.pieces())
+    if white and images.dtype.name == "uint16":
+        return pieces
+    scale = scale_of(images.dtype, *extremes, images)
+    return (as_bytes(piece, scale) for piece in pieces)
 
 
 def _read_header(stream: IO[bytes]) -> Any:

@@ -120,7 +120,7 @@ def scale_of(dtype: np.dtype[Any], lowest: float, highest: float, place: object)
     if not 0 <= lowest <= highest <= 255:
         raise CifarLabError(
             f"{place} has pixels from {lowest:g} to {highest:g}. Give them from 0 to 255, or as "
-            "floats from 0 to 1, and not normalised."
+            "floats from 0 to 1, and not normalised. NumPy's files may also hold uint16."
         )
     return 1
 

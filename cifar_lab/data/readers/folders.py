@@ -11,8 +11,14 @@ from pathlib import Path
 import numpy as np
 
 from cifar_lab.data.dataset import Contents
-from cifar_lab.data.file_names import entries, files_below, is_image_name, plain_name
-from cifar_lab.data.readers import HELD_OUT_NAMES, Options, Source
+from cifar_lab.data.file_names import (
+    HELD_OUT_NAMES,
+    entries,
+    files_below,
+    is_image_name,
+    plain_name,
+)
+from cifar_lab.data.readers import Options, Source
 from cifar_lab.data.readers.cache import cached
 from cifar_lab.data.readers.class_names import (
     class_names,

@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import Any
 
 from cifar_lab.data.dataset import Contents
-from cifar_lab.data.file_names import entries, plain_name
-from cifar_lab.data.readers import HELD_OUT_NAMES, Options, Source
+from cifar_lab.data.file_names import HELD_OUT_NAMES, entries, plain_name
+from cifar_lab.data.readers import Options, Source
 from cifar_lab.data.readers.cache import cached
 from cifar_lab.data.readers.class_names import (
     class_names,

@@ -96,8 +96,14 @@ class ImageStack:
             self._faint += [place] * (len(np.unique(decoded)) > 2 * (int(span) + 1))
         self._note(decoded if isinstance(decoded, np.ndarray) else own, own, label, position)
 
-    def add_array(self, pixels: NDArray[np.uint8], labels: list[int], position: int) -> None:
-        """(count, height, width, 1 or 3), from this position on."""
+    def add_array(self, pixels: NDArray[Any], labels: list[int], position: int) -> None:
+        """(count, height, width, 1 or 3) of 8 or 16 bits, from this position on."""
+        if pixels.dtype != np.uint8:  # in the types that files decode to, for the same digests
+            is_grey = pixels.shape[3] == 1
+            deep = pixels[..., 0].astype(np.int32) if is_grey else pixels.astype(np.uint16)
+            for row, values in enumerate(deep, position):
+                self.add(values, labels[row - position], row, f"row {row} of {self._origin}")
+            return
         self._make_room((pixels.shape[2], pixels.shape[1]))
         fits = pixels.shape[1:3] == self._pixels.shape[1:3]
         for row, image in enumerate(np.broadcast_to(pixels, (*pixels.shape[:3], 3)), position):

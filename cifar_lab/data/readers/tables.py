@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import unquote
 
-from cifar_lab.data.file_names import is_image_name, plain_name
-from cifar_lab.data.readers import HELD_OUT_NAMES, Options
+from cifar_lab.data.file_names import HELD_OUT_NAMES, is_image_name, plain_name
+from cifar_lab.data.readers import Options
 from cifar_lab.data.readers.class_names import exact_number, is_missing, label_name, whole_number
 from cifar_lab.errors import CifarLabError, require_extra
 from cifar_lab.files import as_cell, reading

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from PIL import Image
+from PIL import Image, ImageOps
 
 from cifar_lab.config.schema.data import OwnDataConfig
 from cifar_lab.config.targets import Target, explaining
@@ -71,6 +71,8 @@ def _read(datasets: dict[str, Any], classes: int, config: OwnDataConfig, stack: 
                 if not 0 <= (label := operator.index(label)) < classes:
                     raise CifarLabError(f"{place} has the label {label}, not 0 to {classes - 1}.")
                 if isinstance(image, Image.Image):
+                    if image.info and config.rules > 2:  # upright, as `predict` will see its file
+                        image = ImageOps.exif_transpose(image)
                     stack.add(from_pillow(image, config.rules), label, position, place)
                 else:
                     pixels = channels_last(np.asarray(image)[None], place)
