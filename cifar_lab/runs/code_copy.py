@@ -12,7 +12,7 @@ from cifar_lab.files import user_path, writing
 from cifar_lab.runs.directory import CODE, SUMMARY_FILE
 from cifar_lab.runs.identity import Identity, run_of, targets_of
 from cifar_lab.runs.migration import UNKNOWN, reading_data_like
-from cifar_lab.runs.user_code import SCRIPT, Code, module_of
+from cifar_lab.runs.user_code import READ_BY, SCRIPT, Code, module_of
 
 _EARLIER = "until-step-"  # no module can have such a name
 
@@ -76,12 +76,14 @@ def as_trained(digests: Mapping[str, str], place: Path, targets: Sequence[str]) 
                 f"of it. Restore it, or use the whole run directory with its {CODE}/."
             )
         console.notice(f"{copies[0]} was edited after the run, so the model may differ.")
-    return present if present.digests == kept.digests else kept
+    code = present if present.digests == kept.digests else kept
+    _refuse_other_inputs(code, digests, place)
+    return code
 
 
 def modules_of(digests: Mapping[str, str]) -> list[str]:
-    """A run may have imported more by name than its targets show."""
-    names = [module_of(file) for file, digest in digests.items() if digest != UNKNOWN]
+    """A run may have imported more by name than its targets show, and have read files."""
+    names = [f if READ_BY in f else module_of(f) for f, d in digests.items() if d != UNKNOWN]
     return [name for name in names if name != SCRIPT]
 
 
@@ -101,12 +103,21 @@ def keep(identity: Identity, code: Code, run: Path, steps_done: int) -> None:
 
 def _refuse_other_code(earlier: Identity, run: Path, targets: Sequence[str]) -> None:
     """Without trust, the user's present files must be the run's. Its copy is read, and not run."""
-    present, kept = Code.find(targets).digests, Code.find(targets, _kept(earlier.code, run))
-    if files := [file for file, digest in kept.digests.items() if present.get(file) != digest]:
+    present, kept = Code.find(targets), Code.find(targets, _kept(earlier.code, run))
+    if files := sorted(dict(kept.digests.items() - present.digests.items())):
         raise CifarLabError(
             f"The code of {run} has changed or is not here: {', '.join(files)}. If you trust the "
             "run, add trust_code=true to use its own copy. To use your present code, add "
             "code_from=null."
+        )
+    _refuse_other_inputs(present, earlier.code, run)
+
+
+def _refuse_other_inputs(code: Code, digests: Mapping[str, str], place: Path) -> None:
+    if changed := sorted(dict(code.inputs_among(digests).items() - digests.items())):
+        raise CifarLabError(
+            f"{', '.join(changed)} has changed since {place} was trained. Restore it, as only "
+            "files that a setting names are copied. To train with it as it is, add code_from=null."
         )
 
 

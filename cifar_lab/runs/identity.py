@@ -3,7 +3,6 @@
 docs/identity.md explains it for users.
 """
 
-import hashlib
 import shutil
 from collections.abc import Callable, Container, Iterable, Mapping
 from contextlib import suppress
@@ -30,7 +29,7 @@ from cifar_lab.errors import CifarLabError
 from cifar_lab.files import reading, user_path, writing_atomically
 from cifar_lab.runs.directory import CHECKPOINTS, CODE, SUMMARY_FILE, read_summary
 from cifar_lab.runs.migration import UNKNOWN, stored_settings
-from cifar_lab.runs.user_code import Code, digest_of
+from cifar_lab.runs.user_code import Code, digest_of, digest_of_file
 
 BUDGET = ("trainer.max_epochs", "trainer.max_steps")
 TRANSFORMS = "data.augment.transforms"
@@ -176,6 +175,8 @@ class Identity:
         for name, version in earlier.libraries.items():
             if (now := self.libraries.get(name, version)) != version:
                 changes.append(Change("code", name, f"{name} has gone from {version} to {now}"))
+            elif {f"{name}.py", f"{name}/__init__.py"} & self.code.keys():
+                changes.append(Change("code", name, f"{name} is now your own copy"))
         paths = paths_in(self.config)
         for key, named in earlier.files.items():
             if key in paths and self.files.get(key, Named("")).digest != named.digest:
@@ -300,11 +301,8 @@ def _named(text: str) -> Named | None:
         return Named(
             digest_of((identity.digest, which, steps)), digest_of(family), identity.outside_data
         )
-    if not is_file:
-        return None
-    with reading(path), path.open("rb") as file:
-        named = Named(hashlib.file_digest(file, "sha256").hexdigest()[:16])
-    if path.suffix == ".ckpt":
+    named = Named(digest_of_file(path)) if is_file else None
+    if named and path.suffix == ".ckpt":
         from cifar_lab.runs.checkpoints import OWN_KEY, read_checkpoint  # late, as it needs torch
 
         with suppress(CifarLabError, KeyError):  # it may come from elsewhere

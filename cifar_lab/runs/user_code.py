@@ -9,13 +9,15 @@ import builtins
 import hashlib
 import importlib
 import inspect
+import os
 import re
 import sys
 import sysconfig
+import traceback
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, partial
 from importlib import metadata
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from importlib.util import resolve_name, spec_from_file_location
@@ -31,8 +33,11 @@ from cifar_lab.files import reading, write_atomically
 SCRIPT = "__main__"
 PLATFORM = ("cifar_lab", "torch", "torchvision", "torchmetrics", "lightning")
 """Every run stands on these. Their versions are recorded, and set no runs apart."""
+READ_BY = " (read by "  # as in `rates.json (read by net.py)`, a name among the digests
+_INPUTS = re.compile(r"(?!.*site-packages).*\.(json|ya?ml|toml|txt|[ct]sv|np[yz]|pth?|ckpt|pkl)")
+_NOT_THEIRS = ("importlib._", "cifar_lab.training.run", "cifar_lab.runs.identity", __name__)
 _NEVER_RUN = re.compile(r"__name__ == '__main__'|(typing\.)?TYPE_CHECKING")
-_IMPORTS_BY_TEXT = re.compile(rb"\b(import_module|__import__)\b")
+_IMPORTS_BY_TEXT = re.compile(rb"\b(import_module|__import__|instantiate(?=\())\b")
 _PYTHONS_FOLDERS = (Path(sysconfig.get_path("stdlib")), Path(sys.base_prefix, "DLLs"))
 _PLAIN = (bool, int, float, str, bytes, type(None))
 
@@ -53,6 +58,11 @@ class Source:
     @property
     def digest(self) -> str:
         return _digest_of_source(self.content)
+
+    @property
+    def folder(self) -> Path:
+        """The user's, below which the files that it reads are watched."""
+        return Path.cwd() if self.is_copy else self.path.parents[self.file.count("/")]
 
     def is_behind(self, module: ModuleType) -> bool:
         """Whether an imported module is certain to have come from this code."""
@@ -76,6 +86,9 @@ class Code:
     """The digests of targets in a script or a notebook, which have no module to keep."""
     roots: list[str] = field(default_factory=list)
     """The targets that it was found from."""
+    opened: dict[str, str] = field(default_factory=dict)
+    """The digests of the files that it has read in its folder, but for those that are `named`."""
+    named: list[Path] = field(default_factory=list)  # by a setting, so they count already
     _imported: dict[str, ModuleType] = field(default_factory=dict)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -93,7 +106,7 @@ class Code:
         importlib.invalidate_caches()
         for lookup in (_spec_of, _folder_of, _holds_installed):  # files may have come or gone
             lookup.cache_clear()
-        for target in code.roots:
+        for target in (root for root in code.roots if READ_BY not in root):
             top = re.split("[.:]", target)[0]
             if top == SCRIPT:
                 code.scripted[target] = _digest_of_scripted(target, waiting)
@@ -109,6 +122,7 @@ class Code:
                 if source := kept.get(name) or _users_source(name):
                     code.sources[name] = source
                     waiting += _imports(name, source, kept)
+        code.opened = code.inputs_among(code.roots) | (known.opened if known else {})
         return code
 
     @classmethod
@@ -121,7 +135,17 @@ class Code:
     @property
     def digests(self) -> dict[str, str]:
         modules = {source.file: source.digest for source in self.sources.values()}
-        return dict(sorted((modules | self.scripted).items()))
+        return dict(sorted((modules | self.scripted | self.opened).items()))
+
+    def inputs_among(self, names: Iterable[str]) -> dict[str, str]:
+        """The present digests of those that are files which one of its modules reads."""
+        found = {}
+        for name in names:
+            file, _, reader = name.partition(READ_BY)
+            source = self.sources.get(module_of(reader))
+            if source and (path := source.folder / file).is_file():
+                found[name] = _IN_USE[-1].opened.get(name) or digest_of_file(path)
+        return found
 
     def keep(self, folder: Path) -> None:
         for source in self.sources.values():
@@ -142,8 +166,9 @@ class Code:
             (s, sys.modules[name]) for name, s in self.sources.items() if name in sys.modules
         )
         others = {}
-        if has_copies or not all(source.is_behind(module) for source, module in imported):
+        if has_copies or any(s.path in _READERS or not s.is_behind(m) for s, m in imported):
             others = self._exchange(self._imported)
+        _watch_files()
         _IN_USE.append(self)
         sys.meta_path.insert(0, self)
         try:
@@ -163,6 +188,19 @@ class Code:
                 return ModuleSpec(name, None, is_package=True)
         return None
 
+    def note_reading(self, path: Path, callers: list[str]) -> None:
+        """`callers` are the modules on the stack, the innermost first."""
+        name = next((c for c in callers if c in self.sources or c.startswith(_NOT_THEIRS)), "")
+        is_named = any(map(path.resolve().is_relative_to, self.named))
+        if (
+            (source := self.sources.get(name))
+            and not is_named
+            and path.is_relative_to(source.folder)
+        ):
+            key = f"{path.relative_to(source.folder).as_posix()}{READ_BY}{source.file})"
+            self.opened |= self.inputs_among({key} - self.opened.keys())
+            _READERS.add(source.path)
+
     def _exchange(self, modules: Mapping[str, ModuleType]) -> dict[str, ModuleType]:
         """Put these into sys.modules in place of all from our packages, and return those."""
         packages = {name.partition(".")[0] for name in self.sources}
@@ -173,6 +211,7 @@ class Code:
 
 
 _IN_USE: list[Code] = [Code()]
+_READERS: set[Path] = set()  # modules that may hold what a file once said, so are imported afresh
 
 
 class _Loader(SourceFileLoader):
@@ -199,6 +238,26 @@ def module_of(file: str) -> str:
 
 def digest_of(value: object) -> str:
     return hashlib.sha256(ascii(value).encode()).hexdigest()[:16]
+
+
+def digest_of_file(path: Path) -> str:
+    with reading(path), path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()[:16]
+
+
+@cache
+def _watch_files() -> None:
+    """Once, as Python cannot remove such a hook. What a Dataset reads counts as the data."""
+
+    def hook(event: str, arguments: tuple[Any, ...]) -> None:
+        is_reading = event == "open" and not arguments[2] & (os.O_WRONLY | os.O_RDWR)
+        if is_reading and len(_IN_USE) > 1 and _INPUTS.fullmatch(file := str(arguments[0])):
+            frames = traceback.walk_stack(inspect.currentframe())
+            callers = [str(frame.f_globals.get("__name__")) for frame, _ in frames][1:]
+            for code in _IN_USE if "cifar_lab.data.load" not in callers else ():
+                code.note_reading(Path(os.path.normpath(Path(file).absolute())), callers)
+
+    sys.addaudithook(hook)
 
 
 @cache
@@ -279,10 +338,9 @@ def _imports(name: str, source: Source, kept: Iterable[str]) -> Iterator[str]:
     yield from _import_statements(source.content, package)
     if _IMPORTS_BY_TEXT.search(source.content):  # only what has happened tells which
         yield from kept
-        folder = source.path.parents[source.file.count("/")]
         for other, module in list(sys.modules.items()):
             file = inspect.getattr_static(module, "__file__", None)
-            if isinstance(file, str) and file.startswith(str(folder)):
+            if isinstance(file, str) and file.startswith(str(source.folder)) and not source.is_copy:
                 yield other
 
 
@@ -313,11 +371,17 @@ def _digest_of_scripted(target: str, modules: list[str]) -> str:
             return thing
         if isinstance(thing, tuple | list | dict):
             return list(map(described, thing.items() if isinstance(thing, dict) else thing))
+        if isinstance(thing, partial):
+            return described([thing.func, thing.args, thing.keywords])
+        if hasattr(type(thing), "tolist") and getattr(thing, "nbytes", 0) <= 1_000_000:
+            return described(thing.tolist())  # an array or a tensor that is no data set
         if id(thing) in seen:
             return None
         seen.add(id(thing))
         if isinstance(thing, CodeType):
             used = [script[name] for name in thing.co_names if name in script]
+            owned = [getattr(u, "__dict__", {}) for u in used if not inspect.ismodule(u)]
+            used += [values.get(name) for values in owned for name in thing.co_names]  # args.rate
             return thing.co_code, thing.co_names, described([*thing.co_consts, *used])
         thing = getattr(thing, "fget", None) or inspect.unwrap(thing)
         if isinstance(thing, ModuleType) or getattr(thing, "__module__", None) != SCRIPT:
@@ -328,7 +392,8 @@ def _digest_of_scripted(target: str, modules: list[str]) -> str:
             return described([thing.__code__, thing.__defaults__, thing.__kwdefaults__, cells])
         kind = thing if isinstance(thing, type) else type(thing)
         members = [v for k, v in vars(kind).items() if callable(v) or not k.startswith("__")]
-        return described([*kind.__bases__, *members])
+        state = getattr(thing, "__dict__", None) if callable(thing) and thing is not kind else None
+        return described([*kind.__bases__, *members, state])
 
     if (name := re.split("[.:]", f"{target}.")[1]) not in script:
         raise CifarLabError(f"There is no {target} here. Define it first, or move it to a module.")

@@ -69,6 +69,9 @@ def sweep(loader: ConfigLoader, overrides: Sequence[str]) -> Path:
                 stop.check()
         elif due:
             failed.extend(run_on_cluster(due, loader, space.fixed, path))
+        for job in (job for job in due if job.status == "finished"):
+            for file, _ in job.identity.code.items() - Run(job.directory).identity.code.items():
+                console.notice(f"{file} was edited during the sweep, before {job.title} began.")
 
     with locked(path):
         console.say(f"Sweep directory: {path}")

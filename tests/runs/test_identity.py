@@ -14,10 +14,11 @@ from cifar_lab.runs import load_run
 from cifar_lab.runs.analysis.comparison import compare
 from cifar_lab.runs.analysis.table import load_runs
 from cifar_lab.runs.reports.terminal import as_text
+from cifar_lab.runs.user_code import Code
 from cifar_lab.sweeps.jobs import Placing, make_job
 from cifar_lab.training.run import run
 from tests.helpers import MLP, TINY, TRUST, interrupt, resume, snapshot, train
-from tests.project import LOSS, edit, enter, write_photos
+from tests.project import LOSS, NET, edit, enter, write_photos
 
 QUICK = (*MLP, "model.depth=1", "trainer.max_epochs=1", "trainer.log_every_n_steps=5")
 PHOTOS = ("data=folder", "data.root=photos", "data.batch_size=12", "data.val_size=4")
@@ -208,6 +209,8 @@ def test_another_version_of_a_named_library_is_another_run(project):
     assert job.stale == ("losslib has gone from 1.0 to 1.1",)
     assert rows("sweep") == [["losslib 1.0", 1], ["losslib 1.1", 1]]
     assert not (job.directory / "code").exists()
+    shutil.move(site / "losslib.py", "losslib.py")
+    assert sweep_here("loss._target_=losslib.Loss")[0].stale == ("losslib is now your own copy",)
 
 
 def test_a_module_that_is_imported_by_its_name_counts_too(project):
@@ -246,3 +249,97 @@ def test_outside_data_is_carried_through_a_chain_of_runs(project):
     shutil.copy("1/checkpoints/last.ckpt", "alone.ckpt")
     train("2", "init_from=alone.ckpt", *later)
     assert [load_run(name).summary["outside_data"] for name in "12"] == [expected] * 2
+
+
+READING = """
+import json
+from pathlib import Path
+
+ONE = json.loads((Path(__file__).parent / "one.json").read_text())
+Path("imports.txt").open("a").write("once more")
+"""
+
+
+def test_a_file_that_the_code_reads_counts_and_one_that_it_writes_does_not(
+    project, tmp_path, monkeypatch
+):
+    Path("tools/numbers.py").write_text(READING)
+    Path("tools/one.json").write_text("1.0")
+    (first,), stopped = sweep_here(LOSS), interrupt("stopped", *QUICK, LOSS)
+    enter(shutil.move(project, tmp_path / "moved"), monkeypatch)
+    assert not sweep_here(LOSS)
+
+    Path("tools/one.json").write_text("-1.0")
+    name = "tools/one.json (read by tools/numbers.py)"
+    (second,) = sweep_here(LOSS)
+    assert second.stale == (f"{name} has changed",)
+    assert len({load_run(job.directory).summary["test_loss"] for job in (first, second)}) == 2
+    assert rows("sweep") == [[f"{name} v1", 1], [f"{name} v2 (newest)", 1]]
+    assert not list(Path("sweep").rglob("one.json"))
+    with pytest.raises(CifarLabError, match=r"one.json .* has changed .* resume_changed=true"):
+        resume(stopped, TRUST)
+
+
+def test_a_network_is_not_loaded_with_another_file_than_it_read(project):
+    Path("gain.py").write_text("GAIN = float(open('gain.txt').read())")
+    Path("gain.txt").write_text("0.25")
+    editing = "from lightning.pytorch import Callback\nclass Editing(Callback):\n"
+    editing += "    def on_train_end(self, *_): open('gain.txt', 'w').write('0.5')"
+    Path("idea.py").write_text(editing)
+    run = train("run", NET, "trainer.max_steps=1", "trainer.callbacks.edit._target_=idea.Editing")
+    with pytest.raises(CifarLabError, match=r"gain.txt \(read by gain.py\) has changed"):
+        run.load_model(trust_code=True)
+    Path("gain.txt").write_text("0.25")
+    run.load_model(trust_code=True)
+
+
+def test_files_in_a_named_folder_count_and_a_named_file_counts_once(project):
+    edit(
+        "idea.py", "* scale()", "* float(open(table if '.' in table else table + '/a.txt').read())"
+    )
+    Path("tables").mkdir()
+    for file in ("tables/a.txt", "b.txt"):
+        Path(file).write_text("1")
+    sweep_here(LOSS, "loss.table=tables")
+    Path("tables/a.txt").write_text("2")
+    assert "tables/a.txt" in sweep_here(LOSS, "loss.table=tables")[0].stale[0]
+    sweep_here(LOSS, "loss.table=b.txt")
+    Path("b.txt").rename("c.txt")
+    assert not sweep_here(LOSS, "loss.table=c.txt")
+
+
+@pytest.mark.parametrize(
+    "cell",
+    [
+        "own = functools.partial(lambda x, power: x**power, power={})",
+        "WEIGHTS = torch.tensor([1, {}])\ndef own(x): return x * WEIGHTS",
+        "args = argparse.Namespace(power={})\ndef own(x): return x**args.power",
+        "class Own(torch.nn.Module): pass\nown = Own()\nown.power = {}",
+    ],
+)
+def test_a_notebooks_partials_tensors_and_objects_count_by_their_values(monkeypatch, cell):
+    monkeypatch.setitem(sys.modules, "__main__", notebook := type(sys)("__main__"))
+    digests = []
+    for value in (2, 2, 3):
+        exec(f"import argparse, functools, torch\n{cell.format(value)}", vars(notebook))
+        digests.append(Code.find(["__main__.own"]).digests)
+    assert digests[0] == digests[1] != digests[2]
+
+
+def test_a_module_that_hydra_imports_for_the_code_counts_too(project):
+    edit("idea.py", "from tools.scales import scale", "import hydra")
+    edit("idea.py", "scale()", "hydra.utils.instantiate({'_target_': 'tools.scales.scale'})")
+    sweep_here(LOSS)
+    edit("tools/numbers.py", "1.0", "2.0")
+    assert sweep_here(LOSS)[0].stale == ("tools/numbers.py has changed",)
+
+
+@pytest.mark.usefixtures("jobs_in_this_process")
+def test_a_sweep_says_which_jobs_met_an_edit(project, capsys):
+    edit(
+        "idea.py", "    return", "    open('tools/numbers.py', 'w').write('ONE = 2.0')\n    return"
+    )
+    sweep(*TINY, *QUICK, LOSS, "trainer.max_steps=1", "seed=0,1", "hydra.sweep.dir=sweep")
+    said = [line for line in capsys.readouterr().out.splitlines() if "was edited" in line]
+    assert len(said) == 1
+    assert "tools/numbers.py was edited during the sweep, before seed=1 began" in said[0]

@@ -8,11 +8,11 @@ from typing import Any
 from cifar_lab.config.schema import Config
 from cifar_lab.config.settings import parse_config, spell
 from cifar_lab.errors import CifarLabError
-from cifar_lab.files import writing
+from cifar_lab.files import user_path, writing
 from cifar_lab.runs import code_copy
 from cifar_lab.runs.checkpoints import OWN_KEY, DamagedCheckpointError, read_checkpoint
 from cifar_lab.runs.directory import NewerFormatError, checkpoint_path, read_summary
-from cifar_lab.runs.identity import BUDGET, Identity, Named
+from cifar_lab.runs.identity import BUDGET, Identity, Named, paths_in, run_of
 from cifar_lab.runs.migration import UNKNOWN, stored_settings
 from cifar_lab.runs.user_code import Code
 from cifar_lab.training.planning.prepare import PreparedRun
@@ -39,10 +39,13 @@ def identify(config: Config, directory: Path | None) -> tuple[Identity, Code]:
     """A run's identity apart from its data, and its code. `directory` is one that it continues."""
     if directory is None:
         config, code = code_copy.for_new_run(config)
-        return Identity.of(config, code), code
-    earlier = _identity_so_far(directory)
-    config, code = code_copy.for_resuming(config, earlier, directory)
-    _check_recipe(directory, identity := Identity.of(config, code), earlier)
+        identity = Identity.of(config, code)
+    else:
+        earlier = _identity_so_far(directory)
+        config, code = code_copy.for_resuming(config, earlier, directory)
+        _check_recipe(directory, identity := Identity.of(config, code), earlier)
+    named = (user_path(path) for key, path in paths_in(config).items() if key in identity.files)
+    code.named = [(run_of(path) or path).resolve() for path in named]
     return identity, code
 
 
