@@ -95,7 +95,7 @@ def cautions(groups: list[Group], metric: str) -> list[str]:
             and any(key in groups[0].differing for key in _CHOOSE_VALIDATION)
         ),
         "Code or a file changed between these runs, and v1 is its oldest version. The folder code/ "
-        "of each run has the one that it used.": any(
+        "of each run has the code that it used.": any(
             "(newest)" in text for group in groups for text in group.differing.values()
         ),
         "A run that was changed on the way is grouped apart; see its history.": (
