@@ -6,6 +6,7 @@ os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
 os.environ["WANDB_ERROR_REPORTING"] = "false"
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each command would compile the package again
 
+import copy
 import gc
 import sys
 from functools import cache
@@ -34,6 +35,10 @@ def private_folders(tmp_path_factory):
         patch.setattr(
             "lightning.fabric.utilities.registry.entry_points", cache(metadata.entry_points)
         )
+        from cifar_lab.data import load
+
+        drawn = cache(load.generate_shapes)
+        patch.setattr(load, "generate_shapes", lambda *sizes: copy.deepcopy(drawn(*sizes)))
         patch.setenv("no_proxy", "127.0.0.1")
         patch.delenv("CIFAR_LAB_DATA", raising=False)
         yield
@@ -45,6 +50,12 @@ def real_data():
     if not root:
         pytest.skip("set CIFAR_LAB_TEST_DATA to a copy of CIFAR-10 to run this")
     return Path(root)
+
+
+def pytest_sessionstart():
+    from tests.warm import start_server
+
+    start_server()
 
 
 def pytest_collection_finish():

@@ -1,6 +1,7 @@
 import os
 import subprocess
 import sys
+from contextlib import contextmanager
 from importlib import import_module
 from pathlib import Path
 from unittest.mock import patch
@@ -28,7 +29,7 @@ MLP = ("model=resmlp", "model.width=16", "model.depth=2")
 # With BatchNorm and dropout.
 CONVNET = (
     "model=wrn_preact", "model.depth=10", "model.width=1", "model.dropout=0.3",
-    "data.image_size=16",
+    "data.image_size=8", "data.augment.crop_padding=2",
 )  # fmt: skip
 TRUST = "trust_code=true"
 
@@ -71,19 +72,22 @@ def own(setting, target, /, **arguments):
     return [f"{setting}.{key}={value}" for key, value in settings.items()]
 
 
-def command(module, *arguments, env=None, cwd=ROOT, fresh=False, **options):
-    """A command in a process of its own; with `fresh`, one that has imported nothing."""
-    if not (fresh or env or options) and sys.platform == "linux":
-        return run_warm([module, *map(str, arguments)], cwd, timeout=400)
-    return subprocess.run(
-        [sys.executable, "-m", module, *map(str, arguments)],
-        capture_output=True,
-        text=True,
-        cwd=cwd,
-        env={**os.environ, **(env or {})},
-        timeout=400,
-        **options,
-    )
+def command(module, *arguments, env=None, cwd=ROOT, fresh=False, stdout=None):
+    """A module, or -c and a program, in a process of its own; if `fresh`, in a new interpreter."""
+    words, env = [module, *map(str, arguments)], os.environ | (env or {})
+    if not fresh and sys.platform == "linux":
+        return run_warm(words, cwd, env, stdout, timeout=400)
+    line = [sys.executable, *([] if module == "-c" else ["-m"]), *words]
+    outputs = {"stdout": stdout or subprocess.PIPE, "stderr": subprocess.PIPE}
+    return subprocess.run(line, text=True, cwd=cwd, env=env, timeout=400, **outputs)
+
+
+@contextmanager
+def pipe_without_reader():
+    reading, writing = os.pipe()
+    os.close(reading)
+    yield writing
+    os.close(writing)
 
 
 def in_process(module, *arguments):

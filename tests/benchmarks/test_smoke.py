@@ -51,7 +51,10 @@ def test_a_benchmark_runs(tmp_path, name):
         pytest.skip("needs a git checkout")
     arguments, words = MOMENTS[name]
     done = command(
-        f"benchmarks.{name}", *shlex.split(arguments), env={"CIFAR_LAB_CACHE": str(tmp_path)}
+        f"benchmarks.{name}",
+        *shlex.split(arguments),
+        env={"CIFAR_LAB_CACHE": str(tmp_path)},
+        fresh=True,
     )
     assert done.returncode == 0, done.stderr
     assert words in done.stdout

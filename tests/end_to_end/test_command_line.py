@@ -7,13 +7,12 @@ from contextlib import suppress
 
 import pytest
 
-from benchmarks.soak import start
 from cifar_lab.runs import load_run
-from tests.helpers import MLP, ROOT, TINY, command, probe
+from tests.helpers import MLP, ROOT, TINY, command, pipe_without_reader, probe
 
 
 def test_the_demo_learns_and_prints_plain_lines_alone(tmp_path):
-    done = command("cifar_lab.train", "+experiment=demo", cwd=tmp_path, fresh=True)
+    done = command("cifar_lab.train", "+experiment=demo", cwd=tmp_path)
     assert (done.returncode, done.stderr) == (0, "")
     assert "\x1b" not in done.stdout
     assert done.stdout.count("| val ") == 3
@@ -24,7 +23,12 @@ def test_the_demo_learns_and_prints_plain_lines_alone(tmp_path):
 def test_the_signature_command_shows_one_console_on_a_terminal(tmp_path):
     small = ("model.depth=10", "model.width=1", "data=shapes", "data.train_size=600")
     arguments = ["+experiment=wrn_amp", "trainer.devices=2", "trainer.accelerator=cpu", *small]
-    arguments += ["trainer.max_steps=2", "data.test_size=20", f"hydra.run.dir={tmp_path}"]
+    arguments += [
+        "trainer.max_steps=2",
+        "data.test_size=20",
+        "data.image_size=8",
+        f"hydra.run.dir={tmp_path}",
+    ]
     screen, terminal = pty.openpty()
     process = subprocess.Popen(
         [sys.executable, "-m", "cifar_lab.train", *arguments],
@@ -79,7 +83,7 @@ def test_a_bug_keeps_its_traceback(tmp_path):
     assert "a planted bug" in load_run(tmp_path).summary["error"]
 
 
-def test_a_script_needs_no_main_guard_and_may_train_twice(tmp_path):
+def test_a_script_needs_no_main_guard_nor_a_short_tmpdir_and_may_train_twice(tmp_path):
     script = tmp_path / "script.py"
     script.write_text(
         "from cifar_lab import fit\n"
@@ -87,10 +91,11 @@ def test_a_script_needs_no_main_guard_and_may_train_twice(tmp_path):
         f"    run = fit(*{(*TINY, *MLP)}, 'trainer.devices=2', f'trainer.strategy={{strategy}}')\n"
         "    print('ended', run.summary['strategy'], run.status)\n"
     )
+    (deep := tmp_path / ("too long for a socket " * 5)).mkdir()
     done = subprocess.run(
         [sys.executable, script, "--its", "own=arguments"],
         cwd=tmp_path,
-        env=os.environ | {"PYTHONPATH": str(ROOT)},
+        env=os.environ | {"PYTHONPATH": str(ROOT), "TMPDIR": str(deep)},
         capture_output=True,
         text=True,
     )
@@ -101,7 +106,9 @@ def test_a_script_needs_no_main_guard_and_may_train_twice(tmp_path):
 
 def test_ctrl_c_saves_and_exits_as_usual_when_the_output_pipe_is_gone(tmp_path):
     stop = probe("Signal", steps="[5]", name="SIGINT")
-    process = start([*TINY, *MLP, *stop, f"hydra.run.dir={tmp_path}"])
-    process.stdout.close()
-    assert process.wait() == 130
+    with pipe_without_reader() as pipe:
+        done = command(
+            "cifar_lab.train", *TINY, *MLP, *stop, f"hydra.run.dir={tmp_path}", stdout=pipe
+        )
+    assert (done.returncode, done.stderr) == (130, "")
     assert "saved up to step 5" in (tmp_path / "train.log").read_text()

@@ -1,6 +1,5 @@
 """What a run meets on other people's machines."""
 
-import os
 import shlex
 import shutil
 import signal
@@ -49,7 +48,9 @@ def test_with_an_old_driver_the_run_says_why_it_is_on_the_cpu(tmp_path):
         arguments = ["cc", "-shared", "-fPIC", "-x", "c", "-", "-o", tmp_path / name]
         subprocess.run(arguments, input=source, text=True, check=True)
     arguments = (*TINY, *MLP, "trainer.accelerator=auto", f"hydra.run.dir={tmp_path / 'run'}")
-    done = command("cifar_lab.train", *arguments, env={"LD_LIBRARY_PATH": str(tmp_path)})
+    done = command(
+        "cifar_lab.train", *arguments, env={"LD_LIBRARY_PATH": str(tmp_path)}, fresh=True
+    )
     assert (done.returncode, done.stderr) == (0, "")
     assert "on the CPU, because the NVIDIA driver is too old" in done.stdout
 
@@ -63,12 +64,9 @@ def test_a_gpu_older_than_torchs_kernels_is_named():
 @pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs /dev/full")
 def test_a_full_disk_under_the_output_fails_a_report_but_no_run(tmp_path):
     def with_full_output(*arguments):
-        env = os.environ | {"TMPDIR": str(deep)}
         with Path("/dev/full").open("w") as full:
-            options = {"stdout": full, "stderr": subprocess.PIPE, "text": True, "env": env}
-            return subprocess.run([sys.executable, "-m", *arguments], cwd=ROOT, **options)
+            return command(*arguments, stdout=full.fileno())
 
-    (deep := tmp_path / ("too long for a socket " * 5)).mkdir()
     sweep = tmp_path / "sweep"
     trained = with_full_output("cifar_lab.train", "-m", *TINY, *MLP, f"hydra.sweep.dir={sweep}")
     assert (trained.returncode, trained.stderr) == (0, "")

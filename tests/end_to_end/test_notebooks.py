@@ -1,6 +1,4 @@
-import nbformat
 import pytest
-from nbclient import NotebookClient
 
 from tests.helpers import MLP, ROOT, train
 
@@ -10,6 +8,9 @@ NOTEBOOKS = sorted((ROOT / "notebooks").glob("*.ipynb"))
 @pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
 @pytest.mark.slow
 def test_a_notebook_is_committed_clean_and_runs(tmp_path, path):
+    import nbformat  # here, so that the quick tests need not wait for them
+    from nbclient import NotebookClient
+
     notebook = nbformat.read(path, as_version=4)
     assert not any(cell.get("outputs") or cell.get("execution_count") for cell in notebook.cells)
     (tmp_path / "notebooks").mkdir()

@@ -11,7 +11,7 @@ from torch.nn import functional
 
 from benchmarks.results import read
 from cifar_lab import Batch, fit
-from tests.helpers import MLP, ROOT, TINY, command, largest_gap, own, train, weights_of
+from tests.helpers import MLP, ROOT, TINY, in_process, largest_gap, own, train, weights_of
 
 IDEAS = (ROOT / "docs" / "ideas.md").read_text()
 FILES = dict(re.findall(r"```\w+\n# (\S+\.(?:py|yaml))\n(.*?)```", IDEAS, re.DOTALL))
@@ -34,7 +34,7 @@ def in_folder(page_folder, monkeypatch):
     monkeypatch.syspath_prepend(page_folder)
 
 
-def test_the_first_page_leads_to_a_verdict(tmp_path, monkeypatch):
+def test_the_first_page_leads_to_a_verdict(tmp_path, monkeypatch, capsys):
     page = (ROOT / "docs" / "getting-started.md").read_text()
     (tmp_path / "rare.py").write_text(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1])
     sweep, report = re.findall(r"^python -m (.*)", page.replace("\\\n", ""), re.MULTILINE)
@@ -42,8 +42,12 @@ def test_the_first_page_leads_to_a_verdict(tmp_path, monkeypatch):
     assert sweep.split() == stored["command"].replace("\\\n", "").splitlines()[3].split()[2:-2]
 
     small = (*MLP, "data.test_size=50", "trainer.max_steps=2", "logger.curves=false")
-    assert command(*sweep.replace(",2,3,4", "").split(), *small, cwd=tmp_path).returncode == 0
-    said = command(*report.split(), cwd=tmp_path).stdout.splitlines()
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)  # as `python -m` does
+    in_process(*sweep.replace(",2,3,4", "").split(), *small)
+    capsys.readouterr()
+    in_process(*report.split())
+    said = capsys.readouterr().out.splitlines()
     shown = stored["output"].splitlines()
     assert [line.split()[:1] for line in said[:10]] == [line.split()[:1] for line in shown]
     assert re.search(r"(higher|lower|within noise) +2", said[9])
@@ -104,8 +108,9 @@ def test_the_python_page_runs(tmp_path, monkeypatch):
     text = (ROOT / "docs" / "python.md").read_text()
     code = "\n".join(re.findall(r"```python\n(.*?)```", text, re.DOTALL))
     tiny = '"data=shapes", "data.train_size=200", "data.test_size=20", "data.batch_size=60"'
+    tiny += ', "model=resmlp", "model.width=8", "logger.curves=false"'
     code = code.replace('"+experiment=demo"', f'{tiny}, "trainer.max_epochs=1"')
-    code = code.replace('"max_epochs": 1', '"max_steps": 1')
+    code = code.replace('"max_epochs": 1}}', f'"max_steps": 1}}}}, {tiny}')
     monkeypatch.chdir(tmp_path)
     names = {}
     exec(code, names)

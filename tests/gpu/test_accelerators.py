@@ -1,8 +1,5 @@
 """What can be told about GPUs without one."""
 
-import subprocess
-import sys
-
 import pytest
 import torch
 from lightning.pytorch.loops.training_epoch_loop import _TrainingEpochLoop
@@ -12,6 +9,7 @@ from cifar_lab.config.hardware.resolve import resolve_hardware
 from cifar_lab.config.schema.trainer import TrainerConfig
 from cifar_lab.errors import CifarLabError
 from cifar_lab.runs.scoring import augmented_logits
+from tests.helpers import command
 
 
 @pytest.fixture
@@ -69,7 +67,8 @@ for caller in (state, new_switches, lambda: torch.set_float32_matmul_precision("
             assert matmul.allow_tf32 == cudnn.allow_tf32 == tf32
         assert state() == before
 """
-    subprocess.run([sys.executable, "-c", program], check=True)
+    done = command("-c", program)
+    assert done.returncode == 0, done.stderr
 
 
 def test_cudnn_tunes_nothing_for_the_odd_batches_of_adaptive_views(monkeypatch):

@@ -1,8 +1,6 @@
 import csv
 import json
-import os
 import shutil
-import subprocess
 import sys
 
 import numpy as np
@@ -18,7 +16,7 @@ from cifar_lab.inference.labelling import label_files
 from cifar_lab.inference.onnx import export_onnx
 from cifar_lab.runs.model import load_model
 from tests.data import layouts
-from tests.helpers import MLP, command, in_process, train
+from tests.helpers import MLP, command, in_process, pipe_without_reader, train
 
 CONTENTS = layouts.sample(("=a", "b", "c"), train=150, test=21)
 
@@ -88,13 +86,10 @@ def test_predict_labels_what_it_can_and_names_the_rest(trained, tmp_path):
 
 def test_predict_stops_when_its_reader_has_left(trained, tmp_path):
     image = next(trained.path.parent.glob("data/test/b/*.png"))
-    reading, writing = os.pipe()
-    os.close(reading)
-    arguments = [sys.executable, "-m", "cifar_lab.predict", trained.path, *[image] * 9]
-    arguments.append(tmp_path / "absent.png")
-    done = subprocess.run(arguments, stdout=writing, stderr=subprocess.PIPE)
-    os.close(writing)
-    assert (done.returncode, done.stderr) == (1, b"")  # it never came to the absent file
+    with pipe_without_reader() as pipe:
+        images = [*[image] * 9, tmp_path / "absent.png"]
+        done = command("cifar_lab.predict", trained.path, *images, stdout=pipe)
+    assert (done.returncode, done.stderr) == (1, "")  # it never came to the absent file
 
 
 def test_export_writes_the_class_names_and_keeps_an_existing_file(trained, capsys):

@@ -30,7 +30,7 @@ from tests.helpers import (
 from tests.models import unusual
 
 BRIEF = ("optimizer=sgd", "optimizer.lr=0.05", "trainer.max_steps=3", "data.val_size=0")
-BRIEF += ("data.train_size=72", "data.test_size=8")
+BRIEF += ("data.batch_size=12", "data.train_size=36", "data.test_size=8")
 IN_GROUPS = (*BRIEF, "model.norm_batch=6", "evaluation.tta=mirror")
 CHECKPOINTING = "model.gradient_checkpointing=true"
 HABITS = ["WithMethod", "spectral", "old_spectral", "old_weight_norm", "patched", "overwriting"]

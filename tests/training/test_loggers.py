@@ -1,4 +1,3 @@
-import mlflow
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
@@ -14,7 +13,9 @@ def test_tensorboard_gets_what_metrics_csv_gets(tmp_path):
 
 def test_mlflow_gets_what_metrics_csv_gets(tmp_path):
     done = train(tmp_path, *MLP, "logger=mlflow")
-    client = mlflow.MlflowClient(f"sqlite:///{tmp_path}/mlflow.db")
+    from mlflow import MlflowClient  # here, so that one worker alone waits for it
+
+    client = MlflowClient(f"sqlite:///{tmp_path}/mlflow.db")
     (run,) = client.search_runs([client.get_experiment_by_name("cifar_lab").experiment_id])
     logged = {m.step: m.value for m in client.get_metric_history(run.info.run_id, "train/loss")}
     assert logged == pytest.approx(done.metrics.set_index("step")["train/loss"].to_dict())

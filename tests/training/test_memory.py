@@ -1,7 +1,5 @@
 import platform
 import re
-import subprocess
-import sys
 
 import psutil
 import pytest
@@ -13,7 +11,7 @@ from cifar_lab.errors import CifarLabError
 from cifar_lab.models.measures import held_per_image
 from cifar_lab.training.module.first_weights import new_network
 from cifar_lab.training.planning import memory, prepare
-from tests.helpers import CONVNET, MLP, TINY, largest_gap, plan_for, train, weights_of
+from tests.helpers import CONVNET, MLP, TINY, command, largest_gap, plan_for, train, weights_of
 
 DEEP = (*CONVNET, "model.depth=22", "trainer.max_steps=1", "evaluation.batch_size=24")
 LAYOUTS = {
@@ -69,7 +67,7 @@ def forecast(*overrides):
 def test_a_run_that_would_not_fit_gets_checkpointing_and_the_same_result(tmp_path, machine, capsys):
     roomy = train(tmp_path / "roomy", *DEEP)
     assert "would need" not in capsys.readouterr().out
-    machine(18_000_000)
+    machine(7_500_000)
     tight = train(tmp_path / "tight", *DEEP)
     assert "so it uses model.gradient_checkpointing=true " in capsys.readouterr().out
     assert tight.config["model"]["gradient_checkpointing"]
@@ -105,7 +103,7 @@ def test_the_limit_of_the_runs_group_is_the_one_that_counts(monkeypatch):
 
 
 def test_the_activations_of_an_image_are_what_a_batch_holds_for_each():
-    network, images = new_network(compose(*DEEP), 10), torch.randn(24, 3, 16, 16)
+    network, images = new_network(compose(*DEEP), 10), torch.randn(24, 3, 8, 8)
     held = {}
     with torch.autograd.graph.saved_tensors_hooks(lambda t: held.setdefault(t.data_ptr(), t), id):
         network(images)
@@ -166,4 +164,4 @@ with tuned(config, resolve_hardware(config)):
     del tensors[1]
     print(before - psutil.Process().memory_info().rss)
 """
-    assert int(subprocess.check_output([sys.executable, "-c", program])) > 15_000_000
+    assert int(command("-c", program).stdout) > 15_000_000

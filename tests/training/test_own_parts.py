@@ -6,7 +6,6 @@ from functools import partial
 import pytest
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
-from timm.scheduler import CosineLRScheduler
 from torch import nn
 from torchvision.transforms import v2
 
@@ -230,6 +229,8 @@ def test_a_stock_trainer_refuses_torchs_class_weights_under_accumulation():
 
 
 def test_a_timm_scheduler_counts_epochs_as_in_timms_own_loop():
+    from timm.scheduler import CosineLRScheduler
+
     optimizer = torch.optim.SGD([nn.Parameter(torch.zeros(1))], 1.0)
     scheduler = make_scheduler(partial(CosineLRScheduler, t_initial=3), optimizer, 6, 2, None)
     rates = [scheduler.advance_to(step) or optimizer.param_groups[0]["lr"] for step in range(6)]

@@ -175,9 +175,9 @@ def test_running_out_of_memory_says_what_helps(tmp_path):
 
 
 def test_learning_on_the_real_data(tmp_path, real_data):
-    limits = ("trainer.max_steps=80", "trainer.limit_test_batches=8", "data.val_size=0")
+    limits = ("trainer.max_steps=50", "trainer.limit_test_batches=4", "data.val_size=0")
     data = (f"data.root={real_data}", "data.download.enabled=false", "data.batch_size=64")
-    summary = run(compose(*data, *limits), tmp_path).summary
+    summary = run(compose(*data, *limits, "logger.curves=false"), tmp_path).summary
     assert summary["data"]["description"] == "CIFAR-10"
     assert summary["test_accuracy"] > 0.3
 
