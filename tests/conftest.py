@@ -6,11 +6,8 @@ os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
 os.environ["WANDB_ERROR_REPORTING"] = "false"
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each command would compile the package again
 
-import copy
 import gc
 import sys
-from functools import cache
-from importlib import metadata
 from pathlib import Path
 
 import pytest
@@ -31,14 +28,6 @@ def private_folders(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("CIFAR_LAB_CACHE", str(folder))
         patch.setattr(os, "fsync", os.fstat)  # no test cuts the power, so none waits for the disk
-        # Every Trainer looks through all installed packages, which no test changes.
-        patch.setattr(
-            "lightning.fabric.utilities.registry.entry_points", cache(metadata.entry_points)
-        )
-        from cifar_lab.data import load
-
-        drawn = cache(load.generate_shapes)
-        patch.setattr(load, "generate_shapes", lambda *sizes: copy.deepcopy(drawn(*sizes)))
         patch.setenv("no_proxy", "127.0.0.1")
         patch.delenv("CIFAR_LAB_DATA", raising=False)
         yield
@@ -53,12 +42,15 @@ def real_data():
 
 
 def pytest_sessionstart():
-    from tests.warm import start_server
+    if sys.platform == "linux":
+        from tests.warm import start_server
 
-    start_server()
+        start_server()
 
 
 def pytest_collection_finish():
+    import tests.shortcuts  # noqa: F401
+
     COLLECTED.update((name, module) for name, module in sys.modules.items() if name[:5] == "tests")
     gc.freeze()
     gc.set_threshold(50_000)  # at the default, collecting takes about a tenth of the tests' time

@@ -16,7 +16,6 @@ from cifar_lab.config.plan import check_settings, make_plan
 from cifar_lab.data.splits import validation_size
 from cifar_lab.errors import Interrupted
 from cifar_lab.training.run import run
-from tests.warm import run_warm
 
 ROOT = Path(__file__).resolve().parents[1]
 # Five steps an epoch, for two epochs.
@@ -76,6 +75,8 @@ def command(module, *arguments, env=None, cwd=ROOT, fresh=False, stdout=None):
     """A module, or -c and a program, in a process of its own; if `fresh`, in a new interpreter."""
     words, env = [module, *map(str, arguments)], os.environ | (env or {})
     if not fresh and sys.platform == "linux":
+        from tests.warm import run_warm
+
         return run_warm(words, cwd, env, stdout, timeout=400)
     line = [sys.executable, *([] if module == "-c" else ["-m"]), *words]
     outputs = {"stdout": stdout or subprocess.PIPE, "stderr": subprocess.PIPE}

@@ -1,63 +1,82 @@
-"""A Python command in a child of the fork server, which has imported the libraries already."""
+"""One fork server for all workers, ranks, jobs and commands, as its imports cost more than a test.
 
-import multiprocessing
+A few tests start new interpreters instead, and so cover the product's own start of a server.
+"""
+
 import os
-import pkgutil
 import runpy
 import subprocess
 import sys
 import tempfile
 from multiprocessing import forkserver
 from multiprocessing.connection import Connection
+from multiprocessing.context import ForkServerProcess
 from pathlib import Path
+from pkgutil import resolve_name
 
-from cifar_lab.parallel.processes import start_importing
+from cifar_lab.parallel import processes
 
 _ADDRESS = "CIFAR_LAB_TEST_FORK_SERVER"
 
 
+class Inheriting(ForkServerProcess):
+    """It writes where its parent does, as it would if the parent had started the server."""
+
+    outputs = (1, 2)
+
+    def start(self):
+        self.outputs = [Connection(os.dup(each)) for each in self.outputs]  # these can be pickled
+        self.address = os.environ[_ADDRESS]
+        super().start()
+        del self.outputs
+
+    def run(self):
+        for descriptor, output in enumerate(self.outputs, 1):
+            os.dup2(output.fileno(), descriptor)
+            output.close()
+        sys.stdout = open(1, "w", closefd=False)  # noqa: SIM115
+        _use_server(self.address)
+        super().run()
+
+
 def start_server():
-    """One for the whole session, since its imports cost more than any test's own work."""
-    if sys.platform == "linux" and _ADDRESS not in os.environ:
-        start_importing()
+    if _ADDRESS not in os.environ:
+        processes._PRELOADED += ["tests.shortcuts", __name__]
+        processes.start_importing()
         os.environ[_ADDRESS] = forkserver._forkserver._forkserver_address
-    elif sys.platform == "linux":
-        _use_server()
+    _use_server(os.environ[_ADDRESS])
 
 
-def _use_server():
-    """multiprocessing would start another in each worker and each command."""
+def _use_server(address):
     server = forkserver._forkserver
-    server._forkserver_address = os.environ[_ADDRESS]
-    server._forkserver_alive_fd = os.open(os.devnull, os.O_WRONLY)
+    server._forkserver_address = address
+    server._forkserver_alive_fd = server._forkserver_alive_fd or os.open(os.devnull, os.O_WRONLY)
     server.ensure_running = forkserver.ensure_running = lambda: None
+    processes._CONTEXT.Process = _process
+
+
+def _process(**arguments):
+    return resolve_name(f"{__name__}:Inheriting")(**arguments)  # a run may import `tests` anew
 
 
 def run_warm(words, cwd, env, stdout, timeout):
     """`words` begin with a module's name or with -c. `stdout` may be a file descriptor."""
     with tempfile.TemporaryDirectory() as folder:
-        outputs = [Path(folder, name) for name in ("stdout", "stderr")]
-        elsewhere = stdout and Connection(os.dup(stdout))  # this is how a descriptor travels
-        arguments = (words, cwd, env, outputs, elsewhere)
-        target = pkgutil.resolve_name(f"{__name__}:_be")  # a run may have imported `tests` anew
-        child = multiprocessing.get_context("forkserver").Process(target=target, args=arguments)
-        child.start()
+        paths = [Path(folder, name) for name in ("stdout", "stderr")]
+        with paths[0].open("w") as out, paths[1].open("w") as errors:
+            child = _process(target=resolve_name(f"{__name__}:_be"), args=(words, cwd, env))
+            child.outputs = (stdout or out.fileno(), errors.fileno())
+            child.start()
         child.join(timeout)
         if child.exitcode is None:
             child.kill()
             raise subprocess.TimeoutExpired(words, timeout)
-        return subprocess.CompletedProcess(words, child.exitcode, *map(Path.read_text, outputs))
+        return subprocess.CompletedProcess(words, child.exitcode, *map(Path.read_text, paths))
 
 
-def _be(words, cwd, env, outputs, elsewhere):
-    for descriptor, path in enumerate(outputs, 1):
-        os.dup2(os.open(path, os.O_WRONLY | os.O_CREAT), descriptor)
-    if elsewhere:
-        os.dup2(elsewhere.fileno(), 1)
-    sys.stdout = open(1, "w", closefd=False)  # noqa: SIM115
+def _be(words, cwd, env):
     os.environ.clear()
     os.environ.update(env)
-    _use_server()
     os.chdir(cwd)
     sys.path.insert(0, str(Path.cwd()))
     sys.argv = list(words)

@@ -48,7 +48,7 @@ class WeightsFile:
     """Of one of our runs: what its checkpoint says about it."""
 
 
-def write_checkpoint(path: Path, checkpoint: dict[str, Any]) -> None:
+def write_checkpoint(path: Path, checkpoint: dict[str, Any], *copies: Path) -> None:
     packed = io.BytesIO()
     torch.save(checkpoint, packed)
     packed.seek(0)
@@ -57,8 +57,9 @@ def write_checkpoint(path: Path, checkpoint: dict[str, Any]) -> None:
             f"The checkpoint would hold {', '.join(foreign)}, and could not be loaded safely. "
             "Keep only tensors and plain types in the state of models and callbacks."
         )
-    backup = path.with_name("previous.ckpt") if path.name == "last.ckpt" else None
-    write_atomically(path, packed.getbuffer(), backup)
+    for file in (path, *copies):
+        backup = file.with_name("previous.ckpt") if file.name == "last.ckpt" else None
+        write_atomically(file, packed.getbuffer(), backup)
 
 
 def read_checkpoint(path: Path) -> dict[str, Any]:

@@ -3,6 +3,7 @@ import pty
 import socket
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 import pytest
@@ -20,6 +21,15 @@ def test_the_demo_learns_and_prints_plain_lines_alone(tmp_path):
     assert load_run(summary.parent).summary["test_accuracy"] > 0.9
 
 
+def all_output_of(screen):
+    shown = b""
+    with suppress(OSError):
+        while chunk := os.read(screen, 4096):
+            shown += chunk
+    os.close(screen)
+    return shown
+
+
 def test_the_signature_command_shows_one_console_on_a_terminal(tmp_path):
     small = ("model.depth=10", "model.width=1", "data=shapes", "data.train_size=600")
     arguments = ["+experiment=wrn_amp", "trainer.devices=2", "trainer.accelerator=cpu", *small]
@@ -30,20 +40,15 @@ def test_the_signature_command_shows_one_console_on_a_terminal(tmp_path):
         f"hydra.run.dir={tmp_path}",
     ]
     screen, terminal = pty.openpty()
-    process = subprocess.Popen(
-        [sys.executable, "-m", "cifar_lab.train", *arguments],
-        stdout=terminal,
-        stderr=terminal,
-        env=os.environ | {"TERM": "xterm", "COLUMNS": "120"},
-    )
-    os.close(terminal)
-    shown = b""
-    with suppress(OSError):
-        while chunk := os.read(screen, 4096):
-            shown += chunk
-    os.close(screen)
-    assert process.wait() == 0
-    text = shown.decode()
+    with ThreadPoolExecutor() as pool:
+        shown = pool.submit(all_output_of, screen)
+        try:
+            env = {"TERM": "xterm", "COLUMNS": "120"}
+            done = command("cifar_lab.train", *arguments, env=env, fresh=True, stdout=terminal)
+        finally:
+            os.close(terminal)
+    assert (done.returncode, done.stderr) == (0, "")
+    text = shown.result().decode()
     for once in ("512 = 2 devices x 1 micro-batch x 256", "is not native", "Test accuracy"):
         assert text.count(once) == 1
     assert "left" in text

@@ -33,9 +33,10 @@ class Saving(Callback):
     def save(self, trainer: Trainer, is_best: bool) -> None:
         """All ranks must call this together."""
         # Best first: after a kill between the two, the resumed run finds the same best again.
+        names = ("best", "last") if is_best else ("last",)
+        first, *copies = (checkpoint_path(self._directory, name) for name in names)
         with scoring_weights(trainer.optimizers):
-            for name in ("best", "last") if is_best else ("last",):
-                trainer.save_checkpoint(checkpoint_path(self._directory, name), weights_only=False)
+            trainer.save_checkpoint(first, weights_only=False, storage_options=copies)
         if trainer.is_global_zero:
             figures = self._progress.for_summary(self._plan.config.data.batch_size)
             update_summary(self._directory, **figures)
@@ -121,7 +122,8 @@ class SafeCheckpointIO(CheckpointIO):
     def save_checkpoint(
         self, checkpoint: dict[str, Any], path: str | Path, storage_options: Any = None
     ) -> None:
-        write_checkpoint(Path(path), checkpoint)
+        """`storage_options` are the paths of further copies."""
+        write_checkpoint(Path(path), checkpoint, *storage_options or ())
 
     def load_checkpoint(
         self, path: str | Path, map_location: Any = None, weights_only: bool | None = None
