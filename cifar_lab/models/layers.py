@@ -1,5 +1,6 @@
 """Pieces that several families share."""
 
+import torch
 from torch import Tensor, nn
 
 MAX_DEPTH = 2000
@@ -14,8 +15,10 @@ def with_norm_and_relu(conv: nn.Conv2d, *after: nn.Module) -> nn.Sequential:
 
 
 def global_max(features: Tensor) -> Tensor:
-    """Not `amax`, whose backward pass divides by zero when it is compiled in half precision."""
-    return features.flatten(2).max(2).values
+    """`amax` shares the gradient between ties. Compiled in half precision, it divides by zero."""
+    if torch.compiler.is_compiling():
+        return features.flatten(2).max(2).values
+    return features.amax((2, 3))
 
 
 class Residual(nn.Sequential):

@@ -13,6 +13,7 @@ from cifar_lab.data.load import load_dataset
 from cifar_lab.errors import CifarLabError
 from cifar_lab.inference.onnx import export_onnx
 from cifar_lab.models.checkpointing import enable_checkpointing
+from cifar_lab.models.layers import global_max
 from cifar_lab.models.speednet import SpeedNet
 from cifar_lab.runs.scoring import augmented_logits
 from tests.helpers import TINY, train
@@ -43,6 +44,12 @@ def build(*overrides):
     model = compose(*overrides).model
     torch.manual_seed(0)
     return build_network(model.target, model.arguments, 10)
+
+
+def test_tied_maxima_share_their_gradient_as_in_the_recorded_runs():
+    features = torch.tensor([[[[2.0, 2.0], [1.0, 0.0]]]], requires_grad=True)
+    global_max(features).sum().backward()
+    assert features.grad.flatten().tolist() == [0.5, 0.5, 0, 0]
 
 
 def test_every_model_is_listed():
