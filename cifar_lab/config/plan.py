@@ -104,15 +104,15 @@ def make_plan(
 ) -> Plan:
     """For a config that has passed `check_settings`."""
     batch, trainer = config.data.batch_size, config.trainer
-    if batch > train_images:
+    if batch > train_images and trainer.max_steps != 0:
         raise CifarLabError(
             f"data.batch_size={batch} is more than the {train_images:,} training images. "
             "Make it smaller."
         )
     limits = (trainer.limit_train_batches, trainer.overfit_batches or 1.0)
-    per_epoch = min(limited(limit, train_images // batch) for limit in limits)
-    budgets = [(trainer.max_epochs or -1) * per_epoch, trainer.max_steps or -1]
-    steps = min(budget for budget in budgets if budget > 0)
+    per_epoch = min(limited(limit, max(1, train_images // batch)) for limit in limits)
+    budgets = [(trainer.max_epochs or -1) * per_epoch, trainer.max_steps]
+    steps = min(budget for budget in budgets if budget is not None and budget >= 0)
     return Plan(config, hardware, train_images, val_images, test_images, per_epoch, steps)
 
 

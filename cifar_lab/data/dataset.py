@@ -56,7 +56,7 @@ class Split:
         """Each image's position in the order of the files. Settings and batches count by it."""
         return np.arange(len(self)) if self.positions is None else self.positions
 
-    def __getitem__(self, rows: slice) -> "Split":
+    def __getitem__(self, rows: slice | NDArray[np.int64]) -> "Split":
         return self._with_rows(self.images[rows], rows)
 
     def reordered(self, order: NDArray[np.int64]) -> "Split":

@@ -1,5 +1,6 @@
 """CIFAR-10-C and CIFAR-100-C (Hendrycks and Dietterich, 2019), by corruption and severity."""
 
+import math
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -44,14 +45,27 @@ def score_corruptions(
     models: Sequence[TrainedModel], files: list[Path], labels: Path, views: str
 ) -> Scores:
     """Each file holds the test set once for each severity, from the mildest on."""
-    members, scores = [ModelOnDevice(model, views) for model in models], {}
+    members = [ModelOnDevice(model, views) for model in models]
     for member in members:
         console.say(f"{member}, with --tta {views}, on {labels.parent}")
-    for file in files:
-        found = average_predictions(_predictions(member, file, labels) for member in members)
-        correct = found.best_logits.argmax(1) == found.labels
-        scores[plain_name(file.stem)] = correct.reshape(SEVERITIES, -1).mean(1).tolist()
-    return scores
+    return _scores(members, files, labels, None)
+
+
+def images_in(labels: Path, limit: int | None) -> int:
+    """How many are scored at each severity."""
+    return len(range(math.prod(StoredArray(labels).shape[:1]) // SEVERITIES)[:limit])
+
+
+def results_of(
+    model: TrainedModel, files: list[Path], labels: Path, views: str, limit: int | None
+) -> dict[str, float]:
+    """For a stored evaluation. Its `accuracy` is the table's last mean, which papers give."""
+    scores = _scores([ModelOnDevice(model, views)], files, labels, limit)
+    *rows, (_, overall) = _with_means(scores)
+    results = {"accuracy": overall[-1]}
+    for name, values in (("severity", overall), *rows[: len(scores)]):
+        results |= {f"{name}_{n}_accuracy": v for n, v in enumerate(values[:-1], 1)}
+    return results | {f"{name}_accuracy": values[-1] for name, values in rows[: len(scores)]}
 
 
 def corruption_rows(scores: Scores) -> list[list[object]]:
@@ -65,12 +79,26 @@ def corruption_text(scores: Scores) -> str:
     return format_table([heading, *rows])
 
 
-def _predictions(member: ModelOnDevice, file: Path, labels: Path) -> Predictions:
+def _scores(
+    members: list[ModelOnDevice], files: list[Path], labels: Path, limit: int | None
+) -> Scores:
+    scores = {}
+    for file in files:
+        found = average_predictions(_predictions(m, file, labels, limit) for m in members)
+        correct = found.best_logits.argmax(1) == found.labels
+        scores[plain_name(file.stem)] = correct.reshape(SEVERITIES, -1).mean(1).tolist()
+    return scores
+
+
+def _predictions(member: ModelOnDevice, file: Path, labels: Path, limit: int | None) -> Predictions:
     pair = (StoredArray(file), StoredArray(labels))
     contents = read_pairs(file, {"test": pair}, (), options_of(member.model.config.data, True))
     if not contents.test or len(contents.test) % SEVERITIES:
         raise CifarLabError(f"{file} must hold {SEVERITIES} severities of as many images each.")
-    return member.predictions(contents.test, class_numbers(contents.classes, member.model, labels))
+    rows = np.arange(len(contents.test)).reshape(SEVERITIES, -1)[:, :limit].ravel()
+    return member.predictions(
+        contents.test[rows], class_numbers(contents.classes, member.model, labels)
+    )
 
 
 def _with_means(scores: Scores) -> Iterator[tuple[str, list[float]]]:

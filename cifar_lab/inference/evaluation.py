@@ -1,7 +1,7 @@
 """The command `evaluate`: a trained model on its own test set, or on other labelled images."""
 
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,8 +9,9 @@ from numpy.typing import NDArray
 from cifar_lab import console
 from cifar_lab.config.plan import within_limit
 from cifar_lab.config.targets.trust import outside_code
-from cifar_lab.data.dataset import Split, content_order
+from cifar_lab.data.dataset import Contents, Dataset, Split, content_order, official_name
 from cifar_lab.data.load import load_again, read_for_testing
+from cifar_lab.data.readers import options_of
 from cifar_lab.data.readers.class_names import are_numbers, match_classes
 from cifar_lab.data.splits import seen_test_images
 from cifar_lab.errors import CifarLabError
@@ -23,10 +24,97 @@ from cifar_lab.runs.migration import UNKNOWN
 from cifar_lab.runs.model import TrainedModel
 from cifar_lab.runs.predictions import Predictions
 from cifar_lab.runs.scoring import Metrics, build_metrics, scores_of
+from cifar_lab.runs.user_code import digest_of
 from cifar_lab.text import format_table, plural
 
 # Rounding may move this share of the loss, and the images whose two best logits are this close.
 _ROUNDING = {"full": 0.01, "half": 0.05}
+
+
+@dataclass(frozen=True)
+class Images:
+    """Labelled images for one model."""
+
+    split: Split
+    numbers: NDArray[np.int64]
+    """The model's number for each of the split's classes."""
+    what: str
+    notices: tuple[str, ...]
+    seen: NDArray[np.bool_] | None = None
+    """For images from elsewhere: which of them the model was trained on."""
+
+    @property
+    def labels(self) -> NDArray[np.int64]:
+        return self.numbers[self.split.labels]
+
+    def digest(self, classes: Sequence[str]) -> str:
+        """The same at any size, in any layout, and in any order of the classes."""
+        names = [official_name(classes[label]) for label in self.labels]
+        return digest_of(sorted(zip(self.split.contents.tolist(), names, strict=True)))
+
+    def unseen(self, limit: int | None) -> "Images":
+        """At most so many of them, as a fair sample that is the same for every model."""
+        if self.seen is None:  # a run's own stand in such an order
+            return replace(self, split=self.split[:limit])
+        if self.seen.all():
+            raise CifarLabError("It was trained on every one of these images. Give it others.")
+        order = self.split.contents.argsort(kind="stable")
+        notices = (*self.notices, *["Those are left out."] * bool(self.seen.any()))
+        return Images(
+            self.split[order[~self.seen[order]][:limit]], self.numbers, self.what, notices
+        )
+
+
+class Reader:
+    """It keeps what it has read last, as a sweep's runs mostly have the same data."""
+
+    def __init__(self, trust_code: bool = False) -> None:
+        self.trust_code = trust_code
+        self._own: dict[object, Dataset] = {}
+        self._other: dict[object, Contents] = {}
+        self._told: set[str] = set()
+
+    def images(self, model: TrainedModel, root: str | None = None, whole: bool = False) -> Images:
+        """Those at `root`, or else the test images that the run scored."""
+        config, seen = model.config, None
+        if root is None:
+            dataset = self.own(model)
+            split, classes, notices = dataset.test, dataset.classes, dataset.notices
+            limit = 1.0 if whole else config.trainer.limit_test_batches
+            split = split[: within_limit(limit, len(split), config.evaluation.batch_size) or None]
+            what = f"test images of {dataset.description}"
+            if count := seen_test_images(dataset):
+                notices += (f"The starting weights were trained on {count:,} of the test images.",)
+        else:
+            if (key := (root, options_of(config.data, True, model.white))) not in self._other:
+                path = user_path(root).absolute()
+                self._other = {key: read_for_testing(path, config.data, model.white)}
+            contents = self._other[key]
+            if not (labelled := contents.test or contents.train):
+                raise CifarLabError(f"{root} holds no labelled images. Check the path.")
+            seen, remarks = _seen_by(model, labelled, root, self.trust_code)
+            split, classes, notices = labelled, contents.classes, (*contents.notices, *remarks)
+            what = f"{'test images' if contents.test else 'images, which are all'} of {root}"
+        numbers = class_numbers(classes, model, root)
+        if _lack_names(classes, model):
+            named = _numbered(model.classes)
+            notices += (f"The labels are numbers, and are taken to mean: {named}.",)
+        return Images(split, numbers, what, notices, seen)
+
+    def own(self, model: TrainedModel) -> Dataset:
+        data, earlier = model.config.data, inherited_in(model.record)
+        key = (repr(data), repr(model.fingerprint), model.classes, earlier.keys.tobytes())
+        if key not in self._own:
+            self._own.clear()
+            with model.own_code(self.trust_code, "data"):
+                self._own[key] = load_again(data, model.fingerprint, None, self.trust_code, earlier)
+        return self._own[key]
+
+    def tell_once(self, heading: str, notices: Sequence[str] = ()) -> None:
+        for text in (heading, *notices):
+            if text not in self._told:
+                self._told.add(text)
+                (console.say if text is heading else console.notice)(text)
 
 
 def evaluate(
@@ -37,32 +125,12 @@ def evaluate(
     trust_code: bool = False,
 ) -> Predictions:
     """By default, repeat the run's own test: its data, its limit and its test-time augmentation."""
-    config, seen = model.config, None
-    if data_root is None:
-        earlier = inherited_in(model.record)
-        with model.own_code(trust_code, "data"):
-            dataset = load_again(config.data, model.fingerprint, None, trust_code, earlier)
-        split, classes, notices = dataset.test, dataset.classes, dataset.notices
-        limit = 1.0 if whole else config.trainer.limit_test_batches
-        split = split[: within_limit(limit, len(split), config.evaluation.batch_size) or None]
-        what = f"test images of {dataset.description}"
-        if count := seen_test_images(dataset):
-            notices += (f"The starting weights were trained on {count:,} of the test images.",)
-    else:
-        contents = read_for_testing(user_path(data_root).absolute(), config.data, model.white)
-        if not (labelled := contents.test or contents.train):
-            raise CifarLabError(f"{data_root} holds no labelled images. Check the path.")
-        seen, remarks = _seen_by(model, labelled, data_root, trust_code)
-        split, classes, notices = labelled, contents.classes, (*contents.notices, *remarks)
-        what = f"{'test images' if contents.test else 'images, which are all'} of {data_root}"
-    on_device = ModelOnDevice(model, tta or config.evaluation.tta)
-    numbers = class_numbers(classes, model, data_root)
-    if _lack_names(classes, model):
-        notices += (f"The labels are numbers, and are taken to mean: {_numbered(model.classes)}.",)
-    console.say(f"{on_device}, on {len(split):,} {what}")
-    for text in (*notices, *on_device.hardware.notices):
+    images = Reader(trust_code).images(model, data_root, whole)
+    on_device = ModelOnDevice(model, tta or model.config.evaluation.tta)
+    console.say(f"{on_device}, on {len(images.split):,} {images.what}")
+    for text in (*images.notices, *on_device.hardware.notices):
         console.notice(text)
-    return replace(on_device.predictions(split, numbers), seen=seen)
+    return replace(on_device.predictions(images.split, images.numbers), seen=images.seen)
 
 
 def check_repeat(model: TrainedModel, found: Predictions) -> None:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from cifar_lab import console
 from cifar_lab.config.hardware.accelerators import CUDA
-from cifar_lab.config.hardware.resolve import resolve_hardware
+from cifar_lab.config.hardware.resolve import Hardware, resolve_hardware
 from cifar_lab.config.schema.trainer import TrainerConfig
 from cifar_lab.data.batch import Batch
 from cifar_lab.data.dataset import Split
@@ -21,22 +21,27 @@ from cifar_lab.runs.scoring import batch_logits, predict
 from cifar_lab.text import plural
 
 
+def hardware_for(model: TrainedModel) -> Hardware:
+    """The run's GPU, or any, unless the run ruled that out."""
+    trainer = model.config.trainer
+    listed = trainer.devices if isinstance(trainer.devices, list) else []
+    wanted = TrainerConfig.model_validate(
+        {
+            "accelerator": "cpu" if trainer.accelerator == "cpu" else "auto",
+            "devices": [gpu for gpu in listed if gpu < CUDA.count()][:1] or 1,
+            "precision": model.precision,
+            "emulate_precision": trainer.emulate_precision,
+            "channels_last": model.channels_last,
+            "winograd": trainer.winograd,
+        }
+    )
+    return resolve_hardware(wanted)
+
+
 class ModelOnDevice:
     def __init__(self, model: TrainedModel, views: str = "none") -> None:
-        """This moves the model to the run's GPU, or any, unless the run ruled that out."""
-        trainer = model.config.trainer
-        listed = trainer.devices if isinstance(trainer.devices, list) else []
-        wanted = TrainerConfig.model_validate(
-            {
-                "accelerator": "cpu" if trainer.accelerator == "cpu" else "auto",
-                "devices": [gpu for gpu in listed if gpu < CUDA.count()][:1] or 1,
-                "precision": model.precision,
-                "emulate_precision": trainer.emulate_precision,
-                "channels_last": model.channels_last,
-                "winograd": trainer.winograd,
-            }
-        )
-        self.hardware = resolve_hardware(wanted)
+        """This moves the model."""
+        self.hardware = hardware_for(model)
         self.model, self.views = model.to(self.hardware.device()), views
         model.network.to(self.hardware.weight_dtype)
         if self.hardware.winograd:

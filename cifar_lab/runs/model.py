@@ -2,7 +2,9 @@
 
 import os
 import warnings
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
+from functools import partial
 from pathlib import Path
 from typing import Any, get_args
 
@@ -10,6 +12,7 @@ import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor, nn
+from torch.nn import functional
 
 from cifar_lab.config.schema import Config
 from cifar_lab.config.schema.data import SIDE
@@ -23,7 +26,13 @@ from cifar_lab.data.randomness import keeping_random_states, seed_generators
 from cifar_lab.data.readers.decoding import as_square
 from cifar_lab.errors import CifarLabError
 from cifar_lab.models.outputs import features_before_head, logits_of
-from cifar_lab.runs.checkpoints import OWN_KEY, network_weights, read_checkpoint, resolve_checkpoint
+from cifar_lab.runs.checkpoints import (
+    OWN_KEY,
+    network_weights,
+    read_checkpoint,
+    read_weights,
+    resolve_checkpoint,
+)
 from cifar_lab.runs.code_copy import as_trained
 from cifar_lab.runs.directory import Weights, read_summary
 from cifar_lab.runs.identity import Identity, run_of, targets_of
@@ -71,11 +80,56 @@ class TrainedModel(nn.Module):
 
     def preprocess(self, images: Tensor) -> Tensor:
         _check_pixels(images)
-        height, width, stored = *images.shape[1:3], max(SIDE, self.image_size)
+        return self.network_input(images)
+
+    def network_input(self, images: Tensor) -> Tensor:
+        given, (height, width), stored = images, images.shape[1:3], max(SIDE, self.image_size)
         if height != width or not (SIDE <= height <= stored or height == self.image_size):
             images = _as_files_are_read(images, stored, self.config.data.resize)
-        prepared = self.normalize(rescale(images, self.image_size).permute(0, 3, 1, 2))
+        pixels = rescale(images, self.image_size).permute(0, 3, 1, 2)
+        if given.requires_grad and height == width != self.image_size:
+            # Resizing rounds, which would give an attack a gradient of zero, and no error.
+            planes, size = given.permute(0, 3, 1, 2), pixels.shape[2:]
+            smooth = functional.interpolate(planes, size, mode="bicubic", antialias=True)
+            pixels = pixels.detach() + (smooth - smooth.detach())
+        prepared = self.normalize(pixels)
         return prepared if self.channels_last else prepared.contiguous()
+
+
+class UnitRangeModel(nn.Module):
+    """Maps floats from 0 to 1, of shape (count, 3, height, width), to logits."""
+
+    def __init__(self, model: TrainedModel, batch_size: int | None = None) -> None:
+        """With a `batch_size`, it takes any number of images, so many at a time."""
+        super().__init__()
+        self.trained, self.classes, self.batch_size = model, model.classes, batch_size
+        self.eval()
+
+    @property
+    def network(self) -> nn.Module:
+        return self.trained.network
+
+    def forward(self, images: Tensor) -> Tensor:
+        return torch.cat([self._logits(part) for part in self._parts(images)])
+
+    def features(self, images: Tensor) -> Tensor:
+        """What the network's head takes, as (count, features)."""
+        passes = (partial(self._logits, part) for part in self._parts(images))
+        return torch.cat([features_before_head(self.network, len(self.classes), p) for p in passes])
+
+    def _logits(self, images: Tensor) -> Tensor:
+        inputs = self.trained.network_input(images.permute(0, 2, 3, 1) * 255)
+        return logits_of(self.network(inputs))
+
+    def _parts(self, images: Tensor) -> Sequence[Tensor]:
+        if images.ndim != 4 or images.shape[1] not in (1, 3) or not images.is_floating_point():
+            raise CifarLabError(
+                "With unit_range, the model takes floats of shape (count, 3, height, width), and "
+                f"got {images.dtype} of shape {tuple(images.shape)}."
+            )
+        if _is_eager() and images.mean() > _DARKEST:
+            warnings.warn("The model takes pixels from 0 to 1. Divide these by 255.", stacklevel=2)
+        return images.split(self.batch_size) if self.batch_size else [images]
 
 
 def load_model(
@@ -91,7 +145,7 @@ def load_model(
             f"weights must be one of {', '.join(get_args(Weights))}, not {weights}."
         )
     path = resolve_checkpoint(source, "best" if weights == "best" else "last")
-    checkpoint = read_checkpoint(path)
+    checkpoint = _own_checkpoint(path)
     record = checkpoint[OWN_KEY]
     if "config" not in record:
         raise CifarLabError(
@@ -130,6 +184,18 @@ def plain_network(config: Config, classes: int, fetch: bool = False) -> nn.Modul
         return build_network(model.target, model.arguments, classes, side, fetch)
 
 
+def _own_checkpoint(path: Path) -> dict[str, Any]:
+    try:
+        return read_checkpoint(path)
+    except CifarLabError:
+        if read_weights(str(path)).record:
+            raise
+    raise CifarLabError(
+        f"{path} holds weights from elsewhere. Make a run of them first, naming their model: "
+        f"python -m cifar_lab.train model=NAME init_from={path} trainer.max_steps=0"
+    )
+
+
 def _load_weights(network: nn.Module, weights: dict[str, Tensor], origin: object) -> None:
     own = {key: tuple(value.shape) for key, value in network.state_dict().items()}
     given = {key: tuple(value.shape) for key, value in weights.items()}
@@ -151,14 +217,17 @@ def _as_files_are_read(images: Tensor, side: int, resize: str) -> Tensor:
     return torch.from_numpy(stacked).to(images.device)
 
 
+def _is_eager() -> bool:
+    return not (torch.compiler.is_compiling() or torch.jit.is_tracing())
+
+
 def _check_pixels(images: Tensor) -> None:
     if images.ndim != 4 or images.shape[3] not in (1, 3):
         remedy = "Use images.permute(0, 2, 3, 1)" if images.ndim == 4 else "Stack them in a batch"
         raise CifarLabError(
             f"The model takes (count, height, width, 3), and got {tuple(images.shape)}. {remedy}."
         )
-    is_eager = not (torch.compiler.is_compiling() or torch.jit.is_tracing())
-    if is_eager and images.is_floating_point() and images.any() and images.max() <= _DARKEST:
+    if _is_eager() and images.is_floating_point() and images.any() and images.max() <= _DARKEST:
         warnings.warn(
             f"The model takes pixels from 0 to 255, and these reach {images.max():.3g}. "
             "Multiply those from 0 to 1 by 255, and do not normalise them.",

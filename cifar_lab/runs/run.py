@@ -15,6 +15,7 @@ from cifar_lab.errors import CifarLabError
 from cifar_lab.files import user_path
 from cifar_lab.runs.code_copy import as_trained
 from cifar_lab.runs.directory import METRICS_FILE, Weights, is_alive, read_summary
+from cifar_lab.runs.evaluations import StoredEvaluation, current_evaluations, stored_names
 from cifar_lab.runs.identity import Identity, matters, targets_of
 from cifar_lab.runs.migration import guessed_name, stored_settings
 from cifar_lab.runs.predictions import Predictions, read_predictions
@@ -23,7 +24,7 @@ if TYPE_CHECKING:
     import pandas
 
     from cifar_lab.data.dataset import Dataset
-    from cifar_lab.runs.model import TrainedModel
+    from cifar_lab.runs.model import TrainedModel, UnitRangeModel
 
 
 @dataclass(frozen=True)
@@ -86,7 +87,10 @@ class Run:
         return self.metrics.set_index(epochs.rename("epochs"))
 
     def figure(self, name: str) -> float:
-        """A number of the summary, or a column's last value; NaN if the run has neither."""
+        """A number of the summary, an evaluation's NAME/KEY, or a column's last value; or NaN."""
+        evaluation, _, key = name.partition("/")
+        if evaluation in self.evaluations and key in self.evaluations[evaluation].results:
+            return self.evaluations[evaluation].results[key]
         if isinstance(value := self.summary.get(name), int | float):
             return float(value)
         values = list(self.metrics[name].dropna()) if name in self.metrics else []
@@ -95,6 +99,16 @@ class Run:
     @cached_property
     def predictions(self) -> Predictions:
         return read_predictions(self.path)
+
+    @cached_property
+    def evaluations(self) -> dict[str, StoredEvaluation]:
+        """What `evaluate --as NAME` has stored about the weights that the run has now."""
+        return current_evaluations(self.path, self.summary)
+
+    @property
+    def stale_evaluations(self) -> list[str]:
+        """The names of those that are of earlier weights, or cannot be read."""
+        return [name for name in stored_names(self.path) if name not in self.evaluations]
 
     def load_dataset(self, data_root: str | None = None, trust_code: bool = False) -> "Dataset":
         """The run's data, read again and never downloaded."""
@@ -106,11 +120,17 @@ class Run:
             data, seen = self.settings.data, inherited(self.settings, self.path)
             return load_again(data, fingerprint, data_root, trust_code, seen).in_index_order()
 
-    def load_model(self, weights: Weights = "final", trust_code: bool = False) -> "TrainedModel":
-        """The network with its preprocessing, in eval mode on the CPU. This imports torch."""
-        from cifar_lab.runs.model import load_model
+    def load_model(
+        self, weights: Weights = "final", trust_code: bool = False, unit_range: bool = False
+    ) -> "TrainedModel | UnitRangeModel":
+        """The network with its preprocessing, in eval mode on the CPU. This imports torch.
 
-        return load_model(self.path, weights, trust_code)
+        With `unit_range`, it takes floats from 0 to 1 with the channels first.
+        """
+        from cifar_lab.runs.model import UnitRangeModel, load_model
+
+        model = load_model(self.path, weights, trust_code)
+        return UnitRangeModel(model) if unit_range else model
 
 
 def load_run(path: str | os.PathLike[str]) -> Run:

@@ -229,7 +229,7 @@ def _announce(
     first = (*prepared.dataset.notices, *plan.hardware.notices, *idle_settings(plan.config))
     for text in (*first, *notices):
         console.notice(text)
-    if path is None or is_long(plan, size.flops, start.steps_done):
+    if plan.steps and (path is None or is_long(plan, size.flops, start.steps_done)):
         with quick_imports():
             from cifar_lab.training.planning.duration import forecast_text
         tell(forecast_text(prepared, start.steps_done))

@@ -169,6 +169,20 @@ def read_pairs(
     return stack.finish(classes)
 
 
+def read_without_labels(file: Path, options: Options) -> Contents:
+    found = [array for array in arrays_in(file) if _role(array, 1)[1] == "images"]
+    if len(found) != 1:
+        raise CifarLabError(f"{file} must hold one array of images, such as (count, 32, 32, 3).")
+    images, start = found[0], 0
+    white = _shared_white({images: (extremes := _extremes(images))}, options)
+    stack = ImageStack(images.shape[0], replace(options, white=white), file)
+    stack.start_split("test", images.shape[0])
+    for pixels in _pixels(images, extremes, white):
+        stack.add_array(pixels, [0] * len(pixels), start)
+        start += len(pixels)
+    return stack.finish(())
+
+
 def read_labels(stored: StoredArray) -> list[str]:
     """Numbers, names as they are written, a column of either, or one-hot rows."""
     values = stored.whole()

@@ -145,6 +145,12 @@ def _load(
             + "Choose the model that they are for"
             + (f", or set init_partial=true to load the {len(taken)} that fit." if taken else ".")
         )
+    if head and config.trainer.max_steps == 0 and not config.init_partial:
+        raise CifarLabError(
+            f"{source} has no head for these {len(classes)} classes, so trainer.max_steps=0 would "
+            f"score a random one: {_some(head)}. Choose the data and the model that it is for, "
+            "or train the head."
+        )
     network.load_state_dict(own | taken)
     yield f"init_from loaded {len(taken)} of {plural(len(own), 'tensor')} from {source}."
     if head:
@@ -154,6 +160,8 @@ def _load(
         yield "The classes have another order there, so the head's outputs are matched by name."
     if lacking:
         yield f"These start afresh: {causes}."
+    if counters := len(differing - {*head, *lacking}):
+        yield f"The file lacks BatchNorm's {plural(counters, 'counter')} of batches, set to 0 here."
     if unused:
         yield f"These of the file's tensors have no place in the model: {_some(unused)}."
 

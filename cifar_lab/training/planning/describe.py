@@ -31,11 +31,7 @@ def plan_text(
         ("Model", ", ".join(_model(config.model, size))),
         *_hardware(plan.hardware),
         ("Memory", ", ".join(f"{name} {format_bytes(n)}" for name, n in size.state_bytes.items())),
-        *_batch(plan),
-        ("Optimizer", _optimizer(plan)),
-        ("Schedule", ", ".join(_schedule(plan))),
-        *_own_parts(config),
-        ("Steps", f"{plan.steps:,} in {plural(plan.epochs, 'epoch')} of {plan.steps_per_epoch:,}"),
+        *(_training(plan) if plan.steps else [("Steps", "none; the starting weights are scored")]),
         ("Run", str(directory or "none, as this is a dry run")),
     ]
     return format_table(rows)
@@ -53,6 +49,8 @@ def result_text(summary: dict[str, Any], init_from: str | None) -> str:
     lines = [_score(summary, init_from) if scored else "The test set was not scored."]
     own = {k: v for k, v in summary.items() if k.startswith("test_") and k not in SCORES}
     lines += [f"{key} {value:.4g}" for key, value in own.items() if value is not None]
+    if not summary["planned_steps"]:
+        return "\n".join(lines)
     lines.append(
         f"{plural(summary['steps'], 'step')} in {format_seconds(summary['total_seconds'])}, "
         f"{summary['images_per_second']:,.0f} images/s in training, "
@@ -109,6 +107,14 @@ def _hardware(hardware: Hardware) -> Rows:
     threads = "" if hardware.gpus else f", {plural(hardware.threads, 'thread')} a process"
     yield "Hardware", f"{devices} ({hardware.strategy}){threads}, {hardware.device_name}"
     yield "Precision", hardware.precision + (", with CPU kernels" if hardware.winograd else "")
+
+
+def _training(plan: Plan) -> Rows:
+    yield from _batch(plan)
+    yield "Optimizer", _optimizer(plan)
+    yield "Schedule", ", ".join(_schedule(plan))
+    yield from _own_parts(plan.config)
+    yield "Steps", f"{plan.steps:,} in {plural(plan.epochs, 'epoch')} of {plan.steps_per_epoch:,}"
 
 
 def _batch(plan: Plan) -> Rows:

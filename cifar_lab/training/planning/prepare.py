@@ -108,7 +108,7 @@ def adapt_run(prepared: PreparedRun, spare: nn.Module) -> PreparedRun:
 def _on_few_images(plan: Plan) -> Iterator[str]:
     """The defaults are for 50,000 images, and on a few hundred would learn nothing."""
     batch = plan.config.data.batch_size
-    if plan.train_images < _FEWEST_BATCHES * batch and plan.steps < _FEW_STEPS:
+    if plan.train_images < _FEWEST_BATCHES * batch and 0 < plan.steps < _FEW_STEPS:
         yield (
             f"With {plan.train_images:,} training images in batches of {batch:,}, the run has only "
             f"{plural(plan.steps, 'step')}. To learn from few images, lower data.batch_size, raise "

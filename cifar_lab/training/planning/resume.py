@@ -59,6 +59,11 @@ def find_resume_point(
     if summary.get("status") == "finished" and summary.get("planned_steps") == plan.steps:
         identity = _continued(directory, identity, _identity_so_far(directory), summary["steps"])
         return ResumePoint(identity, steps_done=summary["steps"], finished=True)
+    if summary.get("planned_steps") == 0 < plan.steps:
+        raise CifarLabError(
+            f"{directory} only scored its starting weights. To train them, start a new run with "
+            f"init_from={directory}."
+        )
     path, record, damaged = _newest_good_checkpoint(directory)
     notices = [f"{bad} is damaged, so {path} is used." for bad in damaged]
     if path is None:

@@ -51,7 +51,7 @@ def try_users_parts(prepared: PreparedRun, network: nn.Module) -> tuple[str, ...
         if is_split and type(model).compute_loss is Classifier.compute_loss:
             _check_is_no_sum(model, logits, batch)
         has_own_optimizer = type(model).configure_optimizers is not Classifier.configure_optimizers
-        if not has_own_optimizer:
+        if plan.steps and not has_own_optimizer:
             _try_optimizer(prepared, model)
         score(network.eval(), [batch], model.metrics, RankGroup())
     return (_OWN_OPTIMIZER,) if has_own_optimizer else ()
