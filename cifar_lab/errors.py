@@ -8,6 +8,8 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from importlib import metadata
 
+from cifar_lab.text import shell_line
+
 MEMORY_ADVICE = (
     "These use less: trainer.accumulate_grad_batches (try doubling it), "
     "model.gradient_checkpointing=true, trainer.precision=bf16, a smaller evaluation.batch_size, "
@@ -76,4 +78,4 @@ def _install_command(extra: str) -> str:
         wanted = ["--editable", f".[{extra}]"]
     else:
         wanted = [name for name, _, marker in parts if shlex.split(marker)[-1:] == [extra]]
-    return shlex.join([sys.executable, "-m", "pip", "install", *wanted])
+    return shell_line(sys.executable, "-m", "pip", "install", *wanted)

@@ -4,6 +4,8 @@ import codecs
 import csv
 import os
 import shutil
+import sys
+import time
 import zipfile
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -81,7 +83,7 @@ def writing_atomically(path: Path, backup: Path | None = None) -> Iterator[Binar
                 os.fsync(file.fileno())
             if backup is not None and path.exists():
                 _duplicate(path, backup)
-            staged.replace(path)
+            _replace(staged, path)
             _sync_folder(path.parent)
     finally:
         with suppress(OSError):
@@ -119,6 +121,17 @@ def _staging_name(path: Path) -> Path:
     return path.with_name(f".{path.name}.{os.getpid()}.staged")
 
 
+def _replace(staged: Path, target: Path) -> None:
+    """Windows refuses while a reader, such as a report or a virus scanner, has the file open."""
+    deadline = time.monotonic() + 10
+    while sys.platform == "win32" and time.monotonic() < deadline:
+        with suppress(PermissionError):
+            staged.replace(target)
+            return
+        time.sleep(0.05)
+    staged.replace(target)
+
+
 def _duplicate(source: Path, target: Path) -> None:
     staged = _staging_name(target)
     try:
@@ -126,7 +139,7 @@ def _duplicate(source: Path, target: Path) -> None:
             os.link(source, staged)
         except OSError:  # some file systems have no hard links
             shutil.copyfile(source, staged)
-        staged.replace(target)
+        _replace(staged, target)
     finally:
         staged.unlink(missing_ok=True)
 

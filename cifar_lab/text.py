@@ -1,5 +1,8 @@
 """Names, numbers and tables as text for people."""
 
+import re
+import shlex
+import sys
 from collections.abc import Callable, Sequence
 
 from rich.cells import cell_len, set_cell_size
@@ -16,6 +19,17 @@ def _spelled(character: str) -> str:
     if "\udc80" <= character <= "\udcff":  # Python's stand-in for such a byte
         character = chr(ord(character) - 0xDC00)
     return character.encode("unicode_escape").decode()
+
+
+def shell_line(*words: str) -> str:
+    """For the user to paste. Windows' cmd would take single quotes for a part of the word."""
+    return " ".join(map(_quoted_for_windows if sys.platform == "win32" else shlex.quote, words))
+
+
+def _quoted_for_windows(word: str) -> str:
+    if re.fullmatch(r"[\w+=:./\\-]+", word):
+        return word
+    return '"' + re.sub(r'(\\*)("|\Z)', r"\1\1\2\2", word) + '"'
 
 
 def format_table(rows: Sequence[Sequence[str]]) -> str:

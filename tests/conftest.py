@@ -24,7 +24,8 @@ def private_folders(tmp_path_factory):
     folder, session = tmp_path_factory.mktemp("cache"), tmp_path_factory.getbasetemp()
     kernels = (session.parent if "PYTEST_XDIST_WORKER" in os.environ else session) / "kernels"
     kernels.mkdir(exist_ok=True)
-    (folder / "kernels").symlink_to(kernels)
+    if sys.platform == "linux":  # only it has kernels, and on Windows a link needs a privilege
+        (folder / "kernels").symlink_to(kernels)
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("CIFAR_LAB_CACHE", str(folder))
         patch.setattr(os, "fsync", os.fstat)  # no test cuts the power, so none waits for the disk

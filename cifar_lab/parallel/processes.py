@@ -28,6 +28,7 @@ from cifar_lab.files import writing
 from cifar_lab.parallel.signals import STOP_SIGNALS, StopRequest
 
 POLL_SECONDS = 0.02
+_WINDOWS_CTRL_C = 0xC000013A
 _PRELOADED = ["cifar_lab.parallel.forkserver", "cifar_lab.training.fit", "cifar_lab.runs.plots"]
 _CONTEXT: Any = multiprocessing.get_context("forkserver" if sys.platform == "linux" else "spawn")
 
@@ -65,7 +66,7 @@ class Child:
         with writing(scratch):
             self._outcome = Path(tempfile.mkdtemp(dir=scratch)) / "outcome"
         order = Order(name, function, dict(arguments), {**os.environ, **env}, self._outcome)
-        self._process = _CONTEXT.Process(target=serve, args=(order,), name=name)
+        self._process = _CONTEXT.Process(target=serve, args=(_Listening(), order), name=name)
         with _without_main_module():
             self._process.start()
 
@@ -90,7 +91,7 @@ class Child:
         """When an ended child ended, and its error if any. A silent death counts as earliest."""
         with suppress(OSError, EOFError, pickle.UnpicklingError):
             return pickle.loads(self._outcome.read_bytes())  # from our child, in a private folder
-        code = self.exit_code or 0
+        code = -signal.SIGINT if self.exit_code == _WINDOWS_CTRL_C else self.exit_code or 0
         if -code in STOP_SIGNALS:  # before it could install its handlers
             return 0.0, Interrupted(-code)
         if code >= 0:
@@ -115,6 +116,8 @@ def child_processes() -> Iterator[tuple[list[Child], Path]]:
 
 def wait_for_all(children: Sequence[Child], stop: StopRequest) -> None:
     """Return when all have succeeded. Otherwise raise the error that came first."""
+    if sys.platform == "win32":
+        stop.check()  # they cannot be told of a Ctrl-C from before their start
     while True:
         codes = [child.exit_code for child in children]
         if any(codes) or None not in codes:
@@ -154,9 +157,20 @@ class Order:
     outcome: Path
 
 
-def serve(order: Order) -> None:
+class _Listening:
+    """It arrives as a StopRequest, before the order, whose unpickling may import for seconds."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _listen, ()
+
+
+def _listen() -> StopRequest:
     stop = StopRequest(supervised=True)
     stop.install()
+    return stop
+
+
+def serve(stop: StopRequest, order: Order) -> None:
     threading.Thread(target=_die_with_parent, daemon=True).start()
     os.environ.clear()
     os.environ.update(order.env)

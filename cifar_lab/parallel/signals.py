@@ -8,7 +8,7 @@ from types import FrameType
 
 from cifar_lab.errors import Interrupted
 
-_NAMES = ("SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2")
+_NAMES = ("SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2", "SIGBREAK")
 STOP_SIGNALS = tuple(getattr(signal, name) for name in _NAMES if hasattr(signal, name))
 _ALWAYS_HEARD = (signal.SIGINT, signal.SIGTERM)
 

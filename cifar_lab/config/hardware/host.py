@@ -54,6 +54,13 @@ def host_memory(root: Path = Path("/")) -> HostMemory:
     return HostMemory(min(x.total for x in limits), min(x.available for x in limits))
 
 
+def swap_bytes() -> int:
+    try:
+        return psutil.swap_memory().total
+    except (OSError, RuntimeError):  # on Windows, where the performance counters are off
+        return 0
+
+
 @contextmanager
 def keeping_freed_memory() -> Iterator[None]:
     """By default glibc hands each large activation back to the kernel, and faults it in again."""

@@ -1,6 +1,8 @@
 """Hogwild (Niu and others, 2011): workers update one model in shared memory, without locks."""
 
+import mmap
 import shutil
+import sys
 import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -100,7 +102,12 @@ def _make_folder(needed: int) -> str:
 def _map(tensors: Sequence[Tensor], folder: str, fill: bool) -> None:
     for index, tensor in enumerate(tensors):
         if tensor.numel():
-            path = str(Path(folder, str(index)))
-            flat = torch.from_file(path, shared=True, size=tensor.numel(), dtype=tensor.dtype)
+            flat = _memory(Path(folder, str(index)), tensor)
             shared = flat.as_strided(tensor.shape, torch.empty_like(tensor).stride())
             tensor.data = shared.copy_(tensor.data) if fill else shared
+
+
+def _memory(path: Path, like: Tensor) -> Tensor:
+    if sys.platform == "win32":  # it cannot delete a file that is mapped, but it can name memory
+        return torch.frombuffer(mmap.mmap(-1, like.nbytes, path.as_posix()), dtype=like.dtype)
+    return torch.from_file(str(path), shared=True, size=like.numel(), dtype=like.dtype)
