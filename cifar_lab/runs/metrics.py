@@ -21,6 +21,8 @@ COSTS = (
 """`epoch_seconds` is worked out when a summary is read."""
 FIGURES = (*SCORES, "steps", "planned_steps", "parameters", "flops", *COSTS)
 """What every run can be compared on. Its own metrics add `test_NAME` and `val_NAME`."""
+TUNED_BY = ("val_accuracy", "best_val_accuracy", "val_loss", "val_calibration_error")
+"""What a report may choose a setting's value by; the first is the default."""
 UNKNOWN_AT_THE_START = (
     *SCORES, "best_step", "skipped_steps", "train_seconds",
     *(cost for cost in COSTS if cost != "epoch_seconds"), "stopped_early", "error",
@@ -47,11 +49,11 @@ def summary_entries(values: Mapping[str, float], split: str) -> dict[str, float 
 
 def is_share(name: str) -> bool:
     """Whether a figure is shown as a percentage."""
-    return name.endswith(("accuracy", "accuracy_tta", "calibration_error"))
+    return name.endswith(("accuracy", "accuracy_tta", "calibration_error", "auroc", "fpr95"))
 
 
 def lower_is_better(name: str) -> bool:
-    return name.endswith(("loss", "error", "seconds", "bytes"))
+    return name.endswith(("loss", "error", "seconds", "bytes", "fpr95"))
 
 
 class MetricsFile:

@@ -30,12 +30,13 @@ def sweep(loader: ConfigLoader, overrides: Sequence[str]) -> Path:
     space = Space.of(loader, [*(f"{key}={value}" for key, value in in_files.items()), *overrides])
     base = loader.compose(space.fixed).config
     searches = bool(base.search.space) or space.has_intervals
+    trials = 0
     if searches:
         require_extra("search", "A search", "optuna")
         console.say(f"Searching over {', '.join(space.varied)}.")
         from cifar_lab.sweeps.search import check_search, run_search
 
-        check_search(space, base)
+        trials = check_search(space, base)
 
     destination = first.sweep_dir
     # Every job is checked before the first one starts.
@@ -49,7 +50,7 @@ def sweep(loader: ConfigLoader, overrides: Sequence[str]) -> Path:
     path = create_unique(destination.path) if destination.from_clock else destination.path
     done: dict[Path, SweepJob] = {}
     failed: list[SweepJob] = []
-    progress = SweepProgress(base.search.trials, base.sweep.jobs)
+    progress = SweepProgress(trials, base.sweep.jobs)
 
     def execute(jobs: Sequence[SweepJob], earlier_trials: int = 0) -> None:
         jobs = list({job.directory: job for job in jobs}.values())  # equal ones run once

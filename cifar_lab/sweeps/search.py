@@ -1,9 +1,11 @@
 """Search with Optuna. It is told validation figures alone."""
 
-import shlex
+import itertools
+import math
 import sqlite3
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
@@ -21,86 +23,162 @@ from cifar_lab.config.schema import Config
 from cifar_lab.errors import CifarLabError
 from cifar_lab.runs import Run
 from cifar_lab.runs.identity import Identity
-from cifar_lab.runs.metrics import lower_is_better
+from cifar_lab.runs.metrics import TUNED_BY, lower_is_better
 from cifar_lab.runs.migration import earlier_job_names
 from cifar_lab.runs.user_code import Code
 from cifar_lab.sweeps.jobs import Placing, SweepJob, check_each, make_job
 from cifar_lab.sweeps.space import Space
-from cifar_lab.text import plural
+from cifar_lab.text import plural, shell_line
 
 STUDY_FILE = "study.db"
+_STUDY = "cifar_lab"
 _REPLACES = "replaces"
 _ANY_CLASSES = 100  # which way a metric points does not depend on them
+_Execute = Callable[[Sequence[SweepJob], int], None]
 
 
-def check_search(space: Space, base: Config) -> None:
-    """Refuse what cannot be searched, and any end of a range that its setting does not allow."""
+@dataclass(frozen=True)
+class _Arm:
+    """One of the things that a search compares. Each is tuned alone, with an equal budget."""
+
+    values: dict[str, str]
+    config: Config
+    spans: dict[str, Any]
+
+    @property
+    def overrides(self) -> list[str]:
+        return [f"{key}={value}" for key, value in self.values.items()]
+
+    def study_name(self, number: int) -> str:
+        name = f"{_STUDY}[{' '.join(sorted(self.overrides))}]" if self.values else _STUDY
+        return name if number == 1 else f"{name}-{number}"
+
+
+def check_search(space: Space, base: Config) -> int:
+    """Refuse what cannot be searched, and any end of a range that its setting does not allow.
+
+    It returns the number of trials in all.
+    """
     if "seed" in space.varied:
         raise CifarLabError("A search over seed would only find noise. Leave the seed fixed.")
-    if base.data.val_size == 0 or base.trainer.limit_val_batches == 0:
-        raise CifarLabError(
-            "A search needs validation images, since it never selects on the test set. "
-            "Set data.val_size=5000, and leave trainer.limit_val_batches above 0."
-        )
-    _direction(base)
-    overrides = []
-    for key in space.varied:
-        span: Any = _distribution(space, key)
-        values = getattr(span, "choices", None) or (span.low, span.high)
-        overrides += [f"{key}={value}" for value in values]
-    check_each(lambda one: space.loader.compose([*space.fixed, one]).config, overrides, "value")
+    arms, tried = _arms(space, base, base.search.space), []
+    for arm in arms:
+        if arm.config.data.val_size == 0 or arm.config.trainer.limit_val_batches == 0:
+            raise CifarLabError(
+                "A search needs validation images, since it never selects on the test set. "
+                "Set data.val_size=5000, and leave trainer.limit_val_batches above 0."
+            )
+        _direction(arm.config)
+        for key, span in arm.spans.items():
+            values = getattr(span, "choices", None) or (span.low, span.high)
+            tried += [[*arm.overrides, f"{key}={value}"] for value in values]
+    check_each(lambda more: space.loader.compose([*space.fixed, *more]).config, tried, "value")
+    return len(arms) * arms[0].config.search.trials
 
 
-def run_search(
-    space: Space, base: Config, sweep_dir: Path, execute: Callable[[Sequence[SweepJob], int], None]
-) -> str:
-    """Run the trials that remain, and return the best one in words."""
+def run_search(space: Space, base: Config, sweep_dir: Path, execute: _Execute) -> str:
+    """Run the trials that remain, and return each arm's best one in words."""
     optuna.logging.set_verbosity(optuna.logging.WARNING)
-    spans = {key: _distribution(space, key) for key in space.varied}
+    placing, versions, metric = Placing(sweep_dir), dict[str, str](), base.search.metric
 
-    placing, versions = Placing(sweep_dir), dict[str, str]()
+    def search(arm: _Arm, earlier_trials: int) -> optuna.Study:
+        def jobs_of(trials: Sequence[FrozenTrial]) -> list[SweepJob]:
+            swept = [arm.values | {k: _spell(v) for k, v in t.params.items()} for t in trials]
+            return placing.place([make_job(space.loader, space.fixed, one) for one in swept])
 
-    def jobs_of(trials: Sequence[FrozenTrial]) -> list[SweepJob]:
-        swept = [{key: _spell(value) for key, value in trial.params.items()} for trial in trials]
-        return placing.place([make_job(space.loader, space.fixed, values) for values in swept])
+        def figures(trials: Sequence[FrozenTrial]) -> Iterator[tuple[FrozenTrial, float | None]]:
+            jobs = jobs_of(trials)
+            for file, digest in (pair for job in jobs for pair in job.identity.code.items()):
+                if versions.setdefault(file, digest) != digest:
+                    raise CifarLabError(f"{file} changed during the search. Repeat the command.")
+            execute(jobs, earlier_trials + len(_trials(study, arm.spans)) - len(trials))
+            for trial, job in zip(trials, jobs, strict=True):
+                yield trial, _figure(job, metric) if job.status == "finished" else None
 
-    def figures(trials: Sequence[FrozenTrial]) -> Iterator[tuple[FrozenTrial, float | None]]:
-        jobs = jobs_of(trials)
-        for file, digest in (pair for job in jobs for pair in job.identity.code.items()):
-            if versions.setdefault(file, digest) != digest:
-                raise CifarLabError(f"{file} changed during the search. Repeat the command.")
-        execute(jobs, len(_trials(study, spans)) - len(trials))
-        for trial, job in zip(trials, jobs, strict=True):
-            yield trial, _figure(job, base.search.metric) if job.status == "finished" else None
-
-    with _database(sweep_dir / STUDY_FILE) as storage:
-        count = max(len(optuna.get_all_study_names(storage)), 1)
-        study = _open_study(storage, count, sweep_dir, base, spans)
+        newest = _newest(storage, arm)
+        study = _open_study(storage, newest, sweep_dir, arm)
         told = jobs_of(study.get_trials(states=[TrialState.COMPLETE]))
         if stale := next(filter(None, (job.stale for job in told)), None):
             console.say(f"Beginning a new study, and keeping the earlier one: {'; '.join(stale)}.")
-            study = _open_study(storage, count + 1, sweep_dir, base, spans)
+            study = _open_study(storage, newest + 1, sweep_dir, arm)
         # As in a grid, what failed runs again: the cause may have been a full disk.
-        failed = [trial for trial in _trials(study, spans) if trial.state == TrialState.FAIL]
+        failed = [trial for trial in _trials(study, arm.spans) if trial.state == TrialState.FAIL]
         for trial, value in figures(failed) if failed else ():
             if value is not None:  # Optuna never changes a trial that has ended
                 mark = {_REPLACES: trial.number}
                 again = optuna.create_trial(
-                    params=trial.params, distributions=spans, value=value, user_attrs=mark
+                    params=trial.params, distributions=arm.spans, value=value, user_attrs=mark
                 )
                 study.add_trial(again)
-        while running := _next_trials(study, base, spans):
+        while running := _next_trials(study, arm.config, arm.spans):
             for trial, value in figures(running):
                 state = TrialState.FAIL if value is None else TrialState.COMPLETE
                 study.tell(trial.number, value, state)
+        return study
 
-        if not study.get_trials(states=[TrialState.COMPLETE]):
-            raise CifarLabError(f"No trial gave a {base.search.metric}. See the errors above.")
-        best = shlex.join(f"{key}={_spell(value)}" for key, value in study.best_params.items())
-        return (
-            f"Best {base.search.metric} of {plural(len(_trials(study, spans)), 'trial')}: "
-            f"{study.best_value:.4f} (optimistic, being the best). Its overrides:\n{best}"
-        )
+    with _database(sweep_dir / STUDY_FILE) as storage:
+        arms = _arms(space, base, {*base.search.space, *_searched_before(storage)})
+        share = arms[0].config.search.trials
+        had = [
+            len(_trials(_open_study(storage, _newest(storage, arm), sweep_dir, arm), arm.spans))
+            for arm in arms
+        ]
+        if max(had) > max(share, min(had)):
+            raise CifarLabError(
+                f"One arm has had {max(had)} trials, and every arm must get as many. "
+                f"Set search.trials={max(had) * len(arms)}."
+            )
+        if len(arms) > 1:
+            over = ", ".join(arms[0].values)
+            console.say(f"Each of the {len(arms)} arms of {over} gets {plural(share, 'trial')}.")
+        bests = [_best(search(arm, place * share), arm) for place, arm in enumerate(arms)]
+    if not any(bests):
+        raise CifarLabError(f"No trial gave a {metric}. See the errors above.")
+    lines = [
+        best or f"No trial of {shell_line(*arm.overrides)} gave a {metric}."
+        for arm, best in zip(arms, bests, strict=True)
+    ]
+    if len(arms) > 1 and arms[0].spans:
+        by = _summary_key(metric)
+        words = [str(sweep_dir), "--tune", ",".join(arms[0].spans)]
+        words += ["--tune-by", by] if by in TUNED_BY[1:] else []
+        lines.append(f"To compare: python -m cifar_lab.report {shell_line(*words)}")
+    return "\n".join(lines)
+
+
+def _arms(space: Space, base: Config, searched: Container[str]) -> list[_Arm]:
+    points = space.arms(searched)
+    spans = {key: _distribution(space, key) for key in space.varied if key not in points[0]}
+    share = base.search.model_copy(update={"trials": math.ceil(base.search.trials / len(points))})
+    arms = []
+    for values in points:
+        config = space.loader.compose([*space.fixed, *map("=".join, values.items())]).config
+        arms.append(_Arm(values, config.model_copy(update={"search": share}), spans))
+    return arms
+
+
+def _newest(storage: RDBStorage, arm: _Arm) -> int:
+    names = optuna.get_all_study_names(storage)
+    return next(number for number in itertools.count(1) if arm.study_name(number + 1) not in names)
+
+
+def _searched_before(storage: RDBStorage) -> list[str]:
+    """A list that a study has been choosing from stays in it, so that the study can go on."""
+    if _STUDY not in optuna.get_all_study_names(storage):
+        return []
+    asked = optuna.load_study(study_name=_STUDY, storage=storage).user_attrs.get("question", {})
+    return list(asked.get("space", ()))
+
+
+def _best(study: optuna.Study, arm: _Arm) -> str | None:
+    if not study.get_trials(states=[TrialState.COMPLETE]):
+        return None
+    found = [f"{key}={_spell(value)}" for key, value in study.best_params.items()]
+    return (
+        f"Best {arm.config.search.metric} of {plural(len(_trials(study, arm.spans)), 'trial')}: "
+        f"{study.best_value:.4f} (optimistic, being the best). Its overrides:\n"
+        + shell_line(*arm.overrides, *found)
+    )
 
 
 def _trials(study: optuna.Study, spans: dict[str, Any]) -> list[FrozenTrial]:
@@ -176,12 +254,11 @@ def _direction(base: Config) -> Literal["minimize", "maximize"]:
     return "maximize" if higher else "minimize"
 
 
-def _open_study(
-    storage: RDBStorage, number: int, sweep_dir: Path, base: Config, spans: dict[str, Any]
-) -> optuna.Study:
+def _open_study(storage: RDBStorage, number: int, sweep_dir: Path, arm: _Arm) -> optuna.Study:
+    base, spans = arm.config, arm.spans
     study = optuna.create_study(
         storage=storage,
-        study_name="cifar_lab" if number == 1 else f"cifar_lab-{number}",
+        study_name=arm.study_name(number),
         direction=_direction(base),
         load_if_exists=True,
     )

@@ -2,12 +2,12 @@
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Container, Iterator, Sequence
+from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from typing import Any
 
-from hydra.core.override_parser.types import Glob, Override, RangeSweep
+from hydra.core.override_parser.types import Glob, IntervalSweep, Override, RangeSweep
 
 from cifar_lab.config.loading.compose import ConfigLoader
 from cifar_lab.config.loading.overrides import key_of, parse, tidy
@@ -38,6 +38,15 @@ class Space:
     @property
     def has_intervals(self) -> bool:
         return any(override.is_interval_sweep() for override in self.varied.values())
+
+    def arms(self, searched: Container[str]) -> list[dict[str, str]]:
+        """In a search, the combinations of those lists which are compared, and not `searched`."""
+        lists = {
+            key: override
+            for key, override in self.varied.items()
+            if key not in searched and not isinstance(override.value(), IntervalSweep | RangeSweep)
+        }
+        return list(replace(self, varied=lists).grid())
 
     def values(self, key: str) -> list[str]:
         sweep = self.varied[key].value()

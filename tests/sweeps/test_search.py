@@ -1,3 +1,4 @@
+import re
 import resource
 import signal
 from contextlib import contextmanager
@@ -7,7 +8,7 @@ import pytest
 
 from cifar_lab import sweep
 from cifar_lab.errors import CifarLabError
-from cifar_lab.runs.analysis.table import load_runs
+from cifar_lab.runs import compare, load_runs
 from tests.helpers import MLP, TINY
 
 pytestmark = pytest.mark.usefixtures("jobs_in_this_process")
@@ -66,3 +67,33 @@ def test_a_database_that_cannot_be_used_is_a_message(tmp_path):
     (tmp_path / "study.db").write_text("not a database, " * 100)
     with pytest.raises(CifarLabError, match=r"study\.db: file is not a database"):
         search(tmp_path)
+
+
+def test_arms_get_the_same_budget_and_can_be_added(tmp_path, capsys):
+    recipe = (*TINY, *MLP, "trainer.max_steps=2", "optimizer.lr=interval(0.001,0.01)")
+    recipe += (f"hydra.sweep.dir={tmp_path}",)
+    sweep(*recipe, "optimizer=adam,sgd", "search.trials=3")
+    said = capsys.readouterr().out
+    assert said.endswith(" --tune optimizer.lr\n")
+    runs = load_runs(tmp_path)
+    adam, sgd = (own for _, own in runs.groupby("optimizer.name"))
+    assert len(adam) == 2
+    assert set(adam["optimizer.lr"]) == set(sgd["optimizer.lr"])
+    table = compare(runs, "val_accuracy", tune="optimizer.lr").table
+    assert re.findall(r"of 2 trials: ([\d.]+)", said) == [f"{best:.4f}" for best in table["mean"]]
+
+    with pytest.raises(CifarLabError, match=r"Set search\.trials=6"):
+        sweep(*recipe, "optimizer=adam,sgd,adamw", "search.trials=3")
+    sweep(*recipe, "optimizer=adam,sgd,adamw", "search.trials=6")
+    assert list(load_runs(tmp_path)["optimizer.name"].value_counts()) == [2, 2, 2]
+    with pytest.raises(CifarLabError, match="needs validation images"):
+        sweep(*recipe, "data.val_size=23,0")
+
+
+def test_a_list_that_a_study_chooses_from_stays_in_it(tmp_path):
+    recipe = (*TINY, *MLP, "trainer.max_steps=2", "optimizer.lr=interval(0.001,0.01)")
+    recipe += ("data.batch_size=12,24", f"hydra.sweep.dir={tmp_path}")
+    sweep(*recipe, "+search.space={data.batch_size:'12,24'}", "search.trials=1")
+    sweep(*recipe, "search.trials=2")
+    assert optuna.get_all_study_names(f"sqlite:///{tmp_path}/study.db") == ["cifar_lab"]
+    assert len(load_runs(tmp_path)) == 2

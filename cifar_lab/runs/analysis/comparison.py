@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -15,12 +15,13 @@ from numpy.typing import NDArray
 
 from cifar_lab.config.settings import flatten
 from cifar_lab.errors import CifarLabError, did_you_mean
-from cifar_lab.runs.analysis import notes
+from cifar_lab.runs.analysis import arms, notes
+from cifar_lab.runs.analysis.evaluated import by_evaluation, on_stale
 from cifar_lab.runs.analysis.groups import Group, group_runs, sort_key
 from cifar_lab.runs.analysis.statistics import Estimate, Sample, difference, seeds_needed
-from cifar_lab.runs.analysis.table import setting_columns
+from cifar_lab.runs.analysis.table import figure_columns, setting_columns
 from cifar_lab.runs.identity import DEFAULTS
-from cifar_lab.runs.metrics import COSTS, FIGURES, is_figure, is_share, lower_is_better
+from cifar_lab.runs.metrics import COSTS, FIGURES, TUNED_BY, is_share, lower_is_better
 from cifar_lab.runs.predictions import Predictions, average_predictions, read_predictions
 from cifar_lab.runs.run import Run
 from cifar_lab.text import plural
@@ -46,6 +47,8 @@ class Comparison:
     groups: list[Group]
     baseline: Group
     notes: list[str]
+    x: str | None = None
+    """The setting over which the reports draw each arm as a curve."""
 
     @property
     def settings(self) -> list[str]:
@@ -113,6 +116,7 @@ class Comparison:
             | {"ensemble": self._samples[id(group)][1], "name": group.name}
             | {figure: group.estimate(figure).mean for figure in ("parameters", "flops")}
         )
+        row |= group.facts
         return row | {key: value for key, value in group.differing.items() if key not in row}
 
     def _verdict(self, group: Group, low: float, high: float) -> str:
@@ -126,13 +130,21 @@ class Comparison:
 
 
 def compare(
-    runs: pandas.DataFrame, metric: str = "test_accuracy", baseline: str | None = None
+    runs: pandas.DataFrame,
+    metric: str = "test_accuracy",
+    baseline: str | None = None,
+    *,
+    x: str | None = None,
+    tune: str | Sequence[str] = (),
+    tune_by: str = TUNED_BY[0],
 ) -> Comparison:
     """Group a table from `load_runs` over seeds.
 
-    `metric` is a figure of the summary, a column of numbers that you added to the table, or a
-    column of metrics.csv, whose last value counts.
+    `metric` is a figure of the summary, NAME/KEY of a stored evaluation, a column of numbers that
+    you added to the table, or a column of metrics.csv, whose last value counts.
     `baseline` is such as "name=fast90 optimizer.lr=0.1"; by default it is the first group.
+    `x` is a setting over which to draw curves. `tune` is one or several, of which each arm keeps
+    only the values that are best by the validation figure `tune_by`.
     """
     finished = runs[runs["status"] == "finished"].sort_values("started", kind="stable")
     left_out = notes.left_out(runs[runs["status"] != "finished"])
@@ -144,7 +156,11 @@ def compare(
         finished = finished.drop(columns=metric)
     groups, of_grouping = group_runs(finished.copy())  # the copy joins pandas' many blocks
     groups = [replace(group, rows=group.rows.assign(**{metric: values})) for group in groups]
-    comparison = Comparison(metric, groups, _baseline(groups, baseline), left_out + of_grouping)
+    groups, of_tuning = arms.tuned(groups, tune, tune_by) if tune else (groups, [])
+    groups, of_scoring = by_evaluation(groups, metric)
+    x = None if x is None else arms.axis_called(x, groups)
+    told = [*of_tuning, *of_scoring, *left_out, *of_grouping]
+    comparison = Comparison(metric, groups, _baseline(groups, baseline), told, x)
     comparison.notes.extend(notes.on_names(groups, comparison.baseline))
     comparison.notes.extend(notes.on_trained_weights(groups))
     comparison.notes.extend(notes.on_folds(groups, metric))
@@ -169,10 +185,10 @@ def _values(runs: pandas.DataFrame, metric: str) -> pandas.Series:
     values = pandas.Series([run.figure(metric) for run in opened])
     if is_setting or (metric not in FIGURES and values.isna().all()):
         columns = (c for run in opened for c in run.metrics.dropna(axis=1, how="all").columns[2:])
-        known = list(dict.fromkeys([*filter(is_figure, runs.columns), *columns]))
+        known = list(dict.fromkeys([*figure_columns(runs), *columns]))
         raise CifarLabError(
             f"There is no metric {metric}.{did_you_mean(metric, known)} "
-            f"The choices are: {', '.join(known)}."
+            f"The choices are: {', '.join(known)}.{on_stale(opened, metric)}"
         )
     return values
 
@@ -237,6 +253,8 @@ def _binomial_variance(group: Group, metric: str) -> float:
     key = next((key for key, names in _ACCURACIES.items() if metric in names), None)
     summary = group.runs[0].summary
     count = (summary["data"] | summary).get(key)
+    if group.evaluation and metric.endswith(("accuracy", "accuracy_tta")):
+        count = group.evaluation.images
     mean = group.estimate(metric).mean
     if not count or not 0 <= mean <= 1:
         return 0.0

@@ -4,7 +4,7 @@ import math
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -13,6 +13,7 @@ import pandas
 from cifar_lab.config.settings import is_under, spell
 from cifar_lab.runs.analysis.statistics import Estimate, estimate
 from cifar_lab.runs.analysis.table import setting_columns
+from cifar_lab.runs.evaluations import StoredEvaluation
 from cifar_lab.runs.identity import TRANSFORMS, Identity, matters, paths_in, targets_of
 from cifar_lab.runs.migration import UNKNOWN
 from cifar_lab.runs.predictions import Predictions, average_predictions, read_predictions
@@ -20,6 +21,10 @@ from cifar_lab.runs.run import Run
 from cifar_lab.text import plural
 
 ABSENT = "-"
+CHOOSE_VALIDATION = (
+    "data.val_size", "data.subset", "data.folds", "data.fold", "data.split_seed",
+    "trainer.limit_val_batches",
+)  # fmt: skip
 _MET = ("precision", "test_images", "data", "selection")
 """What the runs really met, which the same settings do not make the same."""
 _MOST_COLUMNS = 3
@@ -36,6 +41,12 @@ class Group:
     differing: dict[str, str]
     """Its value of every setting in which any groups differ."""
     rows: pandas.DataFrame
+    tuned: tuple[str, ...] = ()
+    """The settings in which it was chosen as the best of its arm."""
+    evaluation: StoredEvaluation | None = None
+    """Where the metric is from a stored evaluation, one that was made as this group's were."""
+    facts: dict[str, Any] = field(default_factory=dict)
+    """Further columns of its row, on those two."""
 
     @property
     def label(self) -> str:
@@ -47,6 +58,8 @@ class Group:
 
     @cached_property
     def scored_on(self) -> tuple[Any, ...]:
+        if self.evaluation:
+            return (self.evaluation.identity,)
         return tuple(self.rows[["tested_on", "test_images"]].fillna(0).iloc[0])
 
     def by_seed(self, figure: str) -> dict[int, float]:

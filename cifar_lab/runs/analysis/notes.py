@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import pandas
 
-from cifar_lab.runs.analysis.groups import ABSENT, Group, behind_names
+from cifar_lab.runs.analysis.groups import ABSENT, CHOOSE_VALIDATION, Group, behind_names
 from cifar_lab.runs.analysis.statistics import POWER, estimate
 from cifar_lab.runs.metrics import is_share
 from cifar_lab.text import plural
@@ -15,7 +15,7 @@ ON_SEEDS_NEEDED = (
     f"with a chance of {POWER:.0%} if it is real. From few seeds it is a rough guess."
 )
 _MOST_LISTED = 12
-_CHOOSE_VALIDATION = ("data.val_size", "data.subset", "data.folds", "data.fold", "data.split_seed")
+_OF_VALIDATION = ("val_", "val/", "best_val_")
 
 
 def left_out(unfinished: pandas.DataFrame) -> list[str]:
@@ -90,9 +90,12 @@ def cautions(groups: list[Group], metric: str) -> list[str]:
         "These runs were not all scored on the same data; no difference is taken across data.": (
             len({group.scored_on for group in groups}) > 1
         ),
+        "The values were chosen on validation, so these validation scores are optimistic.": (
+            bool(groups[0].tuned) and metric.startswith(_OF_VALIDATION)
+        ),
         "These runs were not all validated on the same images, which adds to the differences.": (
-            metric.startswith(("val_", "val/", "best_val_"))
-            and any(key in groups[0].differing for key in _CHOOSE_VALIDATION)
+            metric.startswith(_OF_VALIDATION)
+            and any(key in groups[0].differing for key in CHOOSE_VALIDATION)
         ),
         "Code or a file changed between these runs, and v1 is its oldest version. The folder code/ "
         "of each run has the code that it used.": any(

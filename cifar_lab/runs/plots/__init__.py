@@ -6,6 +6,7 @@ from cifar_lab.runs.plots.compared import (
     costs,
     curves,
     metric,
+    metric_over,
     rates,
 )
 from cifar_lab.runs.plots.images import augmentation, mistakes, suspects
@@ -20,6 +21,7 @@ __all__ = [
     "costs",
     "curves",
     "metric",
+    "metric_over",
     "mistakes",
     "per_class",
     "rates",

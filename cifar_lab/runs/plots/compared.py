@@ -3,14 +3,18 @@
 import textwrap
 from collections.abc import Iterator
 from contextlib import suppress
+from itertools import chain, repeat
 from typing import Any
 
+import numpy as np
 import pandas
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
+from numpy.typing import NDArray
 
 from cifar_lab.errors import CifarLabError
+from cifar_lab.runs.analysis.arms import axis_called, curves_over, number
 from cifar_lab.runs.analysis.comparison import Comparison
 from cifar_lab.runs.analysis.groups import Group
 from cifar_lab.runs.plots.one_run import calibration_of
@@ -19,7 +23,7 @@ from cifar_lab.runs.reports import cells
 
 _COLOURS = [f"C{index}" for index in range(10) if index != 7]  # C7 is the grey of the rest
 MOST_COLOURED = len(_COLOURS)
-_MOST_ROWS = 40
+_MOST_ROWS, _MOST_TICKS = 40, 10
 _REST = "0.8"
 _ACCURACIES = ("val/accuracy", "test_curve/accuracy")
 
@@ -60,7 +64,7 @@ def accuracy_against_time(comparison: Comparison) -> Figure:
     name = comparison.metric if "accuracy" in comparison.metric else "test_accuracy"
     for group, style in _styled(comparison):
         axes.scatter(group.rows["total_seconds"], group.rows[name] * 100, **style)
-    axes.set(xlabel="time to the final score (s)", ylabel=f"{name.replace('_', ' ')} (%)")
+    axes.set(xlabel="time to the final score (s)", ylabel=literal(f"{name.replace('_', ' ')} (%)"))
     axes.set(title="Accuracy against time, a point for each run")
     axes.set_xlim(0, axes.get_xlim()[1] * 1.05)
     return _with_legend(figure, comparison)
@@ -96,6 +100,51 @@ def metric(comparison: Comparison) -> Figure:
     axes.set(xlabel=label)
     _name_rows(figure, comparison, groups, "Each run, and the mean with its 95% interval")
     return figure
+
+
+def metric_over(comparison: Comparison, setting: str) -> Figure:
+    """The metric over a setting: each arm's mean as a curve, in the band of its 95% intervals."""
+    key, (scale, label) = axis_called(setting, comparison.groups), axis_of(comparison.metric)
+    arms, figure = curves_over(comparison.groups, key), new_figure(8, 4.6)
+    axes, ticks, lines = figure.subplots(), set[float](), []
+    for arm, colour in zip(arms, chain(_COLOURS, repeat(_REST)), strict=False):
+        xs = [x for group in arm.groups if (x := number(group.differing[key])) is not None]
+        means = [group.estimate(comparison.metric).mean * scale for group in arm.groups]
+        lows, highs = scale * np.array([comparison.interval(group) for group in arm.groups]).T
+        band = {"color": colour, "alpha": 0.15, "linewidth": 0}
+        if xs:
+            lines += axes.plot(xs, means, "o-", color=colour, ms=4)
+            axes.fill_between(xs, lows, highs, **band)
+            axes.vlines(xs, lows, highs, color=colour, alpha=0.3)  # a lone point has no band
+        else:  # such as a baseline that has no such setting
+            lines.append(axes.axhline(means[0], color=colour, linestyle="--"))
+            axes.axhspan(lows[0], highs[0], **band)
+        ticks.update(xs)
+    _scale_for(axes, sorted(ticks))
+    axes.set(xlabel=literal(key), ylabel=label)
+    figure.suptitle("Mean over seeds, in the band of its 95% interval")
+    names = [short(arm.label.removeprefix("name="), 48) for arm in arms[:MOST_COLOURED]]
+    names += [f"the other {len(arms) - MOST_COLOURED}"] * (len(arms) > MOST_COLOURED)
+    figure.legend(lines[: len(names)], names, loc="outside lower center", ncols=2)
+    return figure
+
+
+def _scale_for(axes: Axes, values: list[float]) -> None:
+    """Logarithmic where that spaces the values more evenly, with 0 as one more step to the left."""
+    positive = np.array([value for value in values if value > 0])
+
+    def widest_gap(points: NDArray[np.float64]) -> float:
+        return float(np.diff(points).max() / np.ptp(points))
+
+    is_wide = values[0] >= 0 and len(positive) > 1 and positive[-1] >= 4 * positive[0]
+    if is_wide and (len(positive) == 2 or widest_gap(np.log(positive)) < widest_gap(positive)):
+        if values[0]:
+            axes.set_xscale("log")
+        else:
+            axes.set_xscale("symlog", linthresh=positive[0], linscale=0.5)
+    if len(values) <= _MOST_TICKS:
+        axes.set_xticks(values, [f"{value:g}" for value in values])
+        axes.minorticks_off()
 
 
 def costs(comparison: Comparison) -> Figure:

@@ -5,7 +5,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from cifar_lab.runs.analysis.arms import curves_over
 from cifar_lab.runs.analysis.comparison import Comparison
+from cifar_lab.runs.analysis.groups import sort_key
 from cifar_lab.runs.analysis.statistics import MOST_SEEDS
 from cifar_lab.runs.metrics import is_share
 from cifar_lab.text import format_bytes, printable
@@ -16,12 +18,17 @@ MISSING = "-"
 
 
 def heading(comparison: Comparison) -> str:
-    data = dict.fromkeys(group.rows["data"].iloc[0] for group in comparison.groups)
+    groups = comparison.groups
+    data = " and on ".join(dict.fromkeys(group.rows["data"].iloc[0] for group in groups))
+    source = f" on {data}"
+    if scorers := dict.fromkeys(g.evaluation.description for g in groups if g.evaluation):
+        source = f", trained on {data} and scored by {' and by '.join(scorers)}"
+    tuned = ", each arm at its best on validation" if groups[0].tuned else ""
     unit = " in %" if is_share(comparison.metric) else ""
     names = set(labels(comparison).get("name", ()))
     of_one = f" of {names.pop()}" if len(names) == 1 else ""
     return (
-        f"{comparison.metric}{unit}{of_one} on {' and on '.join(data)}: means over seeds, with "
+        f"{comparison.metric}{unit}{of_one}{source}{tuned}: means over seeds, with "
         "95% intervals from Student's t."
     )
 
@@ -51,9 +58,27 @@ def scores(comparison: Comparison) -> Columns:
         "deviation": form.numbers(table["deviation"]),
         "interval": form.spans(table["low"], table["high"]),
     }
+    if comparison.groups[0].tuned:
+        columns = {"tried": list(map(str, table["tried"]))} | columns
     if comparison.metric == "test_accuracy":
         columns |= _if_any("with TTA", form.numbers(table["test_accuracy_tta"]))
     return columns | _if_any("ensemble", form.numbers(table["ensemble"]))
+
+
+def curves(comparison: Comparison, key: str) -> tuple[Columns, Columns]:
+    """The arms' labels, and a column of their means for each value of a setting."""
+    arms, form = curves_over(comparison.groups, key), _Form.of(comparison)
+    means = [
+        {group.differing[key]: group.estimate(comparison.metric).mean for group in arm.groups}
+        for arm in arms
+    ]
+    values = sorted({value for own in means for value in own}, key=sort_key)
+    keys = [k for k in arms[0].settings if k != key]
+    names = {printable(k): [printable(arm.settings[k]) for arm in arms] for k in keys}
+    return names or {"name": [printable(arm.groups[0].name) for arm in arms]}, {
+        printable(value): form.numbers([own.get(value, math.nan) for own in means])
+        for value in values
+    }
 
 
 def differences(comparison: Comparison) -> Columns:

@@ -39,6 +39,7 @@ def write_html(comparison: Comparison, path: Path) -> None:
         markup.tag("p", cells.heading(comparison)),
         markup.table(cells.as_rows(results)),
         *(markup.tag("p", f"Note: {note}") for note in comparison.notes),
+        pictures.get("metric_over", ""),
         pictures["metric"],
         *_behind_names(comparison),
         "<h2>Cost</h2>",
@@ -90,6 +91,8 @@ def _plots_of(comparison: Comparison) -> dict[str, Plot]:
         plots.calibrations,
     )  # fmt: skip
     found: dict[str, Plot] = {plot.__name__: partial(plot, comparison) for plot in usual}
+    if comparison.x:
+        found["metric_over"] = partial(plots.metric_over, comparison, comparison.x)
     column = comparison.metric.replace("val_", "val/", 1)
     if any(column in group.runs[0].metrics for group in comparison.groups):
         found["metric_curves"] = partial(plots.curves, comparison, column)
@@ -109,7 +112,7 @@ def _behind_names(comparison: Comparison) -> Iterator[str]:
 
 
 def _picture(name: str, plot: Plot) -> str:
-    description = name.removeprefix("metric_").replace("_", " ")
+    description = name.replace("metric_curves", "curves").replace("_", " ")
     try:
         return markup.image(_rendered(plot, "png"), description)
     except CifarLabError as error:

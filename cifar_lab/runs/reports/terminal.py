@@ -21,20 +21,25 @@ def as_text(comparison: Comparison) -> str:
     parts = [_wrapped(cells.heading(comparison)), key]
     for columns in (*results, cells.costs(comparison)):
         parts += (format_table(cells.as_rows(block)) for block in _blocks(labels, columns))
+    if comparison.x:
+        arms, means = cells.curves(comparison, comparison.x)
+        labels, key = _labels_within(arms, WIDTH // 2, "arm")
+        parts += [_wrapped(f"Each arm's mean, by {comparison.x}:"), key]
+        parts += (format_table(cells.as_rows(block)) for block in _blocks(labels, means))
     parts.append("\n".join(_wrapped(f"Note: {note}", _INDENT) for note in comparison.notes))
     return "\n\n".join(filter(None, parts))
 
 
-def _labels_within(labels: Columns, room: int) -> tuple[Columns, str]:
+def _labels_within(labels: Columns, room: int, noun: str = "group") -> tuple[Columns, str]:
     """The settings' columns, or else their values alone, or else numbers; and what these mean."""
     if _width(labels) <= room:
         return labels, ""
     keys, *rows = cells.as_rows(labels)
-    if _width(values := {"group": list(map(", ".join, rows))}) <= room:
-        return values, _wrapped(f"The groups are by {', '.join(keys)}.")
+    if _width(values := {noun: list(map(", ".join, rows))}) <= room:
+        return values, _wrapped(f"The {noun}s are by {', '.join(keys)}.")
     numbers = [str(number) for number, _ in enumerate(rows, 1)]
-    return {"group": numbers}, "\n".join(
-        _wrapped(f"Group {number}: {' '.join(map('{}={}'.format, keys, row))}", _INDENT)
+    return {noun: numbers}, "\n".join(
+        _wrapped(f"{noun.title()} {number}: {' '.join(map('{}={}'.format, keys, row))}", _INDENT)
         for number, row in zip(numbers, rows, strict=True)
     )
 
