@@ -46,12 +46,14 @@ def open_logger(
 ) -> Iterator[RowLogger]:
     logger = _build(config.logger, directory)
     logger.log_hyperparams(flatten(saved_settings(config)))
+    failed = True
     try:
         yield RowLogger(logger, collect)
-        logger.finalize("success")  # the Trainer has reported any failure
+        failed = False
     finally:
-        if isinstance(logger, loggers.WandbLogger):  # or the next run would be added to this one
-            logger.experiment.finish()
+        logger.finalize("failed" if failed else "success")
+        if isinstance(logger, loggers.WandbLogger):  # its finalize leaves the run open
+            logger.experiment.finish(exit_code=int(failed))
 
 
 def _build(config: LoggerConfig, directory: Path) -> loggers.Logger:

@@ -27,6 +27,8 @@ class Host(BaseHTTPRequestHandler):
         start = int((self.headers["Range"] or "bytes=0-")[6:-1]) if habit != "norange" else 0
         if habit == "busy" or start >= len(content):
             return self.send_error(503 if habit == "busy" else 416)
+        if habit == "silent":
+            return time.sleep(1.5)
         self.send_response(206 if start else 200)
         self.send_header("Content-Length", str(len(content) - start))
         self.end_headers()
@@ -39,6 +41,11 @@ class Host(BaseHTTPRequestHandler):
                 for position in range(start, start + 200 * size, size):
                     self.wfile.write(content[position : position + size])
                     time.sleep(0.02)
+        elif habit == "85kB/s":
+            with suppress(OSError):
+                for position in range(start, len(content), 850):
+                    self.wfile.write(content[position : position + 850])
+                    time.sleep(0.01)
         else:
             self.wfile.write(content[start:])
 
@@ -76,11 +83,17 @@ def test_an_interrupted_transfer_asks_for_the_rest(host, script):
     assert host.fetch(script) == [(script, None), (script, "bytes=20000-")]
 
 
-@pytest.mark.parametrize("habit", ["busy", "stall", "wrong", "wrongcut", "trickle"])
+@pytest.mark.parametrize("habit", ["busy", "silent", "stall", "wrong", "wrongcut", "trickle"])
 def test_a_bad_mirror_is_left_for_the_next(host, habit):
     paths = [path for path, _ in host.fetch(habit, "fine")]
     assert (paths[0], paths[-1]) == (habit, "fine")
     assert paths.count(habit) <= 2
+
+
+def test_a_host_that_delivers_too_slowly_hands_its_bytes_on_to_the_next(host):
+    (_, first), (mirror, rest), *_ = host.fetch("85kB/s", "fine")
+    assert (first, mirror) == (None, "fine")
+    assert 0 < int(rest.removeprefix("bytes=").removesuffix("-")) < len(host.content)
 
 
 def test_when_all_are_slow_the_quickest_gets_the_second_round(host):

@@ -1,3 +1,5 @@
+import struct
+
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
@@ -23,7 +25,21 @@ def test_mlflow_gets_what_metrics_csv_gets(tmp_path):
     assert run.data.metrics["test_accuracy"] == done.summary["test_accuracy"]
 
 
-def test_wandb_gets_what_metrics_csv_gets_and_a_failed_run_is_closed(tmp_path, monkeypatch):
+def exit_codes(path):
+    """W&B's file is a LevelDB log: blocks of 32 kB, of records with a header of 7 bytes."""
+    from wandb.proto.wandb_internal_pb2 import Record
+
+    content, at, message, records = path.read_bytes(), 7, b"", []
+    while at < len(content):
+        size, kind = struct.unpack_from("<HB", content, at + 4)
+        message, at = message + content[at + 7 : at + 7 + size], at + 7 + size
+        at += -at % 32768 if -at % 32768 < 7 else 0
+        if kind in (1, 4):  # a whole record, or its last part
+            records, message = [*records, Record.FromString(message)], b""
+    return [record.exit.exit_code for record in records if record.HasField("exit")]
+
+
+def test_wandb_gets_what_metrics_csv_gets_and_learns_of_a_failure(tmp_path, monkeypatch):
     for name in ("DIR", "CACHE_DIR", "CONFIG_DIR", "DATA_DIR"):
         monkeypatch.setenv(f"WANDB_{name}", str(tmp_path))
     monkeypatch.setenv("WANDB_BASE_URL", "http://127.0.0.1:9")
@@ -37,6 +53,7 @@ def test_wandb_gets_what_metrics_csv_gets_and_a_failed_run_is_closed(tmp_path, m
     finally:
         wandb.teardown()
     (failed,), (records,) = (list(tmp_path.glob(f"{n}/**/*.wandb")) for n in ("failed", "next"))
+    assert (exit_codes(failed), exit_codes(records)) == ([1], [0])
     assert b"test_accuracy" not in failed.read_bytes()
     for loss in done.metrics["train/loss"]:
         assert f"{loss:.12f}"[:8].encode() in records.read_bytes()
