@@ -93,7 +93,7 @@ class Plan:
 
     def resolution(self, step: int) -> int:
         sizes = self.config.data.sides
-        return sizes[step * len(sizes) // self.steps]
+        return sizes[step * len(sizes) // max(self.steps, 1)]
 
     def _within(self, limit: int | float, images: int) -> int:
         return within_limit(limit, images, self.config.evaluation.batch_size)

@@ -96,11 +96,19 @@ def fit_and_test(
         logged.attach(trainer, model)
 
         if ranks.is_first:
-            file.rewind(progress.steps)
+            file.rewind(progress.steps or -1)  # a run of no steps has a row for step 0
         trains = progress.steps < plan.steps and not progress.stopped_early
         if trains:
             trainer.fit(model, datamodule=data, ckpt_path=checkpoint)
             progress.stopped_early |= progress.steps < plan.steps  # perhaps before any step
+        elif not plan.steps:  # the starting weights are validated and saved as they are
+            trainer.validate(model, datamodule=data, ckpt_path=checkpoint, verbose=False)
+            rows = metrics.take_rows()
+            if ranks.is_first:
+                file.append(rows)
+            if (accuracy := progress.validation.get("val_accuracy")) is not None:
+                progress.best_val_accuracy, progress.best_step = accuracy, 0
+            saving.save(trainer, is_best=accuracy is not None)
         model.predictions = {}
         if plan.scored_test_images:
             to_load = None if trains else checkpoint  # it was stopped after its last step
@@ -121,6 +129,8 @@ def fit_and_test(
                 from cifar_lab.runs.plots.one_run import save_curves
             save_curves(Run(directory))
         figures = progress.for_summary(config.data.batch_size) | results
+        if not plan.steps:  # zeros would enter a report as measurements
+            figures |= dict.fromkeys(("train_seconds", "images_per_second", "activation_bytes"))
         update_summary(directory, status="finished", **figures)
 
 

@@ -40,8 +40,8 @@ class DdpConfig(Section):
 class TrainerConfig(Section):
     max_epochs: Count | Literal[-1] | None = 5
     """Epochs to train; -1 or null for no limit. The run ends at the earlier of the two limits."""
-    max_steps: Count | Literal[-1] | None = -1
-    """Optimizer steps to train; -1 or null for no limit."""
+    max_steps: CountOrZero | Literal[-1] | None = -1
+    """Optimizer steps to train; -1 or null for no limit, and 0 to score the starting weights."""
     limit_train_batches: Count | Portion = 1.0
     """Optimizer steps per epoch: a count, or a fraction of all."""
     limit_val_batches: CountOrZero | Fraction = 1.0
