@@ -3,7 +3,6 @@
 import argparse
 import os
 import re
-import shlex
 from dataclasses import replace
 from typing import get_args
 
@@ -18,7 +17,7 @@ from cifar_lab.inference.options import load_models, model_parser
 from cifar_lab.runs import Run, average_predictions
 from cifar_lab.runs.directory import SUMMARY_FILE, holds_run
 from cifar_lab.runs.evaluations import Question, check_name
-from cifar_lab.text import plural
+from cifar_lab.text import plural, shell_line
 
 _MORE = (
     "further runs, to score them as an ensemble; with --as or --scorer, any folders of runs, and "
@@ -81,14 +80,14 @@ def _evaluate_each(options: argparse.Namespace) -> None:
     if found and options.name:
         metric = f"{options.name}/{next(iter(next(iter(found.values()))))}"
         command = ["python", "-m", "cifar_lab.report", *(w for w in typed if w not in words)]
-        console.answer(f"To compare the runs: {shlex.join([*command, '--metric', metric])}")
+        console.answer(f"To compare the runs: {shell_line(*command, '--metric', metric)}")
     if failures := len(runs) - len(found) + unreadable:
         raise CifarLabError(f"{plural(failures, 'run')} could not be scored.")
 
 
 def _finished_runs(paths: list[str]) -> tuple[list[Run], int]:
     """Those at or below the paths, and the number of those that cannot be read."""
-    from cifar_lab.runs.analysis.table import _find as find_runs
+    from cifar_lab.runs.analysis.table import find_runs  # late, as it needs pandas
 
     found = {run.resolve(): Run(run) for path in paths for run in find_runs(user_path(path))}
     runs, unreadable = [], 0

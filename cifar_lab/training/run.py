@@ -1,7 +1,6 @@
 """A run from start to end: plan it, own its directory, launch it, and record how it ended."""
 
 import os
-import shlex
 import tempfile
 import traceback
 from collections.abc import Iterator, Sequence
@@ -42,6 +41,7 @@ from cifar_lab.runs.directory import (
 from cifar_lab.runs.identity import targets_of
 from cifar_lab.runs.predictions import PREDICTIONS_FILE
 from cifar_lab.runs.user_code import Code
+from cifar_lab.text import shell_line
 from cifar_lab.training.planning.checks import check_config, check_network, check_users_parts
 from cifar_lab.training.planning.describe import is_long, plan_text, result_text
 from cifar_lab.training.planning.memory import Size, size_of
@@ -187,7 +187,7 @@ def _recording_the_end(path: Path, config: Config) -> Iterator[None]:
         with suppress(CifarLabError):
             update_summary(path, status="interrupted")
             step = read_summary(path)["steps"]
-            command = shlex.join(["python", "-m", "cifar_lab.train", *_resuming(path, config)])
+            command = shell_line("python", "-m", "cifar_lab.train", *_resuming(path, config))
             why = "trainer.max_time has passed" if isinstance(stop, OutOfTime) else "Stopped"
             console.say(f"{why}; the run is saved up to step {step:,}. Continue with:\n{command}")
         raise

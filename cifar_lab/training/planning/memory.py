@@ -7,7 +7,7 @@ import psutil
 import torch
 from torch import nn
 
-from cifar_lab.config.hardware.host import host_memory
+from cifar_lab.config.hardware.host import host_memory, swap_bytes
 from cifar_lab.config.plan import Plan
 from cifar_lab.imports import quick_imports
 from cifar_lab.kernels.modules import use_winograd
@@ -112,4 +112,4 @@ def room(plan: Plan) -> tuple[int, int]:
         return capacity, capacity
     host, own = host_memory(), psutil.Process().memory_info().rss
     free = min(host.total, host.available + own * (plan.hardware.processes == 1))
-    return free, host.total + psutil.swap_memory().total
+    return free, host.total + swap_bytes()
