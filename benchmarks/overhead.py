@@ -60,7 +60,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         grid = (f"seed=range({options.jobs})", "data.test_size=100", f"hydra.sweep.dir={folder}")
-        first, whole = timed("cifar_lab.train", "-m", *TINY, *grid)
+        first, whole = timed("cifar_lab.train", "-m", *TINY, *grid, "sweep.reuse=false")
         jobs = load_runs(folder)
         added = (whole - jobs["total_seconds"].sum()) / len(jobs)
         print(f"| To the first line of a sweep of {len(jobs)} jobs | {first:.1f} |")

@@ -19,6 +19,7 @@ FORMAT_VERSION = 3
 METRICS_FILE = "metrics.csv"
 CURVES_FILE = "curves.png"
 LOG_FILE = "train.log"
+ROUNDS_FILE = "rounds.json"
 CHECKPOINTS = "checkpoints"
 CODE = "code"
 _LOCK_FILE = ".lock"

@@ -99,8 +99,8 @@ class Placing:
         self._claimed: set[Path] = set()
         self._by_hash: dict[str, list[Path]] = defaultdict(list)
         for path in sorted(sweep_dir.glob("*/"), key=lambda path: (len(path.name), path.name)):
-            if found := re.search(r"(?:^|_)([0-9a-f]{10})(-\d+)?$", path.name):
-                self._by_hash[found[1]].append(path)
+            if found := hash_in_name(path):
+                self._by_hash[found].append(path)
         self._taken = {path for paths in self._by_hash.values() for path in paths}
 
     def place(self, jobs: Sequence[SweepJob]) -> list[SweepJob]:
@@ -131,9 +131,9 @@ class Placing:
         hashes = (job.identity.job, *earlier_job_names(job.config))
         runs = [Run(path) for name in hashes for path in self._by_hash.get(name, ())]
         runs.sort(key=lambda run: _status_of(run.path) != "finished")
-        return {run.path: self._changes(job, run) for run in runs}
+        return {run.path: self.changes(job, run) for run in runs}
 
-    def _changes(self, job: SweepJob, run: Run) -> list[Change]:
+    def changes(self, job: SweepJob, run: Run) -> list[Change]:
         try:
             earlier = run.identity
         except CifarLabError:  # resuming will mend it, or say what is wrong
@@ -157,6 +157,11 @@ class Placing:
         versions = (self._folder / (f"{name}-{n}" if n > 1 else name) for n in itertools.count(1))
         self._taken.add(path := next(path for path in versions if path not in self._taken))
         return path
+
+
+def hash_in_name(directory: Path) -> str | None:
+    found = re.search(r"(?:^|_)([0-9a-f]{10})(-\d+)?$", directory.name)
+    return found[1] if found else None
 
 
 def _reasons(changes: list[Change]) -> tuple[str, ...]:

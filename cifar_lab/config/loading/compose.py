@@ -70,6 +70,8 @@ class Composed:
     sweep_dir: Destination
     hydra_config: DictConfig
     notices: tuple[str, ...] = ()
+    has_auto_seed: bool = False
+    """The config then has the first seed, and a sweep decides how many follow."""
 
     @property
     def uses_launcher(self) -> bool:
@@ -128,7 +130,7 @@ class ConfigLoader:
 
     def compose(self, overrides: Sequence[str]) -> Composed:
         with self.hydra():
-            tree, settings, notices = self._merge(overrides)
+            tree, settings, notices, has_auto_seed = self._merge(overrides)
             resume = settings.get("resume")
             if isinstance(resume, str) and resume not in ("", "auto"):
                 config = resumed_config(user_path(resume), self._changes(overrides, settings))
@@ -137,11 +139,11 @@ class ConfigLoader:
                 config = parse_config(settings)
             with _as_short_errors():
                 directories = _destination(tree.hydra.run), _destination(tree.hydra.sweep)
-            return Composed(config, *directories, tree, tuple(notices))
+            return Composed(config, *directories, tree, tuple(notices), has_auto_seed)
 
     def compose_run(self, overrides: Sequence[str]) -> Composed:
         composed = self.compose(overrides)
-        has_grid = composed.hydra_config.hydra.sweeper.get("params")
+        has_grid = composed.hydra_config.hydra.sweeper.get("params") or composed.has_auto_seed
         if has_grid or composed.config.search.space or composed.uses_launcher:
             raise CifarLabError("This config describes a sweep or a search. Add -m to run it.")
         return composed
@@ -151,11 +153,16 @@ class ConfigLoader:
         with self.hydra(), _as_short_errors():
             return hydra.compose(self.config_name, self.tidy(overrides), return_hydra_config=True)
 
-    def _merge(self, overrides: Sequence[str]) -> tuple[DictConfig, dict[str, Any], list[str]]:
-        """Hydra's whole tree, our unchecked settings, and notices."""
+    def _merge(
+        self, overrides: Sequence[str]
+    ) -> tuple[DictConfig, dict[str, Any], list[str], bool]:
+        """Hydra's whole tree, our unchecked settings, notices, and whether the seed is `auto`."""
         with _as_short_errors():
             tidied = self.tidy(overrides)
             tree, layers = compose_in_layers(self.config_name, tidied)
+            is_auto = not OmegaConf.is_interpolation(tree, "seed") and tree.get("seed") == "auto"
+            if is_auto:  # before ${seed} is resolved
+                tree.seed = 0
             settings = _own_settings(tree)
         typed = _typed_groups(tidied)
         notices = settle_targets(settings, layers, typed)
@@ -169,7 +176,7 @@ class ConfigLoader:
             assign(settings, "trainer.fit_memory", False)
         if settings.get("name") is None:
             settings["name"] = _experiment_name(layers)
-        return tree, settings, [*notices, *_idle_hydra_settings(layers, overrides)]
+        return tree, settings, [*notices, *_idle_hydra_settings(layers, overrides)], is_auto
 
     def _store_given(self, overrides: Sequence[str]) -> list[str]:
         """Make the given settings a file to Hydra, and return the overrides that load it."""
@@ -207,7 +214,9 @@ class ConfigLoader:
 def compose(*overrides: str | Settings, config_dir: str | os.PathLike[str] | None = None) -> Config:
     """Return the checked config that the command line would make of these overrides."""
     loader, texts = ConfigLoader.for_call(overrides, config_dir)
-    return loader.compose(texts).config
+    if (composed := loader.compose(texts)).has_auto_seed:
+        raise CifarLabError("A config has one seed. Give seed=auto to `sweep` instead.")
+    return composed.config
 
 
 def default_run_dir() -> Destination:

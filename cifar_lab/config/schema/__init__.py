@@ -12,6 +12,7 @@ from cifar_lab.config.schema.fields import (
     CountOrZero,
     Fraction,
     Name,
+    NonNegative,
     OwnChoice,
     Section,
     Spelled,
@@ -29,6 +30,7 @@ from cifar_lab.config.schema.optim import (
 from cifar_lab.config.schema.trainer import TrainerConfig
 
 Views = Literal["none", "mirror", "six", "adaptive"]
+SeedLimit = Annotated[int, Field(ge=3, le=100)]
 CLASSIFIER = "cifar_lab.Classifier"
 
 
@@ -83,13 +85,21 @@ class LoggerConfig(Section):
 class SweepConfig(Section):
     jobs: Count = 1
     """Jobs of a sweep that run side by side, on shares of the cores and GPUs, or on one GPU."""
+    reuse: bool = True
+    """Copy a job's run from below outputs/ if it is already there. Turn this off for timing."""
+    max_seeds: SeedLimit = 12
+    """The most seeds that `seed=auto` gives an arm."""
+    negligible: NonNegative = 0.0
+    """A difference that `seed=auto` counts as none, as the summary has it: 0.002 is 0.2 points."""
+    metric: Text = "test_accuracy"
+    """The figure on which `seed=auto` compares the arms, as for the report's `--metric`."""
 
 
 class SearchConfig(Section):
     space: dict[str, str] = {}
     """Ranges by setting: `interval(a, b)`, `tag(log, interval(a, b))`, `range(a, b)`, `a,b,c`."""
     trials: Count = 20
-    """Trials in all, counting those of a study that is being continued."""
+    """Trials in all, counting those of a study that is being continued. Arms get equal shares."""
     metric: Annotated[str, StringConstraints(pattern=r"^(best_)?val[_/].+$")] = "val_accuracy"
     """The validation figure to optimise: `best_val_accuracy`, or `val_NAME` for any `val/NAME`."""
     direction: Literal["auto", "minimize", "maximize"] = "auto"
@@ -102,7 +112,7 @@ class Config(Section):
     name: Annotated[Text, Spelled, Field(max_length=200)] | None = None
     """What reports call the run; null for the name of its experiment, if it has one."""
     seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
-    """Decides the initial weights, the order of the images, their augmentation and dropout."""
+    """Decides the initial weights, the order of the images, augmentation and dropout; or `auto`."""
     resume: Text | None = None
     """A run directory to continue; or `auto`: continue `hydra.run.dir` if it holds a run."""
     resume_changed: bool = False

@@ -18,6 +18,8 @@ from cifar_lab.errors import CifarLabError, did_you_mean
 from cifar_lab.runs.analysis import arms, notes
 from cifar_lab.runs.analysis.evaluated import by_evaluation, on_stale
 from cifar_lab.runs.analysis.groups import Group, group_runs, sort_key
+from cifar_lab.runs.analysis.rounds import Rule, on_stopping, rule_of, with_origins
+from cifar_lab.runs.analysis.sequential import FIRST_LOOK, overall_p, strictness
 from cifar_lab.runs.analysis.statistics import Estimate, Sample, difference, seeds_needed
 from cifar_lab.runs.analysis.table import figure_columns, setting_columns
 from cifar_lab.runs.identity import DEFAULTS
@@ -62,12 +64,19 @@ class Comparison:
     @cached_property
     def comparisons(self) -> int:
         """The number of differences with an interval, for which the verdicts are corrected."""
-        return sum(not math.isnan(self._gap(group).standard_error) for group in self.groups)
+        compared = [g for g in self.groups if not math.isnan(self._gap(g).standard_error)]
+        # Leaving arms of a sequential sweep out of a report must not undo its correction.
+        return max([len(compared), *(r.comparisons for r in filter(None, map(rule_of, compared)))])
+
+    @property
+    def stopping(self) -> str:
+        """What a heading must add about the intervals; nothing if the seeds were fixed."""
+        return "widened for seed=auto's stopping" if any(map(rule_of, self.groups)) else ""
 
     def interval(self, group: Group) -> tuple[float, float]:
         """The 95% interval of a group's mean."""
         limits = (0, 1) if is_share(self.metric) else None
-        return self._sample(group).estimate().interval(limits=limits)
+        return self._sample(group).estimate().interval(_strictness(rule_of(group), 1), limits)
 
     def leading(self, count: int) -> list[Group]:
         """The baseline and the best of the others, in the table's order."""
@@ -92,13 +101,20 @@ class Comparison:
     def _gap(self, group: Group) -> Estimate:
         if group is self.baseline or group.scored_on != self.baseline.scored_on:
             return Estimate(0, math.nan)
-        return difference(self._sample(group), self._sample(self.baseline))
+        own, base = self._sample(group), self._sample(self.baseline)
+        if not (rule_of(group) and rule_of(self.baseline)):
+            return difference(own, base)
+        # The boundary is that of the paired test, and the baseline's further seeds came later.
+        gap = difference(own.of_seeds(base.scores), base.of_seeds(own.scores))
+        return gap if gap.n >= FIRST_LOOK else Estimate(gap.n, gap.mean)
 
     def _row(self, group: Group) -> dict[str, Any]:
         own, gap = group.estimate(self.metric), self._gap(group)
         limits, count = (-1, 1) if is_share(self.metric) else None, max(self.comparisons, 1)
-        (low, high), alone = self.interval(group), gap.interval(1, limits)
-        corrected = gap.interval(count, limits)
+        rule = rule_of(group) or rule_of(self.baseline)
+        (low, high), alone = self.interval(group), gap.interval(_strictness(rule, 1), limits)
+        corrected = gap.interval(_strictness(rule, count), limits)
+        p = overall_p(gap.p_value(), rule.max_seeds, count) if rule else gap.p_value(count)
         verdict, needed = self._verdict(group, *corrected), math.nan
         if verdict == "within noise":
             needed = seeds_needed(self._sample(group), self._sample(self.baseline), count)
@@ -112,7 +128,7 @@ class Comparison:
             | {figure: group.estimate(figure).mean for figure in ("test_accuracy_tta", *COSTS)}
             | {"speed_up": speeds[0] / speeds[1], "precision": group.rows["precision"].iloc[0]}
             | {"corrected_low": corrected[0], "corrected_high": corrected[1]}
-            | {"corrected_p": gap.p_value(count), "seeds_needed": needed}
+            | {"corrected_p": p, "seeds_needed": needed}
             | {"ensemble": self._samples[id(group)][1], "name": group.name}
             | {figure: group.estimate(figure).mean for figure in ("parameters", "flops")}
         )
@@ -126,6 +142,9 @@ class Comparison:
             return "other data"
         if math.isnan(low):
             return "cannot tell"
+        rule = rule_of(group)
+        if rule and rule.metric == self.metric and max(-low, high) < rule.negligible:
+            return "negligible"
         return "higher" if low > 0 else "lower" if high < 0 else "within noise"
 
 
@@ -152,6 +171,7 @@ def compare(
         raise CifarLabError("\n".join(["There is no finished run to compare.", *left_out]))
     finished = finished.reset_index(drop=True)
     values = _values(finished, metric)
+    finished, of_copies = with_origins(finished, values)
     if metric in setting_columns(finished):  # a user's column, such as `loss`, splits no group
         finished = finished.drop(columns=metric)
     groups, of_grouping = group_runs(finished.copy())  # the copy joins pandas' many blocks
@@ -165,8 +185,13 @@ def compare(
     comparison.notes.extend(notes.on_trained_weights(groups))
     comparison.notes.extend(notes.on_folds(groups, metric))
     comparison.notes.extend(notes.on_statistics(comparison.comparisons, comparison.table))
+    comparison.notes.extend([*on_stopping(groups, metric, comparison.comparisons), *of_copies])
     comparison.notes.extend(notes.cautions(groups, metric))
     return comparison
+
+
+def _strictness(rule: Rule | None, comparisons: int) -> float:
+    return strictness(rule.max_seeds, comparisons) if rule else comparisons
 
 
 def _values(runs: pandas.DataFrame, metric: str) -> pandas.Series:
@@ -195,7 +220,8 @@ def _values(runs: pandas.DataFrame, metric: str) -> pandas.Series:
 
 def _baseline(groups: list[Group], wanted: str | None) -> Group:
     if wanted is None:
-        return groups[0]
+        began = {r.began: g for g in groups if (r := rule_of(g)) and r.is_baseline}
+        return began[max(began)] if began else groups[0]
     # A name may hold spaces, so a term ends only where the next key begins.
     terms = [term.partition("=") for term in re.split(r"\s+(?=[\w.-]+=)", wanted.strip())]
 

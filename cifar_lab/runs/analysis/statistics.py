@@ -6,7 +6,7 @@ on single images let one expect (Jordan, arXiv 2304.01910).
 
 import math
 from bisect import bisect_left
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from statistics import fmean
 
@@ -43,7 +43,7 @@ class Estimate:
         return self.interval()[1]
 
     def interval(
-        self, comparisons: int = 1, limits: tuple[float, float] | None = None
+        self, comparisons: float = 1, limits: tuple[float, float] | None = None
     ) -> tuple[float, float]:
         """By Bonferroni's correction, so many such intervals all hold with a chance of 95%."""
         if math.isnan(self.standard_error):
@@ -86,6 +86,11 @@ class Sample:
         if found.n < 2:
             return found
         return _with_error(found, [self._term(1 / found.n)], self.exact)
+
+    def of_seeds(self, seeds: Container[int]) -> "Sample":
+        scores = {seed: score for seed, score in self.scores.items() if seed in seeds}
+        outcomes = {seed: each for seed, each in self.outcomes.items() if seed in seeds}
+        return replace(self, scores=scores, outcomes=outcomes)
 
     def _term(self, weight: float) -> "_Term":
         variance, noise = _variance(list(self.scores.values())), self.bound
@@ -205,5 +210,5 @@ def _freedom(parts: Sequence[tuple[float, int]], first_overlaps: bool = False) -
     return total**2 / spread if spread else 1.0
 
 
-def _critical_t(degrees_of_freedom: float, comparisons: int) -> float:
+def _critical_t(degrees_of_freedom: float, comparisons: float) -> float:
     return float(stdtrit(degrees_of_freedom, 1 - ALPHA / 2 / comparisons))
