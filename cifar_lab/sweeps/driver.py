@@ -45,6 +45,8 @@ def sweep(loader: ConfigLoader, overrides: Sequence[str]) -> Path:
         check_rounds(space, base, searches)
         seeds = Space.of(loader, [f"seed=range({base.sweep.max_seeds})"])
         space = replace(space, varied=space.varied | seeds.varied)
+    elif idle := sorted(base.sweep.model_dump(exclude_defaults=True).keys() - {"jobs", "reuse"}):
+        console.notice(f"sweep.{idle[0]} has no effect without seed=auto.")
     if searches:
         require_extra("search", "A search", "optuna")
         console.say(f"Searching over {', '.join(space.varied)}.")

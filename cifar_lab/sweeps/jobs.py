@@ -61,6 +61,8 @@ def make_job(loader: ConfigLoader, fixed: Sequence[str], swept: Mapping[str, str
         raise CifarLabError(
             "A sweep takes no resume= or resume_changed=. Repeat it with its hydra.sweep.dir."
         )
+    if composed.has_auto_seed:
+        raise CifarLabError("seed=auto chooses all the seeds. Give it alone, or list the seeds.")
     config, code = code_copy.for_new_run(with_setting(composed.config, "resume", "auto"))
     with code.in_use():
         check_targets(config, imported_by="A sweep's jobs")

@@ -112,6 +112,7 @@ def test_a_failed_arm_is_given_up_and_a_later_limit_is_owned_up_to(scripted, tmp
     ("overrides", "message"),
     [
         ((), "needs something to compare"),
+        (("seed=auto,1",), "Give it alone"),
         (("optimizer.lr=interval(0.1,0.2)",), "A search keeps one seed"),
         (("optimizer=adam,sgd", "sweep.max_seeds=2"), "sweep.max_seeds=2 is not allowed"),
         (("optimizer=adam,sgd", "sweep.negligible=0.5"), "For 0.5 points, write 0.005"),

@@ -3,7 +3,6 @@
 import functools
 import os
 import re
-import shlex
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
@@ -12,6 +11,7 @@ from hydra.core.override_parser.types import Override, Quote, QuotedString
 from hydra.errors import HydraException
 
 from cifar_lab.errors import CifarLabError, did_you_mean
+from cifar_lab.text import shell_line
 
 DEFAULT_GROUPS = ("model", "data", "optimizer", "scheduler", "logger")
 """Those in the defaults list of conf/config.yaml, whose choice Hydra overrides."""
@@ -61,7 +61,7 @@ def parse(override: str) -> Override:
         key, equals, value = override.partition("=")
         if not equals:
             raise CifarLabError(f"Cannot read {override!r}. Write settings as key=value.") from None
-        quoted = shlex.quote(f"{key}={_quote(value)}")
+        quoted = shell_line(f"{key}={_quote(value)}")
         raise CifarLabError(
             f"Hydra cannot parse {override}. If the value is text, quote it: {quoted}"
         ) from None
