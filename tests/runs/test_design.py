@@ -11,6 +11,7 @@ from scipy import stats
 
 from cifar_lab.errors import CifarLabError
 from cifar_lab.runs import as_latex, as_markdown, compare, load_run, load_runs, plots
+from cifar_lab.runs.analysis.rounds import Rule
 from cifar_lab.runs.directory import locked, update_summary
 from cifar_lab.runs.evaluations import Question, Scored, StoredEvaluation, write_evaluation
 from cifar_lab.runs.reports.listing import list_runs
@@ -52,7 +53,7 @@ def test_each_arm_is_tuned_on_validation_and_an_edge_is_warned_of(grid):
     assert (list(table["at_edge"]), comparison.comparisons) == (["", LR], 1)
     (warning,) = (note for note in comparison.notes if "edge" in note)
     assert re.search(r"of optimizer.name=sgd, 3, .* Try higher", warning)
-    by_loss = compare(grid, "val_loss", tune=LR, tune_by="val_loss")
+    by_loss = compare(grid, "val_loss", tune=[LR, "data.batch_size"], tune_by="val_loss")
     assert list(by_loss.table[LR]) == ["0.001", "0.03"]
     assert sum("Try lower" in note for note in by_loss.notes) == 2
     assert "optimistic" in as_text(by_loss)
@@ -173,6 +174,19 @@ def test_evaluations_of_one_name_that_differ_are_never_pooled(copy, tmp_path):
         ["v1", 3, 0, "within noise"],
     ]
     assert "v2 is pgd steps=2" in comparison.notes[0]
+
+
+def test_headings_and_the_latex_table_say_that_a_sweep_was_sequential(copy, tmp_path):
+    paths = [copy({"seed": seed}, test_accuracy=seed / 10) for seed in range(3)]
+    assert "seed=auto" not in as_latex(compare(load_runs(tmp_path)))
+    limits = {"max_seeds": 6, "first_max_seeds": 6, "comparisons": 1, "negligible": 0}
+    for path in paths:
+        Rule(metric="test_accuracy", is_baseline=True, began=datetime.now(UTC), **limits).write(
+            path
+        )
+    comparison = compare(load_runs(tmp_path))
+    assert "Student's t, widened for seed=auto's stopping." in as_markdown(comparison)
+    assert r"\footnotesize Intervals are widened for seed=auto's" in as_latex(comparison)
 
 
 def rows_of(text):

@@ -10,6 +10,7 @@ import pandas
 from cifar_lab.config.settings import is_under
 from cifar_lab.errors import CifarLabError, did_you_mean
 from cifar_lab.runs.analysis.groups import ABSENT, CHOOSE_VALIDATION, Group, sort_key
+from cifar_lab.runs.analysis.table import setting_columns
 from cifar_lab.runs.metrics import TUNED_BY, lower_is_better
 
 _OF_THE_DATA = ("selection", "test_images", "data")
@@ -77,8 +78,11 @@ def tuned(
             f"Cannot tune by {by}. A value is chosen on validation, by: {', '.join(TUNED_BY)}."
         )
     typed = [typed] if isinstance(typed, str) else typed
+    # A short search may have drawn one value alone of some setting.
+    idle = set(setting_columns(groups[0].rows)) - {"seed", *groups[0].differing}
+    typed = [one for one in typed if not {one, f"{one}.name"} & idle] or typed
     keys = list(dict.fromkeys(setting_called(one, groups) for one in typed))
-    if unfair := [key for key in keys if key in CHOOSE_VALIDATION]:
+    if unfair := [key for key in keys if key in (*CHOOSE_VALIDATION, *_OF_THE_DATA)]:
         raise CifarLabError(f"{unfair[0]} changes the validation images, so it cannot be tuned.")
     along = _following(groups, keys)
     arms, chosen, notes = _arms(groups, keys, along), [], []

@@ -7,8 +7,6 @@ from cifar_lab.runs.analysis.groups import Group
 from cifar_lab.runs.run import Run
 from cifar_lab.text import plural
 
-_MOST_LISTED = 12
-
 
 def by_evaluation(groups: list[Group], metric: str) -> tuple[list[Group], list[str]]:
     """For a metric NAME/KEY, groups whose runs were all scored alike, and notes on them."""
@@ -50,10 +48,9 @@ def by_evaluation(groups: list[Group], metric: str) -> tuple[list[Group], list[s
             f"code, its arguments or the images. They are kept apart: {listed}."
         )
     if lacking:
-        paths = [*map(str, lacking[:_MOST_LISTED]), *["and more"] * (len(lacking) > _MOST_LISTED)]
         notes.append(
             f"Left out {plural(len(lacking), 'run')} with no {metric} of the present weights. "
-            f"Repeat evaluate --as {name} for: {', '.join(paths)}"
+            f"Repeat evaluate --as {name} for: {', '.join(map(str, lacking))}"
         )
     return split, notes
 

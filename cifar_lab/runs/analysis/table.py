@@ -103,6 +103,3 @@ def _results(run: Run) -> dict[str, Any]:
         if timed_steps > 0:
             row["epoch_seconds"] = seconds * summary["steps_per_epoch"] / timed_steps
     return row
-
-
-_find = find_runs

@@ -24,12 +24,13 @@ def heading(comparison: Comparison) -> str:
     if scorers := dict.fromkeys(g.evaluation.description for g in groups if g.evaluation):
         source = f", trained on {data} and scored by {' and by '.join(scorers)}"
     tuned = ", each arm at its best on validation" if groups[0].tuned else ""
+    stopping = comparison.stopping and f", {comparison.stopping}"
     unit = " in %" if is_share(comparison.metric) else ""
     names = set(labels(comparison).get("name", ()))
     of_one = f" of {names.pop()}" if len(names) == 1 else ""
     return (
         f"{comparison.metric}{unit}{of_one}{source}{tuned}: means over seeds, with "
-        "95% intervals from Student's t."
+        f"95% intervals from Student's t{stopping}."
     )
 
 

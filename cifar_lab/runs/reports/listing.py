@@ -31,7 +31,8 @@ def list_runs(*roots: Path) -> str:
         try:
             identity = run.identity
             code = _code(identity, find_code(_modules(identity)))
-            facts = [run.status, _progress(run), _age(run), code]
+            state = run.status + " (copy)" * ("reused_from" in run.summary)
+            facts = [state, _progress(run), _age(run), code]
             problem = run.summary.get("error")
         except (CifarLabError, KeyError, TypeError, ValueError) as error:
             problem = str(error)

@@ -51,8 +51,11 @@ def as_latex(comparison: Comparison) -> str:
     lines = [f"% {printable(text, str.isascii)}" for text in _remarks(comparison)]
     lines += [rf"\begin{{tabular}}{{{'l' * len(labels)}{'r' * len(results)}}}"]
     lines += [r"\hline", head, r"\hline", *body, r"\hline"]
-    if comparison.comparisons > 1:
-        remark = f"Intervals are corrected for {comparison.comparisons} comparisons (Bonferroni)."
+    corrected = f"corrected for {comparison.comparisons} comparisons (Bonferroni)"
+    if ways := [
+        way for way in (corrected * (comparison.comparisons > 1), comparison.stopping) if way
+    ]:
+        remark = f"Intervals are {' and '.join(ways)}."
         lines.append(rf"\multicolumn{{{len(rows[0])}}}{{l}}{{\footnotesize {remark}}} \\")
     return "\n".join([*lines, r"\end{tabular}", ""])
 
