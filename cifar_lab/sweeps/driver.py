@@ -23,7 +23,10 @@ from cifar_lab.sweeps.reuse import OtherRuns
 from cifar_lab.sweeps.space import Space
 from cifar_lab.text import format_table, plural, shell_line
 
-_CHEAP = ("seed", "optimizer", "scheduler", "loss", "data.augment", "trainer.max_epochs")
+_CHEAP = (
+    "seed", "optimizer", "scheduler", "loss", "data.augment", "data.label_noise", "data.imbalance",
+    "data.fold", "data.split_seed", "trainer.max_epochs", "trainer.max_steps",
+)  # fmt: skip
 """Settings that hardly change a job's memory."""
 _SAFE_SHARE = 0.7  # of the free memory
 
@@ -141,7 +144,7 @@ class AdvisingProgress(SweepProgress):
         fits = 2 * summary["peak_memory_bytes"] < _SAFE_SHARE * host_memory().available
         if on_cpu and fits and summary["hardware"]["threads"] > 1:
             console.notice(
-                "sweep.jobs=2 would finish sooner. Each job then has half the threads, which "
+                "sweep.jobs=2 would finish sooner. Each job then has half the cores, which "
                 "changes its rounding and its times."
             )
 

@@ -81,6 +81,7 @@ def test_rounds_stop_continue_and_agree_with_the_report_of_a_moved_sweep(
     comparison = compare(load_runs(tmp_path / "moved"), "test_score")
     table = comparison.table
     assert list(table["verdict"]) == ["higher", "negligible", "baseline", "within noise"]
+    assert set(table["max_seeds"]) == {5}
     level = 1 - 0.05 / strictness(5, 3)
     expected = stats.ttest_rel(SCORES[0.1][:4], SCORES[0.3][:4]).confidence_interval(level)
     assert tuple(table.loc[0, ["corrected_low", "corrected_high"]]) == pytest.approx(expected)

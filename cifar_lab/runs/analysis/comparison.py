@@ -68,7 +68,7 @@ class Comparison:
         # Leaving arms of a sequential sweep out of a report must not undo its correction.
         return max([len(compared), *(r.comparisons for r in filter(None, map(rule_of, compared)))])
 
-    @property
+    @cached_property
     def stopping(self) -> str:
         """What a heading must add about the intervals; nothing if the seeds were fixed."""
         return "widened for seed=auto's stopping" if any(map(rule_of, self.groups)) else ""
@@ -133,6 +133,7 @@ class Comparison:
             | {figure: group.estimate(figure).mean for figure in ("parameters", "flops")}
         )
         row |= group.facts
+        row |= {"max_seeds": rule.max_seeds if rule else math.nan} if self.stopping else {}
         return row | {key: value for key, value in group.differing.items() if key not in row}
 
     def _verdict(self, group: Group, low: float, high: float) -> str:
