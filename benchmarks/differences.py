@@ -9,7 +9,7 @@ import pandas
 import torch
 
 # Up to the hardware or the clock; torch adds `differentiable` as it loads an optimizer.
-_INCIDENTAL = ("fused", "foreach", "differentiable", "seconds", "bytes")
+_INCIDENTAL = ("fused", "foreach", "differentiable", "seconds", "bytes", "compile_steps")
 _PARTS = (
     "state_dict",
     "optimizer_states",

@@ -1,7 +1,8 @@
 """From the data settings to a Dataset: find the files, choose a reader, and order the images."""
 
 import os
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -38,10 +39,31 @@ _WHOLE_FOLDERS = (cifar.find_batches, huggingface.find)
 _AMONG_OTHERS = (cifar.find_archives, folders.find, arrays.find)
 _QUICKEST_FIRST = ("python", "binary", "parquet", "folders", "arrow", "arrays", "archive")
 _NOT_READ = (".mat", ".h5", ".hdf5", ".pt", ".pth", ".pkl", ".json", ".xlsx", ".xls", ".tfrecord")
+_REUSED: list[dict[str, Dataset]] = []
+
+
+@contextmanager
+def reusing_data() -> Iterator[None]:
+    """Within the block, the same settings give the same Dataset without reading it again."""
+    _REUSED.append({})
+    try:
+        yield
+    finally:
+        _REUSED.pop()
 
 
 def load_dataset(config: DataConfig, seen: Seen = NOTHING) -> Dataset:
     """`seen` is what the starting weights were trained on, which is not held out."""
+    if not _REUSED or isinstance(config, OwnDataConfig):
+        return _read_dataset(config, seen)
+    kept, key = _REUSED[-1], repr((config, seen.record()))
+    if key not in kept:
+        kept.clear()
+        kept[key] = _read_dataset(config, seen)
+    return kept[key]
+
+
+def _read_dataset(config: DataConfig, seen: Seen) -> Dataset:
     if isinstance(config, OwnDataConfig):
         from cifar_lab.data.readers.torch_datasets import read_torch_datasets
 

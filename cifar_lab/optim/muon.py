@@ -1,6 +1,7 @@
 """Muon (Keller Jordan and others) for convolution filters, with SGD for everything else."""
 
 from collections.abc import Callable
+from itertools import chain
 from typing import Any
 
 import torch
@@ -18,17 +19,23 @@ def orthogonalize(filters: Tensors, iterations: int, dtype: torch.dtype) -> list
 
     Tensors of one shape go through the Newton-Schulz iteration together, in `dtype`.
     """
-    units = torch._foreach_div(filters, torch._foreach_add(torch._foreach_norm(filters), 1e-7))
+    by_shape: dict[torch.Size, list[int]] = {}
+    for place, each in enumerate(filters):
+        by_shape.setdefault(each.shape, []).append(place)
+    norms = torch._foreach_norm([filters[place] for place in chain(*by_shape.values())])
+    divisors = (torch.stack(norms) + 1e-7).view(-1, 1, 1).split([*map(len, by_shape.values())])
     results: dict[int, Tensor] = {}
-    for shape in dict.fromkeys(unit.shape for unit in units):
-        places = [place for place, unit in enumerate(units) if unit.shape == shape]
+    for places, divisor in zip(by_shape.values(), divisors, strict=True):
         # The order of the columns does not matter, so channels-last filters are read as they lie.
-        channels = -1 if units[places[0]].stride(1) == 1 else 1
-        stacked = torch.stack([units[place].movedim(1, channels) for place in places])
-        done = _iterate(stacked.flatten(2).to(dtype), iterations).to(stacked.dtype)
+        channels = -1 if filters[places[0]].stride(1) == 1 else 1
+        stacked = torch.stack([filters[place].movedim(1, channels) for place in places])
+        # One GPU kernel scales and rounds them all. `_foreach_div` would launch one for each.
+        rows = stacked.flatten(2)
+        units = torch.div(rows, divisor, out=rows.new_empty(rows.shape, dtype=dtype))
+        done = _iterate(units, iterations).to(stacked.dtype)
         done = done.reshape(stacked.shape).movedim(-1 if channels < 0 else 2, 2)
         results.update(zip(places, done.unbind(), strict=True))
-    return [results[place] for place in range(len(units))]
+    return [results[place] for place in range(len(filters))]
 
 
 def _iterate(matrices: Tensor, iterations: int) -> Tensor:

@@ -20,11 +20,12 @@ from cifar_lab.config.loading.saved import write_settings
 from cifar_lab.config.settings import with_setting
 from cifar_lab.errors import CifarLabError, Interrupted
 from cifar_lab.imports import quick_imports
-from cifar_lab.parallel.processes import POLL_SECONDS, Child, child_processes, start_importing
+from cifar_lab.parallel.processes import POLL_SECONDS, child_processes, start_importing
 from cifar_lab.parallel.signals import StopRequest
 from cifar_lab.runs import Run
 from cifar_lab.runs.directory import FORMAT_VERSION, write_summary
 from cifar_lab.sweeps.jobs import SweepJob, keeps_nothing
+from cifar_lab.sweeps.workers import Worker, run_job
 from cifar_lab.text import format_seconds, plural
 
 
@@ -59,29 +60,40 @@ class SweepProgress:
 def run_locally(
     jobs: Sequence[SweepJob], at_once: int, stop: StopRequest, progress: SweepProgress
 ) -> list[SweepJob]:
-    """Return the jobs that failed. Each has a process, so that its death is not the sweep's.
+    """Return the jobs that failed. They run in workers, so that a death is not the sweep's.
 
     After a stop request, no further job starts.
     """
     start_importing()
     waiting, failed = list(enumerate(jobs, progress.done + 1)), []
-    slots: dict[int, tuple[SweepJob, Child, float]] = {}
+    slots: dict[int, Worker] = {}
+    began: dict[int, float] = {}
+
+    def next_job(slot: int) -> SweepJob:
+        number, job = waiting.pop(0)
+        console.say(f"\nJob {number}/{progress.total}: {job.title}", style="bold")
+        began[slot] = time.monotonic()
+        return job
+
     with child_processes() as (children, scratch):
         while slots or (waiting and not stop.signal_number):
             for slot in range(at_once):
                 if slot not in slots and waiting and not stop.signal_number:
-                    number, job = waiting.pop(0)
-                    console.say(f"\nJob {number}/{progress.total}: {job.title}", style="bold")
-                    arguments = {"job": job, "quiet": at_once > 1 and not job.config.dry_run}
-                    env = _share_of_machine(job, slot, at_once)
-                    child = Child(
-                        "The job", "cifar_lab.sweeps.launchers:run_job", arguments, scratch, env
-                    )
-                    children.append(child)
-                    slots[slot] = (job, child, time.monotonic())
+                    job = next_job(slot)
+                    quiet = at_once > 1 and not job.config.dry_run
+                    slots[slot] = Worker(job, quiet, scratch, _share_of_machine(job, slot, at_once))
+                    children.append(slots[slot].child)
             time.sleep(POLL_SECONDS)
-            for slot, (job, child, began) in list(slots.items()):
+            for slot, worker in list(slots.items()):
+                job, child, seconds = worker.job, worker.child, time.monotonic() - began[slot]
                 child.pass_on(stop)
+                if worker.has_succeeded():
+                    if waiting and not stop.signal_number and worker.can_take(waiting[0][1]):
+                        progress.job_ended(seconds, failed=False)
+                        worker.give(next_job(slot))
+                    else:
+                        worker.give(None)
+                    continue
                 if child.exit_code is None:
                     continue
                 del slots[slot]
@@ -93,7 +105,7 @@ def run_locally(
                 if error is not None:
                     record_failure(job, error)
                     failed.append(job)
-                progress.job_ended(time.monotonic() - began, failed=error is not None)
+                progress.job_ended(seconds, failed=error is not None)
     return failed
 
 
@@ -123,13 +135,6 @@ def run_on_cluster(
                 f"Repeating the command with hydra.sweep.dir={sweep_dir} continues the sweep."
             ) from error
     return [job for job in jobs if job.status != "finished"]
-
-
-def run_job(stop: StopRequest, job: SweepJob, quiet: bool = False) -> None:
-    from cifar_lab.training.run import run
-
-    with console.muted(quiet):
-        run(job.config, job.directory, stop=stop, notices=job.notices)
 
 
 def record_failure(job: SweepJob, error: BaseException) -> None:

@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from lightning.pytorch import Callback, Trainer
+from lightning.pytorch import Callback
 from lightning.pytorch.utilities import rank_zero_only
 
 from cifar_lab.config.hardware.resolve import tuned
@@ -24,6 +24,7 @@ from cifar_lab.runs.checkpoints import OWN_KEY, read_checkpoint
 from cifar_lab.runs.directory import update_summary
 from cifar_lab.runs.metrics import MetricsFile, summary_entries
 from cifar_lab.runs.predictions import write_predictions
+from cifar_lab.training.callbacks.compiling import Compiling
 from cifar_lab.training.callbacks.configured import build_callbacks, explaining_refusals
 from cifar_lab.training.callbacks.costs import Costs
 from cifar_lab.training.callbacks.display import Display
@@ -88,7 +89,7 @@ def fit_and_test(
             OptimizerWatch(plan, logged),
             *([TestCurve(data, logged, costs)] if has_curve else []),
             *([FoldPredictions(directory, data.classes)] if config.data.folds else []),
-            *([Compiling()] if plan.hardware.compile else []),
+            *([Compiling(plan, stack)] if plan.hardware.compile else []),
             # Last, so that it is the plan that says when to validate.
             ValidationSchedule(plan),
         ]
@@ -134,13 +135,6 @@ def fit_and_test(
         update_summary(directory, status="finished", **figures)
 
 
-class Compiling(Callback):
-    """In place, so that the weights keep their names; and late, as Costs measures a plain pass."""
-
-    def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
-        pl_module.network.compile()
-
-
 @contextmanager
 def _as_rank(plan: Plan, rank_info: RankInfo) -> Iterator[RankGroup]:
     """Join the others, and afterwards leave the caller's process as it was."""
@@ -163,7 +157,7 @@ def _model(prepared: PreparedRun, data: ImageDataModule, start: ResumePoint) -> 
         network = prepared.new_network()
     else:
         network = building.initialized(prepared.starting_network, config, data)
-    arguments = {"network": network, "channels_last": config.trainer.channels_last}
+    arguments = {"network": network, "channels_last": prepared.plan.hardware.channels_last}
     kernels = prepared.plan.hardware.winograd
     model: Classifier = building.assemble(Classifier, config, data.num_classes, kernels, arguments)
     building.balance_classes(model, config, data)

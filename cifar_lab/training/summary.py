@@ -41,13 +41,20 @@ class Progress:
     best_val_accuracy: float | None = None
     best_step: int | None = None
     train_seconds: float = 0.0
+    compile_seconds: float = 0.0
+    compile_steps: int = 0
+    """The steps that `compile_seconds` holds, and `train_seconds` does not."""
     total_seconds: float = 0.0
     peak_memory_bytes: int = 0
     activation_bytes: int = 0
 
+    @property
+    def timed_steps(self) -> int:
+        return self.steps - self.compile_steps
+
     def for_summary(self, batch_size: int) -> dict[str, Any]:
         figures = {k: v for k, v in asdict(self).items() if k not in _FOR_RESUMING_ALONE}
-        speed = self.steps * batch_size / max(self.train_seconds, 1e-9)
+        speed = self.timed_steps * batch_size / max(self.train_seconds, 1e-9)
         return figures | self.validation | {"images_per_second": speed}
 
 
@@ -69,7 +76,7 @@ def starting_summary(
         "devices": hardware.devices,
         "num_nodes": hardware.nodes,
         "precision": hardware.precision,
-        **dict.fromkeys(UNKNOWN_AT_THE_START),
+        **dict.fromkeys((*UNKNOWN_AT_THE_START, "compile_seconds", "compile_steps")),
         "data": data_record(prepared.dataset, prepared.selection),
         "hardware": {
             "accelerator": hardware.accelerator.name,
@@ -77,6 +84,7 @@ def starting_summary(
             "usable_cores": usable_cores(),
             "threads": hardware.threads,
             "winograd": hardware.winograd,
+            "compile": hardware.compile,
             "platform": platform.platform(),
         },
         "versions": {"python": platform.python_version()} | {p: _version(p) for p in packages},

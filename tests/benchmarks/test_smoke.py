@@ -16,7 +16,8 @@ MOMENTS = {
     "checking": (f"--commit HEAD --jobs 2 --rounds 1 {SMALL}", "| 2 |"),
     "forecast": (f"default --set {BRIEF}", "| default |"),
     "gpu_check": (
-        f"--accelerator cpu --tests adamw --steps 1 --report {os.devnull} {NARROW}",
+        f"--accelerator cpu --tests adamw --steps 1 --report {os.devnull} {NARROW} "
+        f"--recipes gpu94 --set {BRIEF} data.batch_size=50 model.widths=[8,8,8]",
         "Tests: 1 passed, 0 failed",
     ),
     "kernels": ("--rounds 1 --models fast90 --batch 8", "fast90"),
@@ -29,6 +30,10 @@ MOMENTS = {
     "release": (f"--commit HEAD --rounds 1 --recipes fast90 -- {BRIEF}", "fast90"),
     "results": ("--help", "sprint90"),  # test_results.py runs an entry of its own
     "scaling": (f"--rounds 1 --steps 2 {SMALL} data.batch_size=4", "Hogwild"),
+    "seeds": (
+        f"--seeds 2 --steps 2 {SMALL} data.val_size=0 model=resmlp model.width=8 model.depth=1",
+        "gives the same weights",
+    ),
     "soak": ("--kills 1", "Survived 1 kills"),
     "speed": (f"--rounds 1 --models simple_cnn -- {SMALL} data.train_size=3000", "simple_cnn"),
     "start": ("--commit HEAD --rounds 1", "This checkout"),

@@ -40,7 +40,7 @@ class PretendGpu(TorchDispatchMode):
         super().__init__()
         self.fakes = FakeTensorMode(allow_non_fake_inputs=True)
         self.readers, self.dtypes, self.in_backward = set(), set(), False
-        self.step = None
+        self.step, self.row_reads = None, 0
 
     def backward(self, *args, run=torch.autograd._engine_run_backward, **kwargs):
         with patch.object(self, "in_backward", True):
@@ -91,6 +91,7 @@ class PretendGpu(TorchDispatchMode):
         reader = f"{Path(frame.filename).stem}.{frame.name}"
         if self.step == 1:  # from the second step's start to the third's, with no row between
             self.readers.add(reader)
+        self.row_reads += reader.startswith("logged_values")
         return reader
 
 
@@ -119,6 +120,7 @@ def pretend():
     }
     own = {"count": 1, "problem": None, "device_name": "no GPU", "capacity": 10**11, "seed": None}
     own |= {"reset_peak_memory": None, "peak_memory": 1, "keeping_generators": nullcontext()}
+    own["synchronize"] = None
     for name, answer in answers.items():
         patch(name, return_value=answer).start()
     for name, answer in own.items():
@@ -158,6 +160,7 @@ def outcome(overrides):
     return {
         "readers": sorted(gpu.readers),
         "dtypes": sorted(gpu.dtypes),
+        "row_reads": gpu.row_reads,
         "scored": scored,
     } | summary
 

@@ -2,9 +2,7 @@
 
 import json
 
-import pytest
-
-from tests.helpers import probe, train
+from tests.helpers import own, train
 
 # Half precision takes the GPU's path through Muon. The widths do not change the operators.
 AS_ON_A_GPU = (
@@ -17,7 +15,8 @@ HOST_READ = "_local_scalar_dense.default"
 
 def operators_of_step(folder, step):
     file = folder / "operators.json"
-    train(folder / "run", *AS_ON_A_GPU, *probe("Operators", step=step, file=file))
+    counter = own("trainer.callbacks.count", "tests.gpu.launches.Launches", step=step, file=file)
+    train(folder / "run", *AS_ON_A_GPU, *counter)
     return json.loads(file.read_text())
 
 
@@ -26,8 +25,8 @@ def test_a_step_of_gpu94_has_few_operators_from_the_images_to_the_average(tmp_pa
     stages = ("index_select", "upsample", "convolution_backward", "baddbmm", "_foreach_lerp")
     assert all(any(name.startswith(stage) for name in names) for stage in stages)
     assert len(names) <= 200
+    assert HOST_READ not in names
 
 
-@pytest.mark.parametrize(("step", "reads"), [(2, False), (6, True)])
-def test_the_host_reads_values_only_to_write_a_row(tmp_path, step, reads):
-    assert (HOST_READ in operators_of_step(tmp_path, step)) == reads
+def test_a_row_reads_no_value_by_itself(tmp_path):
+    assert HOST_READ not in operators_of_step(tmp_path, 6)

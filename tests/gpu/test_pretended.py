@@ -60,4 +60,5 @@ def test_no_tensor_is_on_the_wrong_device_and_the_host_waits_only_where_it_must(
         assert (found["hardware"]["accelerator"], found["steps"]) == ("cuda", 3)
         assert found["test_images"] == found["scored"] == 31
         assert found["readers"] == readers, name
+        assert (found["row_reads"], found["compile_steps"] > 0) == (1, True), name
         assert found["dtypes"] == [f"torch.{dtype}"] * bool(dtype), name

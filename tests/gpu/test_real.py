@@ -53,7 +53,12 @@ def loss_gap(first, second):
     [
         (*MLP, *AUGMENTED, "average.decay=0.9"),
         (*STEADY, "model.norm_batch=6", "trainer.accumulate_grad_batches=2"),
-        (*STEADY, "model.gradient_checkpointing=true", "data.augment.resolutions=[24,32]"),
+        (
+            *STEADY,
+            "model.gradient_checkpointing=true",
+            "data.augment.resolutions=[8,12]",
+            "data.image_size=12",
+        ),
         (*MLP, "data.image_size=48", "loss.class_weights=balanced"),
     ],
     ids=["augmentation", "norm_batch", "checkpointing", "larger images"],
@@ -138,7 +143,14 @@ def test_a_dry_run_and_the_callers_generator(tmp_path, capsys):
 def test_two_jobs_of_a_sweep_run_side_by_side_and_are_reported(tmp_path):
     meet = probe("Meet", folder=tmp_path, count=2)
     folder = sweep(
-        *TINY, *MLP, *GPU, *meet, "seed=0,1", "sweep.jobs=2", f"hydra.sweep.dir={tmp_path}/s"
+        *TINY,
+        *MLP,
+        *GPU,
+        *meet,
+        "seed=0,1",
+        "sweep.jobs=2",
+        "sweep.reuse=false",
+        f"hydra.sweep.dir={tmp_path}/s",
     )
     assert list(load_runs(folder)["status"]) == ["finished"] * 2
     assert command("cifar_lab.report", folder).returncode == 0

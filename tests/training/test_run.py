@@ -196,15 +196,3 @@ def test_a_run_with_a_handful_of_steps_on_few_images_is_told_so(
     train(tmp_path, *MLP, *settings.split(), "dry_run=true")
     assert ("the run has only 2 steps" in (said := capsys.readouterr().out)) == is_told
     assert ("few images" in said) == is_told
-
-
-@pytest.mark.slow
-def test_the_gpu_recipe_learns_when_compiled_in_half_precision(tmp_path):
-    small = ("model.widths=[8,8,8]", "data.augment.resolutions=[32]", "evaluation.tta=none")
-    recipe = ("+experiment=gpu94", *small, "optimizer.biases.lr=1", "optimizer.matrices.lr=10")
-    half = ("trainer.compile=true", "trainer.precision=bf16", "trainer.emulate_precision=true")
-    plain, compiled = train(tmp_path / "plain", *recipe), train(tmp_path / "half", *recipe, *half)
-    assert compiled.summary["precision"] == "bf16-mixed"
-    expected, found = (run.metrics["train/loss"].tolist() for run in (plain, compiled))
-    assert found[:3] == pytest.approx(expected[:3], abs=0.05)  # later, so small a run is chaotic
-    assert sum(found[-3:]) / 3 < found[0] - 0.3

@@ -4,10 +4,14 @@ import functools
 import os
 import platform
 import re
+import shutil
+import subprocess
 import sys
+import sysconfig
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +29,7 @@ class Accelerator:
     has_fp16 = False
     gains_from_half = True
     """Whether 16 bits are quicker than 32, where it has them."""
+    gains_from_channels_last = True
 
     def count(self) -> int:
         """The GPUs that can be used."""
@@ -33,6 +38,11 @@ class Accelerator:
     def problem(self, trainer: TrainerConfig) -> str | None:
         """Why it cannot carry a run, with the remedy."""
         return None
+
+    def compiling_problem(self, index: int) -> str | None:
+        """What torch.compile lacks here, with the remedy."""
+        usual = {"win32": "cl", "darwin": "clang++"}.get(sys.platform, "g++")
+        return _missing_tool("C++", "CXX", usual)
 
     def device_name(self, index: int) -> str:
         name = platform.processor() or platform.machine()
@@ -87,7 +97,16 @@ class Cuda(Accelerator):
         return gpu_count()
 
     def problem(self, trainer: TrainerConfig) -> str | None:
-        return _gpu_problem()
+        return _gpu_problem() if torch.backends.cuda.is_built() else _unused_card()
+
+    def compiling_problem(self, index: int) -> str | None:
+        if torch.cuda.get_device_capability(index)[0] < 7:
+            return "Triton needs a GPU of sm_70 or later"
+        if find_spec("triton") is None:
+            package = "triton-windows" if sys.platform == "win32" else "triton"
+            return f"Triton is missing. Install the {package} package that suits this torch"
+        # Triton's port to Windows brings a compiler of its own.
+        return None if sys.platform == "win32" else _missing_tool("C", "CC", "gcc", "clang")
 
     def device_name(self, index: int) -> str:
         return torch.cuda.get_device_name(index)
@@ -136,6 +155,7 @@ class Cuda(Accelerator):
 class Mps(Accelerator):
     name = "mps"
     gains_from_half = False
+    gains_from_channels_last = False  # its backward passes are slow, and have been wrong, in it
 
     def count(self) -> int:
         return int(torch.backends.mps.is_available())
@@ -187,6 +207,30 @@ def too_old(capability: tuple[int, int], built_for: list[str]) -> str | None:
         f"this torch needs a GPU of sm_{oldest} or later, and the GPU is sm_{own}. "
         "Install a torch for an older CUDA, which supports older GPUs"
     )
+
+
+def _missing_tool(language: str, variable: str, *usual: str) -> str | None:
+    """Compiled code is built into a module of Python's."""
+    compilers = [os.environ[variable]] if os.environ.get(variable) else usual
+    if not any(shutil.which(name) or shutil.which(name.split()[0]) for name in compilers):
+        return f"there is no {language} compiler. Install {compilers[0]}, or set ${variable}"
+    scheme = "nt" if sys.platform == "win32" else "posix_prefix"
+    if not Path(sysconfig.get_path("include", scheme), "Python.h").exists():
+        return "Python.h is missing. Install Python's headers, such as Debian's python3-dev"
+    return None
+
+
+@functools.cache
+def _unused_card() -> str | None:
+    """For a torch that cannot see one, as PyPI's for Windows."""
+    with suppress(OSError, subprocess.SubprocessError):
+        listed = subprocess.run(["nvidia-smi", "-L"], capture_output=True, timeout=10).stdout
+        if listed.startswith(b"GPU "):
+            return (
+                "this torch has no CUDA, though the machine has an NVIDIA GPU. Uninstall torch and "
+                "torchvision, and install them as https://pytorch.org/get-started/locally says"
+            )
+    return None
 
 
 def _gpu_problem() -> str | None:

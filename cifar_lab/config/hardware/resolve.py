@@ -41,6 +41,7 @@ class Hardware:
     notices: tuple[str, ...] = ()
     winograd: bool = False
     compile: bool = False
+    channels_last: bool = True
     accelerator: Accelerator = CPU
     build_seconds: float = 0.0
     """Spent on building the kernels before the run's clock was started, which adds them."""
@@ -104,13 +105,11 @@ def resolve_hardware(trainer: TrainerConfig) -> Hardware:
     if not on_gpu and trainer.ddp.backend == "nccl":
         raise CifarLabError("trainer.ddp.backend=nccl needs GPUs. Use gloo or auto on a CPU.")
 
-    compiles = trainer.compile is True or (
-        trainer.compile == "auto" and accelerator is CUDA and strategy != "dp"
-    )
+    first = gpus[0] if gpus else 0
+    compiles, why_uncompiled = _choose_compiling(trainer, accelerator, first)
     # The kernels are channels-last, and torch.compile cannot see into them.
     winograd = trainer.winograd and trainer.channels_last and not compiles
     winograd = winograd and not on_gpu and suits_this_cpu()
-    first = gpus[0] if gpus else 0
     precision, notices = choose_precision(trainer, accelerator, accelerator.has_bf16(first))
     # On most networks the kernels in fp32 beat torch's bf16, even on AMX's matrix units.
     if trainer.precision == "auto" and winograd and has_compiler():
@@ -127,9 +126,10 @@ def resolve_hardware(trainer: TrainerConfig) -> Hardware:
         precision=precision,
         threads=trainer.threads or threads_each(1 if strategy == "dp" else devices),
         device_name=accelerator.device_name(first),
-        notices=notices + why_this,
+        notices=notices + why_this + why_uncompiled,
         winograd=winograd,
         compile=compiles,
+        channels_last=trainer.channels_last and accelerator.gains_from_channels_last,
         accelerator=accelerator,
     )
 
@@ -168,6 +168,24 @@ def _choose_accelerator(trainer: TrainerConfig) -> tuple[Accelerator, tuple[str,
     if asked == "auto" and gpu is MPS:
         return MPS, ("MPS has not been tested. If it fails, use trainer.accelerator=cpu.",)
     return (gpu if asked != "auto" or gpu.count() else CPU), ()
+
+
+def _choose_compiling(
+    trainer: TrainerConfig, accelerator: Accelerator, index: int
+) -> tuple[bool, tuple[str, ...]]:
+    if trainer.compile is False:
+        return False, ()
+    if trainer.compile is True:
+        if problem := accelerator.compiling_problem(index):
+            raise CifarLabError(f"trainer.compile=true cannot work, because {problem}.")
+        return True, ()
+    if accelerator is not CUDA:
+        problem = "trainer.compile=auto does that on CUDA GPUs alone"
+    elif trainer.strategy == "dp":
+        problem = "the compiler cannot follow dp's replicas. Use trainer.strategy=ddp"
+    elif not (problem := accelerator.compiling_problem(index)):
+        return True, ()
+    return False, (f"The network is not compiled, because {problem}.",)
 
 
 def choose_gpus(trainer: TrainerConfig, present: int) -> tuple[int, ...]:

@@ -81,7 +81,7 @@ class TrainerConfig(Section):
     threads: Annotated[int, Field(ge=1, le=1024)] | None = None
     """CPU threads per process; null for `$OMP_NUM_THREADS`, else a share of the usable cores."""
     channels_last: bool = True
-    """Store images and filters in the layout that convolution kernels prefer."""
+    """Store images and filters in the layout that convolution kernels prefer, except on MPS."""
     winograd: bool = True
     """Use cifar_lab's fp32 CPU kernels for convolutions and BatchNorm. They need a C compiler."""
     fused_optimizer: bool = True
@@ -97,7 +97,7 @@ class TrainerConfig(Section):
     deterministic: bool = False
     """Use only repeatable GPU kernels, which turns `benchmark` off. CPU runs repeat anyway."""
     compile: bool | Literal["auto"] = False
-    """Compile the network with `torch.compile`; `auto` does so on GPUs, except under dp."""
+    """Train through `torch.compile`; `auto` does so on CUDA GPUs, or says why it cannot."""
     val_check_interval: Count | None = None
     """Validate every so many optimizer steps, in place of by epoch."""
     check_val_every_n_epoch: Count = 1

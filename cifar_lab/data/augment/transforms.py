@@ -63,7 +63,17 @@ def square_masks(centres: Tensor, sides: Tensor | int, side: int) -> Tensor:
 def resize(images: Tensor, side: int, antialias: bool = False) -> Tensor:
     if side == images.shape[-1]:
         return images
+    if images.is_cuda and not antialias:
+        return resize_as_one_image(images, side)
     return functional.interpolate(images, size=side, mode="bilinear", antialias=antialias)
+
+
+def resize_as_one_image(images: Tensor, side: int) -> Tensor:
+    """With fewer than 16 channels, CUDA's kernel has each thread loop over the whole batch."""
+    count, channels, height, width = images.shape
+    folded = images.permute(2, 3, 0, 1).contiguous().view(1, height, width, count * channels)
+    resized = functional.interpolate(folded.permute(0, 3, 1, 2), size=side, mode="bilinear")
+    return resized[0].unflatten(0, (count, channels))
 
 
 def rescale(pixels: Tensor, side: int) -> Tensor:

@@ -30,7 +30,8 @@ class Display(Callback):
         )
         self._training = self._bar.add_task("", total=plan.steps, completed=steps_done, details="")
         self._scoring: tuple[TaskID, str, int] | None = None
-        self._first_step, self._last_line = steps_done, (steps_done, progress.train_seconds)
+        self._first_step, self._compiled_before = steps_done, progress.compile_seconds
+        self._last_line = (progress.timed_steps, progress.train_seconds)
         self._started = self._printed_at = time.perf_counter()
         self._loss = ""
 
@@ -53,6 +54,10 @@ class Display(Callback):
         if not (done and self._shows_progress):
             return
         plan = self._plan
+        if self._progress.compile_seconds > self._compiled_before:  # which says nothing of the rest
+            self._first_step, self._compiled_before = done, self._progress.compile_seconds
+            self._started = time.perf_counter()
+            return
         per_step = (time.perf_counter() - self._started) / (done - self._first_step)
         title = f"Epoch {(done - 1) // plan.steps_per_epoch + 1}/{plan.epochs}"
         details = (
@@ -76,12 +81,14 @@ class Display(Callback):
         if not parts:
             return
         done, (steps_before, seconds_before) = int(row["step"]), self._last_line
-        images = (done - steps_before) * self._plan.config.data.batch_size
-        parts.append(f"{images / max(train_seconds - seconds_before, 1e-9):,.0f} images/s")
+        timed = done - self._progress.compile_steps
+        images = (timed - steps_before) * self._plan.config.data.batch_size
+        if images > 0:
+            parts.append(f"{images / max(train_seconds - seconds_before, 1e-9):,.0f} images/s")
         ends_epoch = "train/epoch_loss" in row
         title = f"Epoch {int(row['epoch'])}/{self._plan.epochs}" if ends_epoch else f"Step {done:,}"
         console.say(" | ".join([title, *parts]))
-        self._last_line, self._printed_at = (done, train_seconds), time.perf_counter()
+        self._last_line, self._printed_at = (timed, train_seconds), time.perf_counter()
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._begin_scoring("Validating", int(sum(trainer.num_val_batches)))

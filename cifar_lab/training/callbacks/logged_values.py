@@ -155,7 +155,8 @@ class LoggedValues(Callback):
         """All ranks' values for the steps that are done. All ranks must call this together."""
         due = [entry for entry in self._pending if self._is_due(entry[0])]
         self._pending = [entry for entry in self._pending if not self._is_due(entry[0])]
-        own = [(tuple(key), float(value), weight) for key, value, weight in due]
+        numbers = _read([value for _, value, _ in due])
+        own = [(tuple(key), n, weight) for (key, _, weight), n in zip(due, numbers, strict=True)]
         parts: dict[Key, list[Part]] = defaultdict(list)
         for rank, entries in enumerate(self._ranks.gather(own)):
             for key, value, weight in entries:
@@ -213,6 +214,18 @@ class LoggedValues(Callback):
 
     def _is_due(self, key: Key) -> bool:
         return key.step < self.steps_done
+
+
+def _read(values: list[Tensor | float]) -> list[float]:
+    """The tensors of one device and type come to the host together, since each read is a wait."""
+    groups: dict[object, dict[int, Tensor]] = defaultdict(dict)
+    for place, value in enumerate(values):
+        if isinstance(value, Tensor):
+            groups[value.device, value.dtype][place] = value.reshape(())
+    read: dict[int, float] = {}
+    for group in groups.values():
+        read.update(zip(group, torch.stack([*group.values()]).cpu().tolist(), strict=True))
+    return [float(read.get(place, value)) for place, value in enumerate(values)]
 
 
 def _scalar(name: str, value: Any) -> Tensor | float:

@@ -16,11 +16,12 @@ from cifar_lab.parallel.signals import StopRequest
 from cifar_lab.runs.metrics import Row
 from cifar_lab.training.callbacks.costs import Costs
 from cifar_lab.training.callbacks.saving import Saving
-from cifar_lab.training.callbacks.step_metrics import StepMetrics, diverged
+from cifar_lab.training.callbacks.step_metrics import StepMetrics
 from cifar_lab.training.summary import Progress
 
 RowWriter = Callable[[Sequence[Row], bool], None]
 """Takes the new rows, and whether a checkpoint is about to follow."""
+_WORTH_SAVING = 10.0  # seconds of training, before which an epoch's end writes no checkpoint
 
 
 class StepBoundary(Callback):
@@ -43,6 +44,7 @@ class StepBoundary(Callback):
         self._plan, self._progress, self._stop = plan, progress, stop
         self._metrics, self._costs, self._saving, self._writers = metrics, costs, saving, writers
         self._saved_at, self._saved_step = time.perf_counter(), progress.steps
+        self._saved_training = progress.train_seconds
         limit = plan.config.trainer.max_time
         self._deadline = self._saved_at + (
             as_timedelta(limit).total_seconds() if limit else math.inf
@@ -80,25 +82,28 @@ class StepBoundary(Callback):
 
     def _close(self, trainer: Trainer, model: Any, done: int, is_last: bool) -> None:
         plan, self._turns = self._plan, self._turns + 1
-        must_save = is_last or plan.ends_epoch(done)
-        pauses = must_save or plan.validates_after(done)
+        pauses = is_last or plan.ends_epoch(done) or plan.validates_after(done)
         if not pauses and self._turns % getattr(trainer.strategy, "turns_between_meetings", 1):
             return
         steps, self._met_at = range(self._met_at + 1, done + 1), done
         now, interval = time.perf_counter(), plan.config.trainer.checkpoint_every_seconds
+        unsaved = self._progress.train_seconds - self._saved_training
         signal_number, overdue, out_of_time = ranks_of(trainer).highest(
             self._stop.signal_number,
-            now - self._saved_at >= interval,
+            now - self._saved_at >= interval
+            or (plan.ends_epoch(done) and unsaved >= _WORTH_SAVING),
             now >= self._deadline and not is_last,
         )
         is_best = plan.validates_after(done) and self._note_best(done)
-        saves = bool(must_save or is_best or overdue or signal_number or out_of_time)
+        saves = bool(is_last or is_best or overdue or signal_number or out_of_time)
         if saves or any(map(self._metrics.is_logged, steps)):
             self._metrics.settle()
             self._costs.count_training_time()
             rows = self._metrics.take_rows()
             for write in self._writers if trainer.is_global_zero else ():
                 write(rows, saves)
+        if is_last:
+            self._metrics.check_updates()
         if saves:
             with self._costs.not_training():
                 self._save(trainer, model, is_best)
@@ -119,11 +124,12 @@ class StepBoundary(Callback):
         tensors = [value for value in model.state_dict().values() if torch.is_tensor(value)]
         finite = torch.stack([tensor.isfinite().all() for tensor in tensors]).all()
         if ranks_of(trainer).highest(not finite)[0]:
-            raise diverged("The weights", self._progress.steps)
+            raise self._metrics.diverged("The weights", self._progress.steps)
         self._progress.stopped_early = trainer.should_stop
         self._costs.measure()
         self._saving.save(trainer, is_best)
         self._saved_at, self._saved_step = time.perf_counter(), self._progress.steps
+        self._saved_training = self._progress.train_seconds
 
 
 class StepStart(Callback):

@@ -25,6 +25,7 @@ from cifar_lab.training.module.classifier import Classifier
 from cifar_lab.training.summary import Progress
 
 SKIPPED = "skipped update"
+_MOST_SKIPS_IN_A_ROW = 40  # each halves the scale, so by then no finite gradient can overflow
 _Values = dict[Key, list[Part]]
 
 
@@ -37,6 +38,9 @@ class StepMetrics(Callback):
         self._plan, self._model, self._logged, self._progress = plan, model, logged, progress
         self._rows: dict[int, Row] = {}
         self.test: Row = {}
+        self._skips_in_a_row = 0
+        self._first_loss: float | None = None
+        self._loss_has_grown = False
 
     def is_logged(self, done: int) -> bool:
         regular = done % self._plan.config.trainer.log_every_n_steps == 0
@@ -51,6 +55,24 @@ class StepMetrics(Callback):
             if step >= self._progress.steps:
                 self._account_for_step(step, by_step[step])
             self._account_for_moments(step, by_step[step])
+
+    def check_updates(self) -> None:
+        """At the end. A run that has hardly been updated must not pass for a trained one."""
+        skipped, steps = self._progress.skipped_steps, self._progress.steps
+        if 2 * skipped > steps and not self._plan.config.trainer.fast_dev_run:
+            raise self._skipping(f"{skipped:,} of {steps:,} updates")
+
+    def diverged(self, what: str, step: int) -> CifarLabError:
+        """Too high a rate shows in a growing loss first. A fault of arithmetic does not."""
+        advice = (
+            "Lower optimizer.lr, add scheduler.warmup_epochs, or set trainer.gradient_clip_val."
+        )
+        if not self._loss_has_grown and (suspects := self._suspects()):
+            advice = f"The loss had not been growing, so suspect {suspects}."
+        return CifarLabError(
+            f"{what} stopped being finite at step {step}; no checkpoint was replaced since. "
+            + advice
+        )
 
     def take_rows(self) -> list[Row]:
         rows, self._rows = self._rows, {}
@@ -95,7 +117,11 @@ class StepMetrics(Callback):
             if (key.scope, key.name) == ("step", "train/loss"):
                 self._watch_loss(done, parts)
         progress.steps = done
-        progress.skipped_steps += bool(progress.since_last_row.pop(SKIPPED, 0))
+        is_skipped = bool(progress.since_last_row.pop(SKIPPED, 0))
+        progress.skipped_steps += is_skipped
+        self._skips_in_a_row = (self._skips_in_a_row + 1) * is_skipped
+        if self._skips_in_a_row >= _MOST_SKIPS_IN_A_ROW:
+            raise self._skipping(f"{self._skips_in_a_row} updates in a row, up to step {done:,}")
         if self._plan.ends_epoch(done):
             totals = progress.epoch_totals.items()
             progress.since_last_row |= {name: total / count for name, (total, count) in totals}
@@ -137,12 +163,31 @@ class StepMetrics(Callback):
 
     def _watch_loss(self, done: int, parts: list[Part]) -> None:
         if not all(math.isfinite(part.value) for part in parts):
-            raise diverged("The loss", done)
+            raise self.diverged("The loss", done)
+        loss = max(part.value for part in parts)
+        self._first_loss = loss if self._first_loss is None else self._first_loss
+        self._loss_has_grown = loss - self._first_loss > abs(self._first_loss)
         logs = self._plan.config.trainer.ddp.log_rank_losses and self.is_logged(done)
         if logs and self._model.trainer.is_global_zero:
             for rank in sorted({part.rank for part in parts}):
                 own = REDUCTIONS["mean"](part.value for part in parts if part.rank == rank)
                 console.log(f"step {done} rank {rank} loss {own:.6f}")
+
+    def _skipping(self, which: str) -> CifarLabError:
+        is_short = self._progress.steps < _MOST_SKIPS_IN_A_ROW
+        return CifarLabError(
+            f"The fp16 scaler skipped {which}, as their gradients were not finite. "
+            f"Suspect {self._suspects()}."
+            + " So short a run may also end before the scaler has found its scale."
+            * is_short
+        )
+
+    def _suspects(self) -> str:
+        hardware = self._plan.hardware
+        found = ["the compiler (try trainer.compile=false)"] * hardware.compile
+        if hardware.compute_dtype.itemsize == 2:
+            found.append(f"{hardware.precision} precision (try trainer.precision=32)")
+        return " or ".join(found)
 
 
 class OptimizerWatch(Callback):
@@ -165,14 +210,7 @@ class OptimizerWatch(Callback):
         if self._may_skip:
             gradients = [p.grad for group in groups for p in group["params"] if p.grad is not None]
             overflowed = ~nn.utils.get_total_norm(gradients, float("inf")).isfinite()
-            self._logged.note(SKIPPED, overflowed, "step", "max")
-
-
-def diverged(what: str, step: int) -> CifarLabError:
-    return CifarLabError(
-        f"{what} stopped being finite at step {step}; no checkpoint was replaced since. "
-        "Lower optimizer.lr, add scheduler.warmup_epochs, or set trainer.gradient_clip_val."
-    )
+            self._logged.note(SKIPPED, overflowed.float(), "step", "max")
 
 
 def _shown(values: Row) -> Row:

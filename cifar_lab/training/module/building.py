@@ -10,6 +10,7 @@ import torch
 from lightning.pytorch import LightningModule
 from torch import nn
 
+from cifar_lab.config.hardware.accelerators import MPS
 from cifar_lab.config.hardware.resolve import resolve_hardware
 from cifar_lab.config.plan import lr_scale
 from cifar_lab.config.schema import CLASSIFIER, Config
@@ -53,7 +54,8 @@ def from_config(
     given = dict(arguments)
     if "network" not in arguments:
         given["network"] = initialized(starting_network(config, data.classes), config, data)
-        if config.trainer.channels_last and "channels_last" not in arguments:
+        on_mps = config.trainer.accelerator != "cpu" and MPS.count()
+        if config.trainer.channels_last and not on_mps and "channels_last" not in arguments:
             given["channels_last"] = takes_channels_last(
                 new_network(config, data.num_classes), config
             )
@@ -232,5 +234,7 @@ def _built_here(kind: type, config: Config, given: Mapping[str, Any]) -> dict[st
 
 def _uses_kernels(config: Config) -> bool:
     """The kernels step aside by themselves on a GPU and in other precisions."""
-    trainer = config.trainer.model_dump(include={"winograd", "channels_last", "compile"})
+    if config.trainer.compile is True:
+        return False
+    trainer = config.trainer.model_dump(include={"winograd", "channels_last"})
     return resolve_hardware(TrainerConfig(accelerator="cpu", precision="32", **trainer)).winograd

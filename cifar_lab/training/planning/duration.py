@@ -101,7 +101,7 @@ class _Probe:
         self._plan, self._hardware = plan, hardware = prepared.plan, prepared.plan.hardware
         self._data = prepared.data_module()
         self._epoch = self._data.first_epoch(hardware.device())
-        arguments = {"network": network, "channels_last": plan.config.trainer.channels_last}
+        arguments = {"network": network, "channels_last": hardware.channels_last}
         classes = self._data.num_classes
         model = building.assemble(Classifier, plan.config, classes, hardware.winograd, arguments)
         self._model: Classifier = model.to(hardware.device(), hardware.weight_dtype)
