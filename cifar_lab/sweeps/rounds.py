@@ -1,5 +1,6 @@
 """`seed=auto`: seeds in rounds over all arms, until each is settled against the first."""
 
+import itertools
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from datetime import UTC, datetime
@@ -8,6 +9,7 @@ from pathlib import Path
 from cifar_lab import console
 from cifar_lab.config.schema import Config, SweepConfig
 from cifar_lab.errors import CifarLabError
+from cifar_lab.runs import Run
 from cifar_lab.runs.analysis.comparison import compare
 from cifar_lab.runs.analysis.rounds import Rule
 from cifar_lab.runs.analysis.sequential import FIRST_LOOK
@@ -75,8 +77,7 @@ def run_rounds(
     begun, due = [0] * len(arms), list(others)
     while due:
         seeds[0] = max(seeds)
-        by_seed = ((s, i) for s in range(seeds[0]) for i in range(len(arms)))
-        execute([arms[i][s] for s, i in by_seed if begun[i] <= s < seeds[i]], sum(begun))
+        execute([job for i, arm in enumerate(arms) for job in arm[begun[i] : seeds[i]]], sum(begun))
         begun, taken = list(seeds), [arm[:count] for arm, count in zip(arms, seeds, strict=True)]
         findings = _judge(taken, rule, sweep_dir)
         console.say("\n" + "\n".join(findings[i][1] for i in due), style="bold")
@@ -102,7 +103,7 @@ def _rule(arms: Sequence[Arm], sweep: SweepConfig) -> Rule:
         max_seeds=sweep.max_seeds,
         first_max_seeds=earlier.first_max_seeds if earlier else sweep.max_seeds,
         comparisons=len(arms) - 1,
-        is_baseline=False,
+        baseline=[],  # until it has runs
         began=datetime.now(UTC),
     )
 
@@ -110,12 +111,14 @@ def _rule(arms: Sequence[Arm], sweep: SweepConfig) -> Rule:
 def _judge(arms: Sequence[Arm], rule: Rule, sweep_dir: Path) -> list[tuple[str, str]]:
     """For each arm, its verdict and a line that tells of it."""
     finished = [[job.directory for job in arm if job.status == "finished"] for arm in arms]
-    for number, paths in enumerate(finished):
-        for path in paths:
-            rule.model_copy(update={"is_baseline": number == 0}).write(path)
     if len(finished[0]) < len(arms[0]):
         raise CifarLabError("A job of the baseline failed, so no arm can be compared. See above.")
+    rule = rule.model_copy(update={"baseline": [Run(path).identity.digest for path in finished[0]]})
+    for path in itertools.chain(*finished):
+        rule.write(path)
     comparison = compare(load_runs(sweep_dir), rule.metric)
+    if (count := comparison.comparisons) > rule.comparisons:  # earlier versions of an arm count
+        return _judge(arms, rule.model_copy(update={"comparisons": count}), sweep_dir)
     row_of = {path: row for row, g in enumerate(comparison.groups) for path in g.rows["path"]}
     columns, findings = cells.differences(comparison), []
     for arm, paths in zip(arms, finished, strict=True):

@@ -22,6 +22,7 @@ SCORES = {
     0.3: [5.0, 6.0, 7.0, 8.0, 9.0],  # the baseline, which is not the report's first row
     0.1: [7.0, 7.0, 8.5, 9.5, 10.5],
     0.2: [5.01, 5.99, 7.0, 8.0, 9.0],
+    0.5: [6.0, 7.33, 7.67],  # settled by one comparison's level, and not by that of two
     0.4: [6.0, 5.0, 7.5, 7.0, 9.0],
 }
 ARMS = ("optimizer.lr=0.3,0.1,0.2,0.4", "sweep.max_seeds=5", "sweep.negligible=0.5")
@@ -95,6 +96,18 @@ def test_rounds_stop_continue_and_agree_with_the_report_of_a_moved_sweep(
     next((tmp_path / "moved").glob("*/rounds.json")).write_text(json.dumps({"max_seeds": 0}))
     with pytest.raises(CifarLabError, match=r"rounds\.json is damaged"):
         compare(load_runs(tmp_path / "moved"))
+
+
+def test_two_questions_share_a_baseline_and_keep_their_answers(scripted, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for other in (0.5, 0.4):
+        arms = (f"optimizer.lr=0.3,{other}", "sweep.max_seeds=3")
+        sweep(*BASE, *arms, f"hydra.sweep.dir=outputs/{other}")
+    assert [seed for lr, seed in scripted.trained if lr == 0.3] == [0, 1, 2]
+    assert compare(load_runs("outputs/0.5"), "test_score").table["verdict"][1] == "higher"
+    both = compare(load_runs("outputs"), "test_score").table
+    assert list(both["verdict"]) == ["baseline", "within noise", "higher in its sweep"]
+    assert (list(both["n"]), both["corrected_low"][2] < 0) == ([3, 3, 3], True)
 
 
 def test_a_failed_arm_is_given_up_and_a_later_limit_is_owned_up_to(scripted, tmp_path, capsys):

@@ -116,6 +116,10 @@ class Comparison:
         corrected = gap.interval(_strictness(rule, count), limits)
         p = overall_p(gap.p_value(), rule.max_seeds, count) if rule else gap.p_value(count)
         verdict, needed = self._verdict(group, *corrected), math.nan
+        if verdict == "within noise" and rule and rule.asked(self.metric, self.baseline):
+            # It stopped as soon as it was settled, so any further correction tends to undo that.
+            then = self._verdict(group, *gap.interval(_strictness(rule, rule.comparisons)))
+            verdict = f"{then} in its sweep" if rule_of(group) and then != verdict else verdict
         if verdict == "within noise":
             needed = seeds_needed(self._sample(group), self._sample(self.baseline), count)
         speeds = [g.estimate("images_per_second").mean for g in (group, self.baseline)]
@@ -221,7 +225,7 @@ def _values(runs: pandas.DataFrame, metric: str) -> pandas.Series:
 
 def _baseline(groups: list[Group], wanted: str | None) -> Group:
     if wanted is None:
-        began = {r.began: g for g in groups if (r := rule_of(g)) and r.is_baseline}
+        began = {r.began: g for g in groups if (r := rule_of(g)) and r.asked(r.metric, g)}
         return began[max(began)] if began else groups[0]
     # A name may hold spaces, so a term ends only where the next key begins.
     terms = [term.partition("=") for term in re.split(r"\s+(?=[\w.-]+=)", wanted.strip())]

@@ -27,7 +27,8 @@ class Rule(BaseModel):
     max_seeds: SeedLimit
     first_max_seeds: SeedLimit
     comparisons: Count
-    is_baseline: bool
+    baseline: list[str]
+    """The identities of its runs."""
     began: AwareDatetime
 
     @classmethod
@@ -39,6 +40,11 @@ class Rule(BaseModel):
                 return cls.model_validate_json(path.read_bytes())
         except ValidationError:
             raise CifarLabError(f"{path} is damaged. Repeat its sweep to mend it.") from None
+
+    def asked(self, metric: str, baseline: Group) -> bool:
+        """Whether the sweep compared on this metric, and with this group."""
+        digests = (identity.digest for identity in baseline.rows["identity"])
+        return metric == self.metric and not set(self.baseline).isdisjoint(digests)
 
     def write(self, run: Path) -> None:
         write_atomically(run / ROUNDS_FILE, f"{self.model_dump_json(indent=2)}\n".encode())
@@ -66,7 +72,10 @@ def on_stopping(groups: list[Group], metric: str, comparisons: int) -> Iterator[
             "finding is somewhat above 5%."
         )
     if comparisons > max(rule.comparisons for rule in rules):
-        yield "There are more comparisons here than one sweep made, so a verdict may be weaker."
+        yield (
+            "There are more comparisons here than one sweep made, so the intervals are wider than "
+            'the sweep\'s own. A verdict "in its sweep" holds by those narrower ones alone.'
+        )
 
 
 def _latest(rules: Iterable[Rule | None]) -> Rule | None:
