@@ -121,7 +121,8 @@ class Comparison:
             then = self._verdict(group, *gap.interval(_strictness(rule, rule.comparisons)))
             verdict = f"{then} in its sweep" if rule_of(group) and then != verdict else verdict
         if verdict == "within noise":
-            needed = seeds_needed(self._sample(group), self._sample(self.baseline), count)
+            samples = self._sample(group), self._sample(self.baseline)
+            needed = seeds_needed(*samples, _strictness(rule, count))
         speeds = [g.estimate("images_per_second").mean for g in (group, self.baseline)]
         row = (
             group.settings

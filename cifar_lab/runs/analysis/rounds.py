@@ -39,7 +39,7 @@ class Rule(BaseModel):
             with reading(path):
                 return cls.model_validate_json(path.read_bytes())
         except ValidationError:
-            raise CifarLabError(f"{path} is damaged. Repeat its sweep to mend it.") from None
+            raise CifarLabError(f"{path} is damaged. Repeat its sweep, or restore it.") from None
 
     def asked(self, metric: str, baseline: Group) -> bool:
         """Whether the sweep compared on this metric, and with this group."""

@@ -141,7 +141,7 @@ def difference(sample: Sample, baseline: Sample) -> Estimate:
     return found
 
 
-def seeds_needed(sample: Sample, baseline: Sample, comparisons: int = 1) -> float:
+def seeds_needed(sample: Sample, baseline: Sample, comparisons: float = 1) -> float:
     """Seeds a side that would show the difference, were it and the noise just as they seem.
 
     This is the t test's power analysis. Beyond MOST_SEEDS the answer is infinity.
