@@ -104,7 +104,7 @@ def test_a_curve_keeps_zero_what_follows_it_and_a_group_without_a_number(copy, t
     (axes,) = plots.metric_over(compare(load_runs(tmp_path)), "loss.size").axes
     level, curve = axes.lines
     assert (set(level.get_ydata()), list(curve.get_ydata())) == ({25}, [0, 1, 10, 100])
-    assert axes.get_xscale() == "symlog"
+    assert (axes.get_xscale(), list(axes.get_xticks())) == ("symlog", [0, 0.01, 0.1, 1])
 
 
 def test_what_cannot_be_drawn_or_tuned_is_refused(grid, tmp_path, capsys):

@@ -24,7 +24,8 @@ class Arm:
 
     @property
     def label(self) -> str:
-        return " ".join(map("=".join, self.settings.items())) or self.groups[0].name
+        own = (f"{key}={value}" for key, value in self.settings.items() if value != ABSENT)
+        return " ".join(own) or self.groups[0].name
 
 
 def number(text: str) -> float | None:
@@ -85,7 +86,8 @@ def tuned(
     if unfair := [key for key in keys if key in (*CHOOSE_VALIDATION, *_OF_THE_DATA)]:
         raise CifarLabError(f"{unfair[0]} changes the validation images, so it cannot be tuned.")
     along = _following(groups, keys)
-    arms, chosen, notes = _arms(groups, keys, along), [], []
+    arms, chosen = _arms(groups, keys, along), []
+    notes = [f"Each arm is shown at the {' and '.join(keys)} with the best mean {by}."]
     for arm in arms:
         best = _best(arm, by)
         edges = dict(_edges(arm, best, keys))
@@ -98,7 +100,6 @@ def tuned(
         facts = {"tried": len(arm.groups), "at_edge": " ".join(edges), by: best.estimate(by).mean}
         chosen.append(replace(best, settings=own, tuned=(*keys, *along), facts=facts))
     counts = sorted({len(arm.groups) for arm in arms})
-    notes.insert(0, f"Each arm is shown at the {' and '.join(keys)} with the best mean {by}.")
     if len(counts) > 1:
         notes.append(
             f"The arms were tried at {counts[0]} to {counts[-1]} values, which favours those with "

@@ -23,7 +23,7 @@ from cifar_lab.runs.reports import cells
 
 _COLOURS = [f"C{index}" for index in range(10) if index != 7]  # C7 is the grey of the rest
 MOST_COLOURED = len(_COLOURS)
-_MOST_ROWS, _MOST_TICKS = 40, 10
+_MOST_ROWS, _MOST_TICKS = 40, 12
 _REST = "0.8"
 _ACCURACIES = ("val/accuracy", "test_curve/accuracy")
 
@@ -111,7 +111,7 @@ def metric_over(comparison: Comparison, setting: str) -> Figure:
         xs = [x for group in arm.groups if (x := number(group.differing[key])) is not None]
         means = [group.estimate(comparison.metric).mean * scale for group in arm.groups]
         lows, highs = scale * np.array([comparison.interval(group) for group in arm.groups]).T
-        band = {"color": colour, "alpha": 0.15, "linewidth": 0}
+        band: dict[str, Any] = {"color": colour, "alpha": 0.15, "linewidth": 0}
         if xs:
             lines += axes.plot(xs, means, "o-", color=colour, ms=4)
             axes.fill_between(xs, lows, highs, **band)
@@ -142,7 +142,8 @@ def _scale_for(axes: Axes, values: list[float]) -> None:
             axes.set_xscale("log")
         else:
             axes.set_xscale("symlog", linthresh=positive[0], linscale=0.5)
-    if len(values) <= _MOST_TICKS:
+    places = axes.xaxis.get_transform().transform(np.array(values))
+    if (np.diff(places) * _MOST_TICKS >= np.ptp(places)).all():  # a search's values may crowd
         axes.set_xticks(values, [f"{value:g}" for value in values])
         axes.minorticks_off()
 
