@@ -19,6 +19,7 @@ from cifar_lab.runs.directory import SUMMARY_FILE, holds_run
 from cifar_lab.runs.evaluations import Question, check_name
 from cifar_lab.text import plural, shell_line
 
+_PATHS_SHOWN = 4
 _MORE = (
     "further runs, to score them as an ensemble; with --as or --scorer, any folders of runs, and "
     "the scorer's arguments as key=value"
@@ -58,7 +59,7 @@ def _evaluate_each(options: argparse.Namespace) -> None:
         raise CifarLabError(f"{name} gets the plain model. Leave out --tta.")
     if options.data and not user_path(options.data).exists():
         raise CifarLabError(f"--data {options.data} does not exist. Check the path.")
-    runs, unreadable = _finished_runs([word for word in typed if word not in words])
+    runs, unreadable = _finished_runs(paths := [word for word in typed if word not in words])
     with quick_imports():
         from cifar_lab.inference.calling import Scorer
         from cifar_lab.inference.each_run import Asking
@@ -79,8 +80,9 @@ def _evaluate_each(options: argparse.Namespace) -> None:
         write_csv(options.csv, [["path", *keys], *rows])
     if found and options.name:
         metric = f"{options.name}/{next(iter(next(iter(found.values()))))}"
-        command = ["python", "-m", "cifar_lab.report", *(w for w in typed if w not in words)]
-        console.answer(f"To compare the runs: {shell_line(*command, '--metric', metric)}")
+        where = paths if len(paths) <= _PATHS_SHOWN else ["PATHS"]
+        command = shell_line("python", "-m", "cifar_lab.report", *where, "--metric", metric)
+        console.answer(f"To compare: {command}")
     if failures := len(runs) - len(found) + unreadable:
         raise CifarLabError(f"{plural(failures, 'run')} could not be scored.")
 

@@ -1,9 +1,13 @@
 """A scorer function, ours or a user's: finding it, checking its arguments, and calling it."""
 
+import copy
 import inspect
+import json
 import math
 import re
-from collections.abc import Mapping, Sequence
+import traceback
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import partial
 from numbers import Real
 from pathlib import Path
@@ -19,7 +23,7 @@ from pydantic import TypeAdapter, ValidationError
 from torch import Tensor
 
 from cifar_lab import console
-from cifar_lab.config.targets import Signature, Target, explaining
+from cifar_lab.config.targets import Signature, Target
 from cifar_lab.data.dataset import Split
 from cifar_lab.data.file_names import files_below, is_image_name
 from cifar_lab.data.load import read_for_testing
@@ -28,7 +32,7 @@ from cifar_lab.data.readers import Options, options_of
 from cifar_lab.data.readers.arrays import read_without_labels
 from cifar_lab.data.readers.image_stack import ImageStack, gather
 from cifar_lab.data.splits import data_record, select
-from cifar_lab.errors import CifarLabError, did_you_mean
+from cifar_lab.errors import CifarLabError, did_you_mean, explaining_memory_errors, reason_of
 from cifar_lab.files import user_path
 from cifar_lab.inference import scorers
 from cifar_lab.inference.evaluation import Images, Reader
@@ -40,8 +44,11 @@ from cifar_lab.runs.model import TrainedModel, UnitRangeModel
 from cifar_lab.runs.user_code import Code, digest_of, digest_of_file
 from cifar_lab.text import plural
 
-BUILT_IN = {"pgd": scorers.pgd, "ood": scorers.ood, "temperature": scorers.temperature}
-_OFFERED = ("validation", "batch_size")
+BUILT_IN: dict[str, Any] = {
+    "pgd": scorers.pgd,
+    "ood": scorers.ood,
+    "temperature": scorers.temperature,
+}
 _CALL = "scorer(model, images, labels, **arguments)"
 
 
@@ -62,11 +69,10 @@ class Scorer:
         paths = {key: path for key, value in given.items() if (path := _path_in(value))}
         self.files = {key: digest_of_path(path) for key, path in paths.items()}
         self.code.named = [path.resolve() for path in paths.values()]
-        with self.code.in_use():
+        with self._in_use():
             self._function = Signature(BUILT_IN[name]) if name in BUILT_IN else _users(name)
         self.arguments = self._checked(given)
-        """With the defaults, so that spelling one out asks the same question."""
-        self._given = {key: self.arguments[key] for key in given}
+        """With a built-in scorer's defaults, so that spelling one out asks the same question."""
         self._outliers: dict[Options, NDArray[np.uint8]] = {}
         if "outliers" in given and "outliers" not in paths:
             raise CifarLabError(f"outliers={given['outliers']} does not exist. Check the path.")
@@ -80,7 +86,7 @@ class Scorer:
         def pair(split: Split, labels: NDArray[np.int64]) -> tuple[Tensor, Tensor]:
             return pixels(split.images), torch.tensor(labels, device=device)
 
-        arguments = self._function.named({"batch_size": size}) | self._given
+        arguments = copy.deepcopy(self.arguments)
         if "validation" in self._function.parameters:
             arguments["validation"] = pair(*_validation(model, reader))
         if "outliers" in arguments:
@@ -89,11 +95,26 @@ class Scorer:
             arguments["outliers"] = pixels(self._outliers[way])
         # With frozen weights, only a pass that is asked for the images' gradient builds a graph.
         plain = UnitRangeModel(model, size).to(device).requires_grad_(False)
-        remedy = f"It is called as {_CALL}."
-        with self.code.in_use(), keeping_random_states(), explaining(f"{self.name} failed", remedy):
+        with self._in_use(), keeping_random_states():
             seed_generators(0, device)  # every run meets the same noise
             found = self._function.callee(plain, *pair(images.split, images.labels), **arguments)
         return _numbers(self.name, found)
+
+    @contextmanager
+    def _in_use(self) -> Iterator[None]:
+        """An error is told by its line in the user's code, as it may come again for every run."""
+        try:
+            with self.code.in_use(), explaining_memory_errors():
+                yield
+        except CifarLabError:
+            raise
+        except Exception as error:
+            own = {str(source.path) for source in self.code.sources.values()}
+            frames = [f for f in traceback.extract_tb(error.__traceback__) if f.filename in own]
+            place = f" in {frames[-1].filename}, line {frames[-1].lineno}" if frames else ""
+            raise CifarLabError(
+                f"{self.name} failed{place}: {type(error).__name__}: {reason_of(error)}."
+            ) from error
 
     def _checked(self, given: dict[str, Any]) -> dict[str, Any]:
         function = self._function
@@ -117,10 +138,10 @@ class Scorer:
                         f"{key}={value}: {error.errors()[0]['msg']}.{hint}"
                     ) from None
         for key in function.required:
-            if key in own and key not in (*given, *_OFFERED):
+            if key in own and key not in given:
                 value = "PATH" if key == "outliers" else "VALUE"
                 raise CifarLabError(f"{self.name} needs an argument. Add {key}={value}.")
-        defaults = {k: p.default for k, p in own.items() if k not in _OFFERED}
+        defaults = {k: p.default for k, p in own.items()}
         return (defaults if self.name in BUILT_IN else {}) | given
 
 
@@ -150,9 +171,9 @@ def _parsed(word: str) -> tuple[str, Any]:
         return key, float(fraction[1]) / int(fraction[2])
     try:
         parsed: Any = OmegaConf.to_container(OmegaConf.from_dotlist([f"value={text}"]))
-    except (OmegaConfBaseException, yaml.YAMLError):
+        return key, json.loads(json.dumps(parsed["value"]))  # as it will be stored
+    except (OmegaConfBaseException, yaml.YAMLError, TypeError):
         raise CifarLabError(f"Cannot read {word}. Put quotes inside it around text.") from None
-    return key, parsed["value"]
 
 
 def _path_in(value: object) -> Path | None:

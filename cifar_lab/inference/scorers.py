@@ -26,8 +26,6 @@ def pgd(
     steps: Count = 20,
     restarts: Count = 1,
     step_size: Portion | None = None,
-    *,
-    batch_size: int = 128,
 ) -> dict[str, float]:
     """Projected gradient descent within an L-infinity ball (Madry et al., 2018).
 
@@ -35,6 +33,7 @@ def pgd(
     """
     holds = model(images).argmax(1) == labels
     clean, steepest = int(holds.sum()), 0.0
+    batch_size = getattr(model, "batch_size", None) or len(images)
     size = step_size or epsilon * max(1 / 4, 2.5 / steps)  # few steps must still cross the ball
     with console.progress_bar() as bar:
         task = bar.add_task("Attacking", total=restarts)

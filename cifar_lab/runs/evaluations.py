@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import BaseModel, Field, ValidationError
+from pydantic import BaseModel, Field
 
 from cifar_lab.errors import CifarLabError
 from cifar_lab.files import reading, write_atomically
@@ -101,10 +101,10 @@ def read_evaluation(run: Path, name: str) -> StoredEvaluation | None:
     path = run / EVALUATIONS / name / _FILE
     with reading(path):
         try:
-            return StoredEvaluation.model_validate_json(path.read_bytes())
+            return StoredEvaluation.model_validate(json.loads(path.read_bytes()))
         except FileNotFoundError:
             return None
-        except ValidationError:
+        except ValueError:
             raise CifarLabError(
                 f"{path} is damaged, or is from a newer cifar_lab. Choose another name, or add "
                 "--replace."

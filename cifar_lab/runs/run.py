@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, overload
 
 from cifar_lab.config.schema import Config
 from cifar_lab.config.settings import parse_config
@@ -120,8 +120,14 @@ class Run:
             data, seen = self.settings.data, inherited(self.settings, self.path)
             return load_again(data, fingerprint, data_root, trust_code, seen).in_index_order()
 
+    @overload
+    def load_model(self, weights: Weights = ..., trust_code: bool = ...) -> "TrainedModel": ...
+    @overload
     def load_model(
-        self, weights: Weights = "final", trust_code: bool = False, unit_range: bool = False
+        self, weights: Weights = ..., trust_code: bool = ..., *, unit_range: bool
+    ) -> "TrainedModel | UnitRangeModel": ...
+    def load_model(
+        self, weights: Weights = "final", trust_code: bool = False, *, unit_range: bool = False
     ) -> "TrainedModel | UnitRangeModel":
         """The network with its preprocessing, in eval mode on the CPU. This imports torch.
 

@@ -14,9 +14,10 @@ from torch.nn.functional import cross_entropy
 from cifar_lab.errors import CifarLabError
 from cifar_lab.inference.scorers import ood
 from cifar_lab.runs import load_run
+from tests import frozen
 from tests.data import layouts
 from tests.helpers import CONVNET, MLP, ROOT, in_process, resume, snapshot, train
-from tests.project import edit, enter, forget_modules
+from tests.project import NET, edit, enter, forget_modules
 
 SCORERS = """
 import torch
@@ -181,6 +182,7 @@ def test_a_name_stands_for_one_question(runs, capsys):
         ("--scorer idea.giving what=many", "one number for a, and gave shape (31,)"),
         ("--scorer idea.giving what=key", "by plain text"),
         ("--scorer idea.giving what=nan", "b is nan"),
+        ("--scorer idea.giving what=else", "idea.py, line 18: KeyError: 'else'"),
         ("--scorer pgd epsilon=8", "as in 8/255"),
         ("--scorer pgd steps=[", "Cannot read steps=["),
         ("--scorer pgd --tta mirror", "Leave out --tta"),
@@ -287,14 +289,28 @@ def test_corruptions_are_stored_by_kind_and_severity(runs):
     assert found["severity_2_accuracy"] == pytest.approx((shares["fog"][1] + shares["snow"][1]) / 2)
 
 
-def test_a_sweep_of_the_first_format_is_scored_and_stays_as_it_is(tmp_path):
-    sweep = shutil.copytree(ROOT / "tests/fixtures/sweep_v1", tmp_path / "sweep")
+def test_a_scorer_may_be_added_to_the_file_of_the_runs_network(project, capsys):
+    run = train("sweep", NET)
+    edit("gain.py", "0.25", "-1")
+    Path("net.py").write_text(Path("net.py").read_text() + SCORERS)
+    asked = ("sweep", "--as", "x", "--scorer", "net.noisy", "sigma=0")
+    assert "--trust-code" in refusal(capsys, *asked)
+    ask(*asked, "--trust-code")
+    assert stored("sweep", "x").results["accuracy"] == run.summary["test_accuracy"]
+
+
+@pytest.mark.parametrize("name", ["sweep_v1", "sweep_v2"])
+def test_a_sweep_of_an_earlier_format_is_scored_and_stays_as_it_is(tmp_path, monkeypatch, name):
+    monkeypatch.setenv("CIFAR_LAB_DATA", str(frozen.write_photos(tmp_path / "photos")))
+    sweep = shutil.copytree(ROOT / "tests/fixtures" / name, tmp_path / "sweep")
     before = snapshot(sweep)
     ask(sweep, "--as", "pgd", "--scorer", "pgd", "steps=1")
+    ask(sweep, "--as", "t", "--scorer", "temperature")
     assert before.items() <= (after := snapshot(sweep)).items()
-    assert len(after) == len(before) + 2
+    assert len(after) == len(before) + 4
     for run in map(load_run, sweep.iterdir()):
         assert run.figure("pgd/clean_accuracy") == run.summary["test_accuracy"]
+        assert run.figure("t/unscaled_loss") == pytest.approx(run.summary["test_loss"], rel=1e-4)
 
 
 @pytest.mark.parametrize("name", ["a", "seed=1"])

@@ -48,12 +48,13 @@ def test_pgd_finds_the_known_optimum_of_a_linear_model():
 def test_pgd_agrees_with_a_plain_loop_and_gains_from_restarts():
     model = nn.Sequential(nn.Flatten(), nn.Linear(48, 64), nn.ReLU(), nn.Linear(64, 5)).double()
     images = torch.rand(300, 3, 4, 4, dtype=torch.float64)
+    model.batch_size = 7
     labels, found = model.requires_grad_(False)(images).argmax(1), []
     for restarts in (1, 5):
         torch.manual_seed(1)
         expected = plain_attack(model, images, labels, 0.05, 3, restarts, 0.01)
         torch.manual_seed(1)
-        found.append(pgd(model, images, labels, 0.05, 3, restarts, 0.01, batch_size=7)["accuracy"])
+        found.append(pgd(model, images, labels, 0.05, 3, restarts, 0.01)["accuracy"])
         assert found[-1] == expected
     assert 0 < found[1] < found[0] < 1
 

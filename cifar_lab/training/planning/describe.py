@@ -57,6 +57,11 @@ def result_text(summary: dict[str, Any], init_from: str | None) -> str:
         f"peak memory {format_bytes(summary['peak_memory_bytes'])}, "
         f"activations {format_bytes(summary['activation_bytes'])}"
     )
+    if summary.get("compile_steps"):
+        lines.append(
+            f"Compiling and tuning took {format_seconds(summary['compile_seconds'])}, with the "
+            f"{plural(summary['compile_steps'], 'step')} in which they happened."
+        )
     if summary["skipped_steps"]:
         lines.append(f"The fp16 scaler skipped {plural(summary['skipped_steps'], 'update')}.")
     return "\n".join(lines)
@@ -106,7 +111,8 @@ def _hardware(hardware: Hardware) -> Rows:
     devices = plural(hardware.devices * hardware.nodes, "GPU" if hardware.gpus else "CPU device")
     threads = "" if hardware.gpus else f", {plural(hardware.threads, 'thread')} a process"
     yield "Hardware", f"{devices} ({hardware.strategy}){threads}, {hardware.device_name}"
-    yield "Precision", hardware.precision + (", with CPU kernels" if hardware.winograd else "")
+    means = ", with CPU kernels" * hardware.winograd + ", compiled" * hardware.compile
+    yield "Precision", hardware.precision + means
 
 
 def _training(plan: Plan) -> Rows:

@@ -1,0 +1,1 @@
+from tests.project import project  # noqa: F401
