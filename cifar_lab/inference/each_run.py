@@ -10,7 +10,7 @@ from cifar_lab import console
 from cifar_lab.errors import CifarLabError, explaining_memory_errors
 from cifar_lab.inference import corruptions
 from cifar_lab.inference.calling import FatalError, Scorer, digest_of_path
-from cifar_lab.inference.evaluation import Images, Reader, check_repeat, own_metrics
+from cifar_lab.inference.evaluation import Images, Reader, check_repeat, evaluate, own_metrics
 from cifar_lab.inference.on_device import ModelOnDevice
 from cifar_lab.runs import Run
 from cifar_lab.runs.evaluations import (
@@ -21,7 +21,9 @@ from cifar_lab.runs.evaluations import (
     stored_names,
     write_evaluation,
 )
+from cifar_lab.runs.identity import targets_of
 from cifar_lab.runs.metrics import is_share
+from cifar_lab.runs.migration import UNKNOWN
 from cifar_lab.runs.model import TrainedModel, load_model
 from cifar_lab.runs.scoring import scores_of
 from cifar_lab.runs.user_code import digest_of
@@ -78,6 +80,11 @@ class Asking:
             return old.results, " (stored before)"
         if old and _has_other_inputs(old, new):
             raise self._taken(run, old)
+        if UNKNOWN in run.identity.code.values() and targets_of(model.config, ["model", "module"]):
+            # It is built from the user's present files, which may be of another network by now.
+            final = load_model(run.path, "final", self.reader.trust_code)
+            with console.muted():
+                check_repeat(final, evaluate(final, trust_code=self.reader.trust_code))
         results = score()
         for key, value in results.items():
             if not math.isfinite(value):

@@ -94,10 +94,10 @@ def temperature(
     )
     found, rows = math.exp(fit.x), np.arange(len(labels))
     plain = Predictions(_logits(model, images).numpy(), labels.cpu().numpy(), rows, ())
-    results = {"temperature": found}
+    results: dict[str, float] = {}
     for prefix, own in (("", replace(plain, logits=plain.logits / found)), ("unscaled_", plain)):
         results |= {prefix + key: own.scores()[key] for key in ("loss", "calibration_error")}
-    return results
+    return results | {"temperature": found}
 
 
 def _logits(model: nn.Module, images: Tensor) -> Tensor:

@@ -14,9 +14,11 @@ from torch.nn.functional import cross_entropy
 from cifar_lab.errors import CifarLabError
 from cifar_lab.inference.scorers import ood
 from cifar_lab.runs import load_run
+from cifar_lab.runs.directory import update_summary
+from cifar_lab.runs.migration import UNKNOWN
 from tests import frozen
 from tests.data import layouts
-from tests.helpers import CONVNET, MLP, ROOT, in_process, resume, snapshot, train
+from tests.helpers import CONVNET, MLP, ROOT, checkpoint_of, in_process, resume, snapshot, train
 from tests.project import NET, edit, enter, forget_modules
 
 SCORERS = """
@@ -297,6 +299,17 @@ def test_a_scorer_may_be_added_to_the_file_of_the_runs_network(project, capsys):
     assert "--trust-code" in refusal(capsys, *asked)
     ask(*asked, "--trust-code")
     assert stored("sweep", "x").results["accuracy"] == run.summary["test_accuracy"]
+
+
+def test_a_run_that_kept_no_code_is_not_scored_by_another_network(project, capsys):
+    run, unknown = train("sweep", NET), {"identity": {"code": {"code": UNKNOWN}}}
+    shutil.rmtree("sweep/code"), update_summary(run.path, **unknown)
+    (checkpoint := checkpoint_of("sweep"))["cifar_lab"] |= unknown
+    torch.save(checkpoint, "sweep/checkpoints/last.ckpt")
+    asked = ("sweep", "--scorer", "temperature", "--trust-code", "--as")
+    ask(*asked, "before")
+    edit("gain.py", "0.25", "-1"), forget_modules()
+    assert "kept no copy of its code" in refusal(capsys, *asked, "after")
 
 
 @pytest.mark.parametrize("name", ["sweep_v1", "sweep_v2"])
