@@ -144,7 +144,7 @@ hogwild:
   command: |
     folder=$(mktemp -d)
     python -m cifar_lab.train -m +experiment=hogwild trainer.max_epochs=1 seed=0,1,2 \
-      trainer.share_optimizer_state=false,true hydra.sweep.dir=$folder > /dev/null
+      trainer.share_optimizer_state=false,true sweep.reuse=false hydra.sweep.dir=$folder > /dev/null
     python -m cifar_lab.report $folder | head -10
   output: |
     test_accuracy in % of hogwild on CIFAR-10: means over seeds, with 95% intervals
@@ -248,6 +248,16 @@ checking:
     |---|---|---|---|
     | 100 | 16.4 s | 6.5 s | -9.8 s |
   machine: 2 cores of AMD EPYC (AVX2)
+stopping:
+  command: python -m benchmarks.stopping
+  output: |
+    | Pairing | Noise floor | False, 2 arms | False, 5 arms | With ordinary intervals | Seeds for 1 deviation | For 2 | For 4 |
+    |---|---|---|---|---|---|---|---|
+    | With | Unknown | 4.7% | 4.5% | 18.4% and 19.6% | 8.9 | 5.3 | 3.8 |
+    | With | Known | 1.3% | 0.7% | 9.3% and 6.1% | 9.3 | 5.3 | 3.8 |
+    | Without | Unknown | 4.7% | 4.5% | 18.4% and 19.6% | 10.3 | 7.0 | 4.3 |
+    | Without | Known | 1.3% | 0.7% | 9.3% and 6.1% | 10.8 | 7.1 | 4.3 |
+  machine: 2 cores of Intel Xeon (AVX512)
 loading:
   command: python -m benchmarks.loading
   output: |
