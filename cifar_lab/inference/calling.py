@@ -40,6 +40,7 @@ from cifar_lab.inference.on_device import hardware_for
 from cifar_lab.runs import Run
 from cifar_lab.runs.evaluations import Scored
 from cifar_lab.runs.identity import run_of
+from cifar_lab.runs.metrics import is_share
 from cifar_lab.runs.model import TrainedModel, UnitRangeModel
 from cifar_lab.runs.user_code import Code, digest_of, digest_of_file
 from cifar_lab.text import plural
@@ -50,6 +51,7 @@ BUILT_IN: dict[str, Any] = {
     "temperature": scorers.temperature,
 }
 _CALL = "scorer(model, images, labels, **arguments)"
+_ROUNDING = 1e-4  # by which a sum of batches' shares may pass 1
 
 
 class FatalError(CifarLabError):
@@ -88,7 +90,7 @@ class Scorer:
 
         arguments = copy.deepcopy(self.arguments)
         if "validation" in self._function.parameters:
-            arguments["validation"] = pair(*_validation(model, reader))
+            arguments["validation"] = pair(*_validation(model, images.split, reader))
         if "outliers" in arguments:
             if (way := options_of(model.config.data, True, model.white)) not in self._outliers:
                 self._outliers = {way: _unlabelled(user_path(arguments["outliers"]), model)}
@@ -185,7 +187,10 @@ def _path_in(value: object) -> Path | None:
         return None
 
 
-def _validation(model: TrainedModel, reader: Reader) -> tuple[Split, NDArray[np.int64]]:
+def _validation(
+    model: TrainedModel, scored: Split, reader: Reader
+) -> tuple[Split, NDArray[np.int64]]:
+    """Without any that are being scored, as --data may hold the run's own."""
     selection = select(model.config.data, dataset := reader.own(model))
     if not len(selection.val):
         raise CifarLabError(
@@ -197,7 +202,17 @@ def _validation(model: TrainedModel, reader: Reader) -> tuple[Split, NDArray[np.
             "Its settings now select other validation images than it had. Restore the files of "
             "its data.labels and data.subset."
         )
-    return dataset.train[selection.val], selection.labels[selection.val]
+    rows = selection.val[~np.isin(dataset.train.contents[selection.val], scored.contents)]
+    if not len(rows):
+        raise CifarLabError(
+            "Its validation images are among those to be scored, and nothing is fitted on the "
+            "test set. Give --data other images."
+        )
+    doubts = [*dataset.seen.doubts("the validation images")]
+    if count := dataset.seen.among(dataset.train)[rows].sum():
+        doubts.append(f"The starting weights were trained on {count:,} of the validation images.")
+    reader.tell_once(f"Validating on {plural(len(rows), 'image')}", doubts)
+    return dataset.train[rows], selection.labels[rows]
 
 
 def _unlabelled(root: Path, model: TrainedModel) -> NDArray[np.uint8]:
@@ -237,4 +252,9 @@ def _numbers(name: str, found: object) -> dict[str, float]:
             kind = f"shape {tuple(value.shape)}" if is_array else type(value).__name__
             raise FatalError(f"{name} must give one number for {key}, and gave {kind}.")
         numbers[key] = float(number)
+        if is_share(key) and (numbers[key] < 0 or numbers[key] > 1 + _ROUNDING):
+            raise FatalError(
+                f"{name} gave {numbers[key]:g} for {key}, and reports take a key that ends so for "
+                "a fraction from 0 to 1. Return that, or choose another key."
+            )
     return numbers

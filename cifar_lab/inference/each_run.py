@@ -76,7 +76,10 @@ class Asking:
             files=files,
             run=state,
         )
-        if old and old.identity == new.identity and old.run.is_still(state):
+        # Without --trust-code, the run's own metrics were left out.
+        wanted = model.config.metrics if self.reader.trust_code and not self.scorer else {}
+        is_whole = old and wanted.keys() <= old.results.keys()
+        if old and is_whole and old.identity == new.identity and old.run.is_still(state):
             return old.results, " (stored before)"
         if old and _has_other_inputs(old, new):
             raise self._taken(run, old)
@@ -93,7 +96,7 @@ class Asking:
             self._stored(run)  # another command may have taken the name meanwhile
             found = new.model_copy(update={"results": results, "code": self._code(old)})
             write_evaluation(run.path, self.name, found)
-        return results, f" (scored again, as {_change(old, new)} changed)" if old else ""
+        return results, f" (scored again, {_why_again(old, new)})" if old else ""
 
     def _task(self, model: TrainedModel) -> tuple[int, str, Callable[[], Results]]:
         """The number of images, their digest, and the work, which may turn out to be done."""
@@ -167,10 +170,12 @@ def _has_other_inputs(old: StoredEvaluation, new: StoredEvaluation) -> bool:
     return has_other_file or (old.data != new.data and was.data != now.data)
 
 
-def _change(old: StoredEvaluation, new: StoredEvaluation) -> str:
+def _why_again(old: StoredEvaluation, new: StoredEvaluation) -> str:
     if not old.run.is_still(new.run):
-        return "its weights have"
-    return "the scorer's code has" if old.code != new.code else "the data has"
+        return "as its weights have changed"
+    if old.identity == new.identity:
+        return "for its own metrics"
+    return "as the scorer's code has changed" if old.code != new.code else "as the data has changed"
 
 
 def _in_words(results: Results) -> str:

@@ -18,7 +18,17 @@ from cifar_lab.runs.directory import update_summary
 from cifar_lab.runs.migration import UNKNOWN
 from tests import frozen
 from tests.data import layouts
-from tests.helpers import CONVNET, MLP, ROOT, checkpoint_of, in_process, resume, snapshot, train
+from tests.helpers import (
+    CONVNET,
+    MLP,
+    ROOT,
+    checkpoint_of,
+    in_process,
+    own,
+    resume,
+    snapshot,
+    train,
+)
 from tests.project import NET, edit, enter, forget_modules
 
 SCORERS = """
@@ -40,7 +50,7 @@ def reading(model, images, labels, table):
 def giving(model, images, labels, what):
     return {
         "list": [0.5], "empty": {}, "text": {"a": "0.5"}, "none": {"a": None}, "key": {1: 0.5},
-        "many": {"a": labels}, "nan": {"a": 0.5, "b": float("nan")},
+        "many": {"a": labels}, "nan": {"a": 0.5, "b": float("nan")}, "percent": {"accuracy": 93.5},
     }[what]
 
 
@@ -184,6 +194,7 @@ def test_a_name_stands_for_one_question(runs, capsys):
         ("--scorer idea.giving what=many", "one number for a, and gave shape (31,)"),
         ("--scorer idea.giving what=key", "by plain text"),
         ("--scorer idea.giving what=nan", "b is nan"),
+        ("--scorer idea.giving what=percent", "gave 93.5 for accuracy"),
         ("--scorer idea.giving what=else", "idea.py, line 18: KeyError: 'else'"),
         ("--scorer pgd epsilon=8", "as in 8/255"),
         ("--scorer pgd steps=[", "Cannot read steps=["),
@@ -238,14 +249,42 @@ def test_a_scorer_may_ask_for_the_runs_own_validation_images(runs):
     assert run.figure("v/loss") == pytest.approx(run.summary["val_loss"], rel=1e-5)
 
 
+def test_nothing_is_fitted_on_images_that_are_scored(runs, capsys):
+    data = load_run(runs[0]).load_dataset()
+    np.savez("own.npz", x=data.train.images, y=data.train.labels)
+    asked = (runs[0], "--as", "t", "--scorer", "temperature", "--data", "own.npz")
+    assert "among those to be scored" in refusal(capsys, *asked)
+    ask(*asked, "--limit", "5")
+    assert "Validating on 18 images" in capsys.readouterr().out
+
+
+def test_validation_images_that_the_starting_weights_may_have_seen_are_named(runs, capsys):
+    torch.save(load_run(runs[0]).load_model().network.state_dict(), "net.pt")
+    train("foreign", *MLP, "init_from=net.pt", "trainer.max_steps=0")
+    capsys.readouterr()
+    ask("foreign", "--scorer", "temperature")
+    assert "the validation images may be among them" in " ".join(capsys.readouterr().out.split())
+
+
+def test_trusting_the_code_adds_the_runs_own_metrics(runs, capsys):
+    top2 = own("metrics.top2", "torchmetrics.Accuracy", top_k=2)
+    run = train("own", *MLP, "trainer.max_steps=0", *top2)
+    ask("own", "--as", "x")
+    assert "top2" not in stored("own", "x").results
+    ask("own", "--as", "x", "--trust-code")
+    ask("own", "--as", "x")
+    assert stored("own", "x").results["top2"] == run.summary["test_top2"]
+    assert capsys.readouterr().out.count("stored before") == 1
+
+
 def test_outliers_come_from_files_arrays_or_a_data_set(runs):
     pixels = (contents := layouts.sample()).test.images
     np.save("plain.npy", pixels), np.savez("packed.npz", pixels), Path("flat").mkdir()
     for number, image in enumerate(pixels):
         Image.fromarray(image).save(f"flat/{number}.png")
     run = load_run(runs[0])
-    own, foreign = (torch.tensor(x) for x in (run.load_dataset().test.images, pixels))
-    expected = ood(run.load_model().requires_grad_(False), own, None, foreign)
+    familiar, foreign = (torch.tensor(x) for x in (run.load_dataset().test.images, pixels))
+    expected = ood(run.load_model().requires_grad_(False), familiar, None, foreign)
     for path in ("plain.npy", "packed.npz", "flat", layouts.python(Path("cifar"), contents)):
         ask(runs[0], "--as", "ood", "--replace", "--scorer", "ood", f"outliers={path}")
         assert stored(runs[0], "ood").results == pytest.approx(expected)

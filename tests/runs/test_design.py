@@ -174,6 +174,9 @@ def test_evaluations_of_one_name_that_differ_are_never_pooled(copy, tmp_path):
         ["v1", 3, 0, "within noise"],
     ]
     assert "v2 is pgd steps=2" in comparison.notes[0]
+    alone = compare(load_runs(tmp_path).query("seed == 0"), "pgd/accuracy").table
+    assert (list(alone["evaluation"]), alone["verdict"][1]) == (["v1", "v2"], "other data")
+    assert ["steps=2" in text for text in alone["scored_by"]] == [True, False]
 
 
 def test_headings_and_the_latex_table_say_that_a_sweep_was_sequential(copy, tmp_path):
@@ -181,9 +184,7 @@ def test_headings_and_the_latex_table_say_that_a_sweep_was_sequential(copy, tmp_
     assert "seed=auto" not in as_latex(compare(load_runs(tmp_path)))
     limits = {"max_seeds": 6, "first_max_seeds": 6, "comparisons": 1, "negligible": 0}
     for path in paths:
-        Rule(metric="test_accuracy", is_baseline=True, began=datetime.now(UTC), **limits).write(
-            path
-        )
+        Rule(metric="test_accuracy", baseline=[], began=datetime.now(UTC), **limits).write(path)
     comparison = compare(load_runs(tmp_path))
     assert "Student's t, widened for seed=auto's stopping." in as_markdown(comparison)
     assert r"\footnotesize Intervals are widened for seed=auto's" in as_latex(comparison)

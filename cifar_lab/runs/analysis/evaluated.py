@@ -24,8 +24,8 @@ def by_evaluation(groups: list[Group], metric: str) -> tuple[list[Group], list[s
     for group in groups:
         has = group.rows[metric].notna()
         lacking += list(group.rows["path"][~has])
-        identities = [own[name].identity for own in group.rows["evaluations"][has]]
-        parts = dict(iter(group.rows[has].groupby(identities))) if identities else {}
+        scored = group.rows[has]
+        parts = dict(iter(scored.groupby(scored["evaluations"].map(lambda e: e[name].identity))))
         # A group that has none stays in the table, so that the baseline is the same as ever.
         for identity in [one for one in versions if one in parts] or commonest_first[:1]:
             shown = {"evaluation": versions[identity] if parts else "-"} if len(kinds) > 1 else {}
