@@ -4,6 +4,7 @@ import json
 import os
 import select
 import signal
+import socket
 import time
 from pathlib import Path
 
@@ -24,6 +25,22 @@ class Signal(Callback):
         if place.step + 1 in self.steps and place.done_after and trainer.global_rank == self.rank:
             for _ in range(self.times):
                 os.kill(os.getpid(), self.number)
+
+
+class CtrlC(Callback):
+    """On Windows, press it for all processes of the console in a step, counted from 1."""
+
+    def __init__(self, step):
+        self.step = step
+
+    def on_train_batch_start(self, trainer, module, batch, index):
+        if batch.place.step + 1 == self.step and trainer.global_rank == 0:
+            woken, waker = socket.socketpair()
+            waker.setblocking(False)
+            before = signal.set_wakeup_fd(waker.fileno())
+            os.kill(0, signal.CTRL_C_EVENT)
+            select.select([woken], [], [], 200)  # it arrives in another thread
+            signal.set_wakeup_fd(before)
 
 
 class AwaitSignal(Callback):

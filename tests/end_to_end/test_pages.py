@@ -35,7 +35,7 @@ def in_folder(page_folder, monkeypatch):
 
 
 def test_the_first_page_leads_to_a_verdict(tmp_path, monkeypatch, capsys):
-    page = (ROOT / "docs" / "getting-started.md").read_text()
+    page = (ROOT / "docs" / "getting-started.md").read_text().partition("## Other ways")[0]
     (tmp_path / "rare.py").write_text(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1])
     sweep, report = re.findall(r"^python -m (.*)", page.replace("\\\n", ""), re.MULTILINE)
     stored = read()["first_verdict"]
