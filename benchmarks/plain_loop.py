@@ -32,7 +32,7 @@ def images_per_second(config: Config) -> float:
     padded = functional.pad(normal, (pad,) * 4, "reflect").permute(0, 2, 3, 1).contiguous()
     grid = torch.arange(side, device=device)
 
-    network = prepared.new_network().to(device, memory_format=layout)
+    network = prepared.new_network().to(device).to(memory_format=layout)
     if hardware.compile:
         network.compile(dynamic=False)
     trainable = [parameter for parameter in network.parameters() if parameter.requires_grad]
