@@ -208,6 +208,19 @@ def test_pytree_walks_nested_outputs():
     assert pytree.tree_map(max, {"a": (1, 4)}, {"a": (2, 3)}) == {"a": (2, 4)}
 
 
+@pytest.mark.slow
+def test_the_compiler_counts_its_graphs_and_stops_at_its_limit():
+    """training/callbacks/compiling.py"""
+    from torch._dynamo import config, utils
+
+    before = utils.counters["stats"]["unique_graphs"]
+    doubled = torch.compile(lambda x: 2 * x, backend="eager", dynamic=False)
+    with config.patch(recompile_limit=2):
+        for size in (2, 3, 4):
+            doubled(torch.ones(size))
+    assert utils.counters["stats"]["unique_graphs"] == before + 2
+
+
 def test_a_compiled_network_prefixes_its_keys():
     """training/module/first_weights.py"""
     assert "_orig_mod.weight" in torch.compile(nn.Linear(1, 1), backend="eager").state_dict()
