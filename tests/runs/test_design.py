@@ -71,6 +71,23 @@ def test_tuning_never_falls_back_on_the_test_set(grid):
         compare(grid.assign(val_accuracy=float("nan")), tune=LR)
 
 
+def test_an_arm_whose_split_follows_the_seed_is_whole_whichever_seed_came_first(
+    copy, original, tmp_path
+):
+    for name, lr, seeds in (
+        ("adam", 1, "12"),
+        ("adam", 2, "21"),
+        ("sgd", 1, "12"),
+        ("sgd", 2, "12"),
+    ):
+        for seed in map(int, seeds):
+            data = original.summary["data"] | {"selection": "-ab"[seed]}
+            settings = {"optimizer.name": name, LR: lr, "seed": seed, "data.split_seed": seed}
+            copy(settings, data=data, val_accuracy=lr / 10)
+    table = compare(load_runs(tmp_path), tune=LR).table
+    assert (list(table[LR]), list(table["tried"])) == (["2", "2"], [2, 2])
+
+
 def test_a_curve_is_tuned_at_each_of_its_points(copy, tmp_path):
     for width, best in ((16, 0), (32, 0.1), (48, 0.1)):
         for decay in (0, 0.1):

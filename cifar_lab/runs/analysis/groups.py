@@ -301,7 +301,9 @@ def _join_what_follows_the_seed(identities: Sequence[Identity], table: pandas.Da
         is_one_each = len(set(map(tuple, own.to_numpy()))) == len(set(seed_of))
         if is_one_each and all(_follows(key, list(members.values())) for key in keys):
             for key in keys:
-                table.loc[own.index, key] = _template(list(own[key]), seed_of)
+                # One run's digest would set apart groups that began with different seeds.
+                text = "by seed" if key == "selection" else _template(list(own[key]), seed_of)
+                table.loc[own.index, key] = text
 
 
 def _follows(key: str, members: list[Identity]) -> bool:
@@ -319,4 +321,4 @@ def _template(texts: list[str], seeds: list[int]) -> str:
         before, after = texts[0][: found.start()], texts[0][found.start() + len(str(seeds[0])) :]
         if texts == [f"{before}{seed}{after}" for seed in seeds]:
             return f"{before}${{seed}}{after}"
-    return f"{texts[0]} and so on, by seed"
+    return f"{texts[seeds.index(min(seeds))]} and so on, by seed"
