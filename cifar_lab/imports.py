@@ -6,8 +6,11 @@ import logging
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
+from datetime import UTC, datetime
 from typing import Any
 
+IMPORTED = datetime.now(UTC).isoformat(timespec="milliseconds")
+"""A notebook, or a sweep's jobs, go on with cifar_lab as it was then, whatever is edited since."""
 _WANTED_BY_LIGHTNING = {
     "__version__": "torchmetrics.__about__",
     "Metric": "torchmetrics.metric",

@@ -103,7 +103,7 @@ class OtherRuns:
 def _is_of_this_version(run: Run) -> bool:
     """An identity leaves our own code out, and yet people edit it between two sweeps."""
     with suppress(KeyError, TypeError, ValueError):
-        began = datetime.fromisoformat(run.summary["started"]).timestamp()
+        began = datetime.fromisoformat(run.summary["imported"]).timestamp()
         return began > _last_edit() and run.summary["versions"]["torch"] == _torch_version()
     return False
 

@@ -21,7 +21,7 @@ from cifar_lab.config.targets.instantiate import check_targets
 from cifar_lab.data.splits import data_record
 from cifar_lab.errors import CifarLabError, Interrupted, OutOfTime, explaining_memory_errors
 from cifar_lab.files import remove_staged_files, user_path, writing
-from cifar_lab.imports import quick_imports
+from cifar_lab.imports import IMPORTED, quick_imports
 from cifar_lab.parallel.cluster import RankInfo, external_rank
 from cifar_lab.parallel.processes import Child, child_processes, start_importing, wait_for_all
 from cifar_lab.parallel.signals import StopRequest
@@ -217,7 +217,10 @@ def _open_directory(
     write_settings(path, prepared.config)
     code_copy.keep(start.identity, code, path, start.steps_done)
     write_inherited(path, prepared.config, prepared.dataset)
-    write_summary(path, starting_summary(prepared, size, start, code))
+    imported = None
+    with suppress(CifarLabError):  # a resume mends a damaged summary
+        imported = read_summary(path).get("imported") if start.checkpoint else IMPORTED
+    write_summary(path, starting_summary(prepared, size, start, code) | {"imported": imported})
 
 
 def _announce(

@@ -1,4 +1,5 @@
 import shutil
+from datetime import datetime
 from pathlib import Path
 
 import pytest
@@ -11,7 +12,7 @@ from cifar_lab.runs.analysis.comparison import compare
 from cifar_lab.runs.analysis.table import load_runs
 from cifar_lab.runs.directory import update_summary
 from cifar_lab.sweeps.driver import AdvisingProgress
-from tests.helpers import MLP, TINY, snapshot, train
+from tests.helpers import MLP, TINY, TRUST, interrupt, resume, snapshot, train
 
 BASE = (*TINY, *MLP, "trainer.max_steps=1")
 
@@ -56,6 +57,19 @@ def test_a_run_is_taken_counted_once_and_outlives_its_folder(original, earlier, 
     taken.load_model()
 
 
+@pytest.mark.usefixtures("no_training")
+def test_a_run_that_started_after_an_edit_but_with_the_earlier_code_is_left(earlier, monkeypatch):
+    edited = datetime.fromisoformat(load_run(earlier).summary["started"]).timestamp() - 0.001
+    monkeypatch.setattr("cifar_lab.sweeps.reuse._last_edit", lambda: edited)
+    with pytest.raises(WouldTrain):
+        sweep(*BASE, "hydra.sweep.dir=outputs/second")
+
+
+def test_a_resumed_run_is_as_old_as_its_first_part(tmp_path):
+    update_summary(interrupt(tmp_path, *MLP, "trainer.max_steps=4"), imported="long ago")
+    assert resume(tmp_path, TRUST).summary["imported"] == "long ago"
+
+
 def _summary(**changes):
     return lambda run: update_summary(run, **changes)
 
@@ -73,7 +87,7 @@ def _within(key, **changes):
         "logger=tensorboard",
         _summary(status="interrupted"),
         _summary(precision="bf16-mixed"),
-        _summary(started="2001-01-01T00:00:00+00:00"),
+        _summary(imported="2001-01-01T00:00:00+00:00"),
         _within("versions", torch="1.0"),
         _within("hardware", name="Another GPU"),
         _within("identity", history=["extended"]),
