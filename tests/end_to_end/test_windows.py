@@ -102,6 +102,13 @@ def test_a_sweep_and_its_report(tmp_path):
     assert "optimizer.lr" in page.read_text(encoding="utf-8")
 
 
+def test_ctrl_c_saves_a_sweeps_job_and_starts_no_other(tmp_path):
+    grid = ("seed=0,1", f"hydra.sweep.dir={tmp_path}")
+    command("train", "-m", *TINY, *MLP, *probe("CtrlC", step=3), *grid, status=130)
+    (job,) = (Run(path.parent) for path in tmp_path.glob("*/summary.json"))
+    assert (job.status, job.summary["steps"]) == ("interrupted", 3)
+
+
 def test_a_run_has_one_writer(tmp_path):
     with locked(tmp_path):
         assert is_alive(tmp_path)
