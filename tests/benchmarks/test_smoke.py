@@ -37,6 +37,7 @@ MOMENTS = {
     "soak": ("--kills 1", "Survived 1 kills"),
     "speed": (f"--rounds 1 --models simple_cnn -- {SMALL} data.train_size=3000", "simple_cnn"),
     "start": ("--commit HEAD --rounds 1", "This checkout"),
+    "stopping": ("--sweeps 100", "| Without | Known |"),
     "trial": (f"fast90 --held-out 40 'Brief: {BRIEF}'", "| Brief |"),
 }
 

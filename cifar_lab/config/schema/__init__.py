@@ -30,6 +30,7 @@ from cifar_lab.config.schema.optim import (
 from cifar_lab.config.schema.trainer import TrainerConfig
 
 Views = Literal["none", "mirror", "six", "adaptive"]
+Figure = Annotated[str, StringConstraints(pattern=r"^(test_|val_|best_val_)|/|_(seconds?|bytes)$")]
 SeedLimit = Annotated[int, Field(ge=3, le=100)]
 CLASSIFIER = "cifar_lab.Classifier"
 
@@ -91,8 +92,8 @@ class SweepConfig(Section):
     """The most seeds that `seed=auto` gives an arm."""
     negligible: NonNegative = 0.0
     """A difference that `seed=auto` counts as none, as the summary has it: 0.002 is 0.2 points."""
-    metric: Text = "test_accuracy"
-    """The figure on which `seed=auto` compares the arms, as for the report's `--metric`."""
+    metric: Figure = "test_accuracy"
+    """What `seed=auto` compares, such as val_accuracy, test_loss, total_seconds or train/loss."""
 
 
 class SearchConfig(Section):
