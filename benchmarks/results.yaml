@@ -248,6 +248,17 @@ checking:
     |---|---|---|---|
     | 100 | 16.4 s | 6.5 s | -9.8 s |
   machine: 2 cores of AMD EPYC (AVX2)
+seeds:
+  command: python -m benchmarks.seeds
+  output: |
+    | Seed | Seconds apart from training | Of these, compiling | Share of the first |
+    |---|---|---|---|
+    | 0 | 117.0 | 107.6 | 100.0% |
+    | 1 | 12.0 | 10.7 | 10.3% |
+    | 2 | 11.4 | 10.0 | 9.7% |
+
+    Alone, seed 2 gives the same weights, and compiles for 11.3 s with the cache that the sweep left on disk.
+  machine: 2 cores of Intel Xeon (AVX512)
 stopping:
   command: python -m benchmarks.stopping
   output: |
