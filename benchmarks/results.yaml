@@ -229,25 +229,25 @@ overhead:
   output: |
     | Measure | Seconds |
     |---|---|
-    | To the first line of a sweep of 20 jobs | 0.7 |
-    | Added by the sweep to each job | 0.9 |
-    | `report --html` on 500 runs in 100 groups | 16.1 |
-    | `report --html` on 500 runs in 500 groups | 22.3 |
+    | To the first line of a sweep of 20 jobs | 0.8 |
+    | Added by the sweep to each job | 0.6 |
+    | `report --html` on 500 runs in 100 groups | 21.4 |
+    | `report --html` on 500 runs in 500 groups | 25.0 |
   machine: 2 cores of Intel Xeon (AVX512)
 start:
   command: python -m benchmarks.start
   output: |
     | `c039d8f` | This checkout | Ratio |
     |---|---|---|
-    | 5.08 s | 3.76 s | 0.74 (0.73 to 0.77) |
-  machine: 2 cores of AMD EPYC (AVX2)
+    | 5.59 s | 4.22 s | 0.78 (0.66 to 0.80) |
+  machine: 2 cores of Intel Xeon (AVX512)
 checking:
   command: python -m benchmarks.checking
   output: |
     | Finished jobs | `c039d8f` | This checkout | Added |
     |---|---|---|---|
-    | 100 | 16.4 s | 6.5 s | -9.8 s |
-  machine: 2 cores of AMD EPYC (AVX2)
+    | 100 | 17.3 s | 7.1 s | -10.2 s |
+  machine: 2 cores of Intel Xeon (AVX512)
 seeds:
   command: python -m benchmarks.seeds
   output: |
