@@ -131,7 +131,7 @@ def fit_and_test(
             save_curves(Run(directory))
         figures = progress.for_summary(config.data.batch_size) | results
         if not plan.steps:  # zeros would enter a report as measurements
-            figures |= dict.fromkeys(("train_seconds", "images_per_second", "activation_bytes"))
+            figures |= dict.fromkeys(("train_seconds", "activation_bytes"))
         update_summary(directory, status="finished", **figures)
 
 

@@ -55,7 +55,8 @@ class Progress:
     def for_summary(self, batch_size: int) -> dict[str, Any]:
         figures = {k: v for k, v in asdict(self).items() if k not in _FOR_RESUMING_ALONE}
         speed = self.timed_steps * batch_size / max(self.train_seconds, 1e-9)
-        return figures | self.validation | {"images_per_second": speed}
+        # If every step counted as compiling, a report must not take 0 for a measurement.
+        return figures | self.validation | {"images_per_second": speed or None}
 
 
 def starting_summary(

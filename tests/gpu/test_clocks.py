@@ -47,12 +47,23 @@ def test_training_time_waits_for_the_device(tmp_path, device):
     assert (summary["compile_seconds"], summary["compile_steps"]) == (0, 0)
 
 
-def test_the_first_step_at_each_resolution_is_timed_apart(tmp_path, device, monkeypatch):
+@pytest.fixture
+def as_if_compiled(monkeypatch):
     monkeypatch.setattr(Compiling, "on_train_start", lambda *_: None)
     monkeypatch.setattr(
         "cifar_lab.training.run.resolve_hardware",
         lambda trainer: replace(resolve_hardware(trainer), compile=True, winograd=False),
     )
+
+
+@pytest.mark.usefixtures("as_if_compiled")
+def test_a_run_that_only_compiled_has_no_speed(tmp_path, capsys):
+    assert train(tmp_path, *MLP, "trainer.max_steps=1").summary["images_per_second"] is None
+    assert "images/s" not in capsys.readouterr().out
+
+
+@pytest.mark.usefixtures("as_if_compiled")
+def test_the_first_step_at_each_resolution_is_timed_apart(tmp_path, device):
     device(lambda batch: HOUR * (100 if batch.place.step in (0, 3, 8) else 1))
     summary = train(
         tmp_path, *CONVNET, "data.augment.resolutions=[8,9,8,10]", "data.image_size=10"

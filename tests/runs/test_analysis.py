@@ -131,7 +131,7 @@ def test_a_setting_that_explains_the_selection_is_shown_alone(copy, original, tm
     copy({"data.subset": 0.5}, data=original.summary["data"] | {"selection": "a" * 64})
     on_test, on_val = (compare(load_runs(tmp_path), m) for m in ("test_accuracy", "val_accuracy"))
     assert (on_test.settings, len(on_test.notes)) == (["data.subset"], 1)  # that of the one seed
-    assert "not all validated on the same images" in " ".join(on_val.notes)
+    assert "not all validated on the same set" in " ".join(on_val.notes)
 
 
 def test_a_head_start_from_trained_weights_is_said(copy, tmp_path):

@@ -137,8 +137,9 @@ def test_what_cannot_be_drawn_or_tuned_is_refused(grid, tmp_path, capsys):
             compare(grid, **design)
     with pytest.raises(CifarLabError, match=r"They also differ in: optimizer\.name"):
         compare(grid[grid[LR].isin([0.1, 0.3])], tune=LR)
-    with pytest.raises(CifarLabError, match="changes the validation images"):
-        compare(grid.assign(**{"data.val_size": grid[LR]}), tune="data.val_size")
+    for key in ("data.val_size", "data.labels"):
+        with pytest.raises(CifarLabError, match="changes the validation set"):
+            compare(grid.assign(**{key: grid[LR]}), tune=key)
     for flags in (["--list", "--x", LR], ["--tune-by", "val_loss"]):
         with pytest.raises(SystemExit, match="1"):
             in_process("cifar_lab.report", tmp_path, *flags)

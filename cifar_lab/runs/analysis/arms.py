@@ -84,7 +84,7 @@ def tuned(
     typed = [one for one in typed if not {one, f"{one}.name"} & idle] or typed
     keys = list(dict.fromkeys(setting_called(one, groups) for one in typed))
     if unfair := [key for key in keys if key in (*CHOOSE_VALIDATION, *_OF_THE_DATA)]:
-        raise CifarLabError(f"{unfair[0]} changes the validation images, so it cannot be tuned.")
+        raise CifarLabError(f"{unfair[0]} changes the validation set, so it cannot be tuned.")
     along = _following(groups, keys)
     arms, chosen = _arms(groups, keys, along), []
     notes = [f"Each arm is shown at the {' and '.join(keys)} with the best mean {by}."]

@@ -22,7 +22,7 @@ from cifar_lab.text import plural
 
 ABSENT = "-"
 CHOOSE_VALIDATION = (
-    "data.val_size", "data.subset", "data.folds", "data.fold", "data.split_seed",
+    "data.val_size", "data.subset", "data.folds", "data.fold", "data.split_seed", "data.labels",
     "trainer.limit_val_batches",
 )  # fmt: skip
 _MET = ("precision", "test_images", "data", "selection")

@@ -93,7 +93,7 @@ def cautions(groups: list[Group], metric: str) -> list[str]:
         "The values were chosen on validation, so these validation scores are optimistic.": (
             bool(groups[0].tuned) and metric.startswith(_OF_VALIDATION)
         ),
-        "These runs were not all validated on the same images, which adds to the differences.": (
+        "These runs were not all validated on the same set, which adds to the differences.": (
             metric.startswith(_OF_VALIDATION)
             and any(key in groups[0].differing for key in CHOOSE_VALIDATION)
         ),

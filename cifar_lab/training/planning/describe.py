@@ -51,10 +51,11 @@ def result_text(summary: dict[str, Any], init_from: str | None) -> str:
     lines += [f"{key} {value:.4g}" for key, value in own.items() if value is not None]
     if not summary["planned_steps"]:
         return "\n".join(lines)
+    rate = summary["images_per_second"]
+    speed = f"{rate:,.0f} images/s in training, " if rate else ""
     lines.append(
         f"{plural(summary['steps'], 'step')} in {format_seconds(summary['total_seconds'])}, "
-        f"{summary['images_per_second']:,.0f} images/s in training, "
-        f"peak memory {format_bytes(summary['peak_memory_bytes'])}, "
+        f"{speed}peak memory {format_bytes(summary['peak_memory_bytes'])}, "
         f"activations {format_bytes(summary['activation_bytes'])}"
     )
     if summary.get("compile_steps"):
