@@ -30,7 +30,9 @@ def main() -> None:
     add("paths", nargs="+", metavar="PATH", help="a run, or a folder with runs at any depth")
     add("--metric", default="test_accuracy", help=f"{_METRICS}; default: %(default)s")
     add("--baseline", metavar="'KEY=VALUE ...'", help="such as name=fast90; default: the first")
-    add("--x", metavar="SETTING", help="draw each arm as a curve over this number")
+    add(
+        "--x", metavar="SETTING", help="draw each arm as a curve over this number, or over sparsity"
+    )
     add("--tune", metavar="SETTING", action="append", default=[], help=_TUNE)
     add("--tune-by", metavar="FIGURE", default=TUNED_BY[0], help=f"one of {', '.join(TUNED_BY)}")
     add("--list", action="store_true", help="show every run with its state, and compare nothing")

@@ -15,11 +15,13 @@ import torchmetrics
 from hydra._internal.sources_registry import SourcesRegistry
 from hydra.core.global_hydra import GlobalHydra
 from lightning.pytorch import Trainer
+from lightning.pytorch.callbacks import ModelPruning
 from lightning.pytorch.loops.training_epoch_loop import _TrainingEpochLoop
 from lightning.pytorch.strategies import DDPStrategy
 from omegaconf import OmegaConf
 from torch import distributed, nn
 from torch.nn.modules.batchnorm import _NormBase
+from torch.nn.utils import prune
 from torch.utils import _pytree as pytree
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -31,6 +33,33 @@ from cifar_lab.config.loading.user_files import LimitedFileSource
 from cifar_lab.kernels import operators
 from cifar_lab.kernels.library import suits_this_cpu, targets
 from cifar_lab.kernels.modules import _global_hooks, _own_hooks
+
+
+def test_pruning_names_its_tensor_and_flattens_by_the_public_function(monkeypatch):
+    """models/masks.py"""
+    layer, callers, flatten = nn.Linear(2, 2), [], nn.utils.parameters_to_vector
+
+    def watched(tensors):
+        callers.append(inspect.stack()[1].frame.f_globals["__name__"])
+        return flatten(tensors)
+
+    monkeypatch.setattr(nn.utils, "parameters_to_vector", watched)
+    prune.global_unstructured([(layer, "bias")], prune.L1Unstructured, amount=1)
+    assert set(callers) == {prune.__name__}
+    assert [hook._tensor_name for hook in layer._forward_pre_hooks.values()] == ["bias"]
+    assert isinstance(vars(prune.BasePruningMethod)["apply"], classmethod)
+
+
+def test_model_pruning_keeps_its_choices_where_we_change_them():
+    """training/callbacks/pruning.py"""
+    layer = nn.Linear(2, 2)
+    callback = ModelPruning("l1_unstructured", parameter_names=["bias"])
+    callback.setup(None, layer, "fit")
+    assert (callback._parameter_names, callback._make_pruning_permanent) == (["bias"], True)
+    assert callback._parameters_to_prune == [(layer, "bias")]
+    (kept,) = callback._original_layers.values()
+    assert (kept["names"], type(kept["data"])) == ([(0, "bias")], nn.Linear)
+    assert "self._copy_param(" in inspect.getsource(callback.apply_lottery_ticket_hypothesis)
 
 
 def test_hydras_singletons_can_be_set_aside():

@@ -70,9 +70,10 @@ class Plan:
         return interval is not None and (done % interval == 0 or done == self.steps)
 
     def next_pause(self, done: int) -> int:
-        """The number of steps done when the next pass ends or the next validation is due."""
+        """The number of steps done when the next pass ends, or validation or a kept step is due."""
         interval = self.validation_interval or self.steps_per_epoch
-        return min(self.steps, self.pass_of(done).stop, (done // interval + 1) * interval)
+        kept = (step for step in self.config.trainer.save_at_steps if step > done)
+        return min(self.steps, self.pass_of(done).stop, (done // interval + 1) * interval, *kept)
 
     def pass_of(self, step: int) -> range:
         """The steps whose images are chosen together: an epoch, or with hard examples a part."""
@@ -113,6 +114,11 @@ def make_plan(
     per_epoch = min(limited(limit, max(1, train_images // batch)) for limit in limits)
     budgets = [(trainer.max_epochs or -1) * per_epoch, trainer.max_steps]
     steps = min(budget for budget in budgets if budget is not None and budget >= 0)
+    if (kept := max(trainer.save_at_steps, default=0)) > steps:
+        raise CifarLabError(
+            f"trainer.save_at_steps has {kept}, and the run ends at step {steps:,}. "
+            "Choose an earlier step, or train longer."
+        )
     return Plan(config, hardware, train_images, val_images, test_images, per_epoch, steps)
 
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from cifar_lab.config.loading.stages import source_path
 from cifar_lab.config.schema import Config
 from cifar_lab.config.settings import parse_config
 from cifar_lab.data.dataset import Dataset
@@ -15,7 +16,8 @@ from cifar_lab.data.load import load_again, load_dataset
 from cifar_lab.data.seen import NOTHING, Seen
 from cifar_lab.data.splits import Rows, Selection, data_record, select
 from cifar_lab.errors import CifarLabError
-from cifar_lab.files import reading, user_path, write_atomically
+from cifar_lab.files import reading, write_atomically
+from cifar_lab.runs.directory import has_progress
 
 INHERITED_FILE = "seen.json"
 _CHOOSING = {
@@ -32,9 +34,7 @@ def inherited(config: Config, run: Path | None = None) -> Seen:
     if config.data.rules == 2:  # its splits stay as they were, whatever the weights have seen
         return Seen(NOTHING.keys, (config.init_from,))
     # A run with no checkpoint yet starts anew, from the weights as they are now.
-    starts_anew = (
-        run and not any(run.glob("checkpoints/*")) and user_path(config.init_from).exists()
-    )
+    starts_anew = run and not has_progress(run) and source_path(config.init_from).exists()
     if run is None or starts_anew or not (file := run / INHERITED_FILE).exists():
         source = config.init_from
         return trained_on(source, _record_of(source), config.data.root, config.trust_code)

@@ -17,6 +17,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from cifar_lab.config.loading.stages import STEP, source_path
 from cifar_lab.errors import CifarLabError
 from cifar_lab.files import load_torch_file, reading, user_path, write_atomically
 from cifar_lab.runs.directory import check_version, checkpoint_path
@@ -46,6 +47,8 @@ class WeightsFile:
     """By their place in the file, such as `model_ema`; the whole file's is the empty string."""
     record: dict[str, Any] = field(default_factory=dict)
     """Of one of our runs: what its checkpoint says about it."""
+    computed: dict[str, Tensor] = field(default_factory=dict)
+    """Of one of our runs: the results of the network's parametrizations."""
 
 
 def write_checkpoint(path: Path, checkpoint: dict[str, Any], *copies: Path) -> None:
@@ -72,15 +75,23 @@ def read_weights(source: str) -> WeightsFile:
     content = _read(path := resolve_checkpoint(source))
     if isinstance(content, Mapping) and OWN_KEY in content:
         checkpoint = _as_checkpoint(content, path)
-        return WeightsFile(path, {"": network_weights(checkpoint)}, checkpoint[OWN_KEY])
+        weights, computed = network_weights(checkpoint)
+        return WeightsFile(path, {"": weights}, checkpoint[OWN_KEY], computed)
     if not (found := dict(_state_dicts(content, ()))):
         raise CifarLabError(f"{path} holds no named tensors. Save the model's state_dict().")
     return WeightsFile(path, found)
 
 
 def resolve_checkpoint(source: str | os.PathLike[str], name: str = "last") -> Path:
-    """The file that a user means by a run directory or a checkpoint's path."""
-    path = user_path(source)
+    """The file that a user means by a run directory, `RUN@STEP` or a checkpoint's path."""
+    path = source_path(source)
+    if path != user_path(source) and path.name.startswith(STEP) and not path.exists():
+        kept = [file.stem[len(STEP) :] for file in path.parent.glob(f"{STEP}*.ckpt")]
+        kept.sort(key=lambda step: (len(step), step))
+        raise CifarLabError(
+            f"There is no {source}. The steps kept there are: {', '.join(kept) or 'none'}. Check "
+            f"the path, or train that run with trainer.save_at_steps=[{path.stem[len(STEP) :]}]."
+        )
     if not path.is_dir():
         return path
     found = checkpoint_path(path, name)
@@ -90,14 +101,20 @@ def resolve_checkpoint(source: str | os.PathLike[str], name: str = "last") -> Pa
     return found
 
 
-def network_weights(checkpoint: dict[str, Any], averaged: bool | None = None) -> dict[str, Any]:
-    """The network's own state dict; by default the averaged one, if the recipe averages."""
+def network_weights(
+    checkpoint: dict[str, Any], averaged: bool | None = None
+) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    """The network's state dict and its computed weights; by default the average's, if any."""
     state = checkpoint["state_dict"]
     has_average = any(key.startswith("average.") for key in state)
     if averaged and not has_average:
         raise CifarLabError("This run kept no averaged weights; that needs average.decay above 0.")
     prefix = "average." if (has_average if averaged is None else averaged) else "network."
-    return {key.removeprefix(prefix): state[key] for key in state if key.startswith(prefix)}
+    weights, computed = (
+        {key.removeprefix(prefix): part[key] for key in part if key.startswith(prefix)}
+        for part in (state, checkpoint[OWN_KEY].get("computed", {}))
+    )
+    return weights, computed
 
 
 def _read(path: Path) -> Any:

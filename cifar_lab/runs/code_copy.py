@@ -5,10 +5,11 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from cifar_lab import console
+from cifar_lab.config.loading.stages import source_path
 from cifar_lab.config.schema import Config
 from cifar_lab.config.settings import with_setting
 from cifar_lab.errors import CifarLabError
-from cifar_lab.files import user_path, writing
+from cifar_lab.files import writing
 from cifar_lab.runs.directory import CODE, SUMMARY_FILE
 from cifar_lab.runs.identity import Identity, run_of, targets_of
 from cifar_lab.runs.migration import UNKNOWN, reading_data_like
@@ -23,7 +24,7 @@ def for_new_run(config: Config) -> tuple[Config, Code]:
     if config.code_from is None:
         return config, Code.find(targets)
     is_network_alone = config.code_from == config.init_from
-    if (run := run_of(user_path(config.code_from))) is None:
+    if (run := run_of(source_path(config.code_from))) is None:
         if is_network_alone:  # a checkpoint without its run
             return config, Code.find(targets)
         raise CifarLabError(f"code_from={config.code_from} is not a run. Check the path.")

@@ -11,6 +11,7 @@ from typing import Any, Literal
 from filelock import BaseFileLock, FileLock, SoftFileLock, Timeout
 
 from cifar_lab.config.loading.saved import CONFIG_FILE, SUMMARY_FILE
+from cifar_lab.config.loading.stages import CHECKPOINTS, STEP
 from cifar_lab.errors import CifarLabError
 from cifar_lab.files import write_atomically, writing
 from cifar_lab.runs.migration import migrated_summary
@@ -20,7 +21,6 @@ METRICS_FILE = "metrics.csv"
 CURVES_FILE = "curves.png"
 LOG_FILE = "train.log"
 ROUNDS_FILE = "rounds.json"
-CHECKPOINTS = "checkpoints"
 CODE = "code"
 _LOCK_FILE = ".lock"
 Weights = Literal["final", "last", "best", "averaged"]
@@ -37,6 +37,11 @@ def checkpoint_path(directory: Path, name: str) -> Path:
 def holds_run(directory: Path) -> bool:
     names = (CONFIG_FILE, SUMMARY_FILE, METRICS_FILE, CHECKPOINTS)
     return any((directory / name).exists() for name in names)
+
+
+def has_progress(directory: Path) -> bool:
+    """Whether it has saved a state to go on from. With kept steps alone, it starts anew."""
+    return any(not path.name.startswith(STEP) for path in directory.glob(f"{CHECKPOINTS}/[!.]*"))
 
 
 def last_change(directory: Path) -> tuple[int, int] | None:

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from cifar_lab.config.loading.saved import CONFIG_FILE
+from cifar_lab.config.loading.stages import STEP, source_path
 from cifar_lab.config.schema import Config, ModelConfig
 from cifar_lab.config.schema.data import DataConfig
 from cifar_lab.config.settings import (
@@ -291,13 +292,16 @@ def _chosen(settings: Mapping[str, Any]) -> dict[str, Any]:
 
 def _named(text: str) -> Named | None:
     try:
-        run, is_file = run_of(path := user_path(text)), path.is_file()
+        run, is_file = run_of(path := source_path(text)), path.is_file()
     except (OSError, ValueError):  # the text is no path
         return None
     if run:
         summary, which = read_summary(run), "last.ckpt" if run == path else path.name
         identity, steps = Identity.of_run(run), summary.get("steps")
-        family = (identity.family, which, summary.get("status") == "finished" or steps)
+        if which.startswith(STEP):  # those weights stay as they are while the run goes on
+            steps = None
+        has_ended = summary.get("status") == "finished" and not which.startswith(STEP)
+        family = (identity.family, which, has_ended or steps)
         return Named(
             digest_of((identity.digest, which, steps)), digest_of(family), identity.outside_data
         )

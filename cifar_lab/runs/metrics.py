@@ -19,12 +19,12 @@ COSTS = (
     "total_seconds", "epoch_seconds", "images_per_second", "peak_memory_bytes", "activation_bytes",
 )  # fmt: skip
 """`epoch_seconds` is worked out when a summary is read."""
-FIGURES = (*SCORES, "steps", "planned_steps", "parameters", "flops", *COSTS)
+FIGURES = (*SCORES, "steps", "planned_steps", "parameters", "flops", "sparsity", *COSTS)
 """What every run can be compared on. Its own metrics add `test_NAME` and `val_NAME`."""
 TUNED_BY = ("val_accuracy", "best_val_accuracy", "val_loss", "val_calibration_error")
 """What a report may choose a setting's value by; the first is the default."""
 UNKNOWN_AT_THE_START = (
-    *SCORES, "best_step", "skipped_steps", "train_seconds",
+    *SCORES, "best_step", "skipped_steps", "sparsity", "train_seconds",
     *(cost for cost in COSTS if cost != "epoch_seconds"), "stopped_early", "error",
 )  # fmt: skip
 COLUMNS = (
@@ -49,7 +49,8 @@ def summary_entries(values: Mapping[str, float], split: str) -> dict[str, float 
 
 def is_share(name: str) -> bool:
     """Whether a figure is shown as a percentage."""
-    return name.endswith(("accuracy", "accuracy_tta", "calibration_error", "auroc", "fpr95"))
+    shares = ("accuracy", "accuracy_tta", "calibration_error", "auroc", "fpr95")
+    return name == "sparsity" or name.endswith(shares)
 
 
 def lower_is_better(name: str) -> bool:

@@ -25,6 +25,12 @@ from cifar_lab.data.normalization import Normalization, Normalize
 from cifar_lab.data.randomness import keeping_random_states, seed_generators
 from cifar_lab.data.readers.decoding import as_square
 from cifar_lab.errors import CifarLabError
+from cifar_lab.models.masks import (
+    allow_pruning_channels_last,
+    apply_masks,
+    match_masks,
+    with_computed,
+)
 from cifar_lab.models.outputs import features_before_head, logits_of
 from cifar_lab.runs.checkpoints import (
     OWN_KEY,
@@ -161,7 +167,7 @@ def load_model(
     if not trust_code:
         built = config.model_dump(include=sections)
         require_own_code(built, path, "add --trust-code (in Python, trust_code=True)")
-    chosen = network_weights(checkpoint, {"averaged": True, "last": False}.get(weights))
+    chosen, computed = network_weights(checkpoint, {"averaged": True, "last": False}.get(weights))
     if record["needs_module"]:  # the network alone would give other logits than the run's
         with as_trained(identity.code, path, targets_of(config, MODULE_SECTIONS)).in_use():
             kind: Any = Target(config.module.target, "module").callee
@@ -170,7 +176,7 @@ def load_model(
     else:
         with as_trained(identity.code, path, targets_of(config, sections)).in_use():
             network = plain_network(config, len(record["data"]["classes"]))
-        _load_weights(network, chosen, path)
+        _load_weights(network, with_computed(chosen, computed, network.state_dict()), path)
         if record["channels_last"]:
             network.to(memory_format=torch.channels_last)
     return TrainedModel(network, config, record, checkpoint["global_step"], path).eval()
@@ -178,6 +184,7 @@ def load_model(
 
 def plain_network(config: Config, classes: int, fetch: bool = False) -> nn.Module:
     """From the run's seed, since a network may keep random values outside its state dict."""
+    allow_pruning_channels_last()
     with keeping_random_states():
         seed_generators(config.seed)
         model, side = config.model, config.data.image_size
@@ -197,6 +204,7 @@ def _own_checkpoint(path: Path) -> dict[str, Any]:
 
 
 def _load_weights(network: nn.Module, weights: dict[str, Tensor], origin: object) -> None:
+    match_masks(network, weights)
     own = {key: tuple(value.shape) for key, value in network.state_dict().items()}
     given = {key: tuple(value.shape) for key, value in weights.items()}
     for key in (*own, *given):
@@ -207,6 +215,7 @@ def _load_weights(network: nn.Module, weights: dict[str, Tensor], origin: object
                 "Use the same model settings and number of classes."
             )
     network.load_state_dict(weights)
+    apply_masks(network)
 
 
 def _as_files_are_read(images: Tensor, side: int, resize: str) -> Tensor:

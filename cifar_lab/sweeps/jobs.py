@@ -19,7 +19,7 @@ from cifar_lab.config.targets.instantiate import check_targets
 from cifar_lab.errors import CifarLabError
 from cifar_lab.runs import Run, code_copy
 from cifar_lab.runs.ancestry import DataRecords
-from cifar_lab.runs.directory import CHECKPOINTS, SUMMARY_FILE
+from cifar_lab.runs.directory import SUMMARY_FILE, has_progress
 from cifar_lab.runs.identity import BUDGET, Change, Identity
 from cifar_lab.runs.migration import earlier_job_names, reading_data_like
 from cifar_lab.runs.user_code import Code
@@ -56,7 +56,8 @@ class SweepJob:
 
 def make_job(loader: ConfigLoader, fixed: Sequence[str], swept: Mapping[str, str]) -> SweepJob:
     """It has no directory until `Placing` finds or names one."""
-    composed = loader.compose([*fixed, *(f"{key}={value}" for key, value in swept.items())])
+    own = (f"{key}={value}" for key, value in swept.items())
+    composed = loader.compose([*fixed, *own], is_whole=True)
     if composed.config.resume not in (None, "auto") or composed.config.resume_changed:
         raise CifarLabError(
             "A sweep takes no resume= or resume_changed=. Repeat it with its hydra.sweep.dir."
@@ -143,7 +144,7 @@ class Placing:
         code = Code.find([*job.code.roots, *code_copy.modules_of(earlier.code)], job.code)
         identity = replace(job.identity, code=code.digests)
         changes = identity.changes_since(earlier)
-        if not any(run.path.glob(f"{CHECKPOINTS}/*.ckpt")) and run.status != "finished":
+        if not has_progress(run.path) and run.status != "finished":
             return [change for change in changes if change.part == "recipe"]  # it has no result
         if changes:
             return changes

@@ -22,6 +22,7 @@ from cifar_lab.parallel.signals import StopRequest
 from cifar_lab.runs import Run
 from cifar_lab.runs.checkpoints import OWN_KEY, read_checkpoint
 from cifar_lab.runs.directory import update_summary
+from cifar_lab.runs.identity import targets_of
 from cifar_lab.runs.metrics import MetricsFile, summary_entries
 from cifar_lab.runs.predictions import write_predictions
 from cifar_lab.training.callbacks.compiling import Compiling
@@ -29,6 +30,7 @@ from cifar_lab.training.callbacks.configured import build_callbacks, explaining_
 from cifar_lab.training.callbacks.costs import Costs
 from cifar_lab.training.callbacks.display import Display
 from cifar_lab.training.callbacks.logged_values import LoggedValues
+from cifar_lab.training.callbacks.pruning import FollowMasks
 from cifar_lab.training.callbacks.saving import Restoring, Saving
 from cifar_lab.training.callbacks.step_boundary import StepBoundary, StepStart
 from cifar_lab.training.callbacks.step_metrics import OptimizerWatch, StepMetrics
@@ -61,6 +63,7 @@ def fit_and_test(
         if record:  # it may have come with the first weights
             data.use_normalization(Normalization(**record["normalization"]))
         model = _model(prepared, data, start)
+        building.accept_weights(model, record)
 
         logged = LoggedValues(ranks, progress.steps)
         metrics = StepMetrics(plan, model, logged, progress)
@@ -70,8 +73,10 @@ def fit_and_test(
         display = stack.enter_context(Display(plan, progress, ranks.is_first))
         writers = (file.append, logger.write, display.show_rows)
         has_curve = config.evaluation.test_curve and plan.scored_test_images
+        may_prune = targets_of(config, ["model", "module", "trainer"])
         callbacks: list[Callback] = [
-            # First, so that it logs, saves or stops before any other hook begins the next step.
+            *([FollowMasks(plan.hardware.workers > 1)] if may_prune else []),
+            # Next, so that it logs, saves or stops before any other hook begins the next step.
             StepBoundary(plan, progress, stop, metrics, costs, saving, writers),
             # It restores in the hook in which StepBoundary saved, and at the same point.
             Restoring(plan, model, logged),
@@ -154,12 +159,15 @@ def _as_rank(plan: Plan, rank_info: RankInfo) -> Iterator[RankGroup]:
 def _model(prepared: PreparedRun, data: ImageDataModule, start: ResumePoint) -> Classifier:
     config = prepared.config
     if start.checkpoint:
-        network = prepared.new_network()
+        network, underlying = prepared.new_network(), {}
     else:
         network = building.initialized(prepared.starting_network, config, data)
+        underlying = prepared.starting_network.underlying
     arguments = {"network": network, "channels_last": prepared.plan.hardware.channels_last}
     kernels = prepared.plan.hardware.winograd
-    model: Classifier = building.assemble(Classifier, config, data.num_classes, kernels, arguments)
+    model: Classifier = building.assemble(
+        Classifier, config, data.num_classes, kernels, arguments, underlying
+    )
     building.balance_classes(model, config, data)
     model.provenance = building.provenance_of(config, data) | {"identity": start.identity.record()}
     return model

@@ -40,6 +40,7 @@ class Progress:
     """The latest validation, under the summary's keys."""
     best_val_accuracy: float | None = None
     best_step: int | None = None
+    sparsity: float | None = None
     train_seconds: float = 0.0
     compile_seconds: float = 0.0
     compile_steps: int = 0

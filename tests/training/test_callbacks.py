@@ -2,12 +2,17 @@ import re
 
 import pytest
 import torch
+from lightning.pytorch import callbacks as stock
 
+from cifar_lab.config.schema import Config
+from cifar_lab.config.settings import with_setting
 from cifar_lab.errors import CifarLabError
 from cifar_lab.runs.model import load_model
+from cifar_lab.training.callbacks.configured import build_callbacks
 from tests.helpers import (
     CONVNET,
     MLP,
+    ROOT,
     TRUST,
     checkpoint_of,
     interrupt,
@@ -47,7 +52,6 @@ def test_a_model_checkpoint_leaves_the_runs_own_alone(tmp_path):
         (lightning("RichProgressBar"), "enable_progress_bar"),
         (lightning("EarlyStopping", monitor="nothing"), "val/loss"),
         (lightning("EarlyStopping"), "monitor"),
-        (lightning("StochasticWeightAveraging", swa_lrs=0.1), r"Use average\.decay"),
     ],
 )
 def test_unusable_callbacks_are_explained(tmp_path, callback, message):
@@ -111,6 +115,38 @@ def test_another_callback_on_resume_is_said_and_logged(tmp_path):
     assert done.config["trainer"]["callbacks"] == {"Signal": {"_target_": "tests.ideas.SetRate"}}
     said = r"trainer.callbacks.Signal changes from .*probes.Signal.*steps.* to .*ideas.SetRate"
     assert re.search(said, (tmp_path / "train.log").read_text())
+
+
+# Each of these is in a test of this file or of test_pruning.py, itself or through a subclass.
+WORKING = {
+    "BackboneFinetuning", "BaseFinetuning", "Callback", "Checkpoint", "DeviceStatsMonitor",
+    "EarlyStopping", "LambdaCallback", "LearningRateMonitor", "ModelCheckpoint", "ModelPruning",
+    "ModelSummary", "RichModelSummary", "ThroughputMonitor", "Timer",
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("name", stock.__all__)
+def test_every_stock_callback_works_or_is_refused_by_name(name):
+    assert name in ("Callback", "Checkpoint") or f"`{name}`" in (ROOT / "docs/ideas.md").read_text()
+    if name not in WORKING:
+        with pytest.raises(CifarLabError, match=rf"{name} cannot be Lightning's \w+\. Use "):
+            build_callbacks(
+                with_setting(
+                    Config(), "trainer.callbacks", {name: {"_target_": f"{stock.__name__}.{name}"}}
+                ),
+                10,
+            )
+
+
+@pytest.mark.filterwarnings("ignore:When using the `ThroughputMonitor`")
+@pytest.mark.parametrize("devices", [1, pytest.param(2, marks=pytest.mark.slow)])
+def test_the_throughput_monitor_adds_columns_and_resumes(tmp_path, devices):
+    size = "{_target_:operator.attrgetter,_args_:[count]}"
+    monitor = lightning("ThroughputMonitor", batch_size_fn=size, window_size=2)
+    interrupt(tmp_path, *MLP, *monitor, f"trainer.devices={devices}")
+    metrics = resume(tmp_path, TRUST).metrics
+    assert metrics["train/samples"][:3].tolist() == [n * 24 / devices for n in (1, 2, 3)]
+    assert metrics["train/device/samples_per_sec"].iloc[-1] > 0
 
 
 def test_the_other_stock_callbacks_of_the_manual_work(tmp_path, capsys):

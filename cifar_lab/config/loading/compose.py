@@ -29,6 +29,7 @@ from cifar_lab.config.loading.overrides import (
     tidy,
 )
 from cifar_lab.config.loading.saved import SUMMARY_FILE, resumed_config
+from cifar_lab.config.loading.stages import take_own_stages
 from cifar_lab.config.loading.user_files import LimitedFileSource, UserFolderSource, as_experiment
 from cifar_lab.config.schema import Config
 from cifar_lab.config.settings import (
@@ -128,9 +129,10 @@ class ConfigLoader:
     def choices_of(self, group: str) -> list[str]:
         return choices_in(filter(None, (self.config_path, self.config_dir)), group)
 
-    def compose(self, overrides: Sequence[str]) -> Composed:
+    def compose(self, overrides: Sequence[str], is_whole: bool = False) -> Composed:
+        """Overrides are whole if they describe one run, and not only what a sweep's jobs share."""
         with self.hydra():
-            tree, settings, notices, has_auto_seed = self._merge(overrides)
+            tree, settings, notices, has_auto_seed = self._merge(overrides, is_whole)
             resume = settings.get("resume")
             if isinstance(resume, str) and resume not in ("", "auto"):
                 config = resumed_config(user_path(resume), self._changes(overrides, settings))
@@ -142,7 +144,7 @@ class ConfigLoader:
             return Composed(config, *directories, tree, tuple(notices), has_auto_seed)
 
     def compose_run(self, overrides: Sequence[str]) -> Composed:
-        composed = self.compose(overrides)
+        composed = self.compose(overrides, is_whole=True)
         has_grid = composed.hydra_config.hydra.sweeper.get("params") or composed.has_auto_seed
         if has_grid or composed.config.search.space or composed.uses_launcher:
             raise CifarLabError("This config describes a sweep or a search. Add -m to run it.")
@@ -154,7 +156,7 @@ class ConfigLoader:
             return hydra.compose(self.config_name, self.tidy(overrides), return_hydra_config=True)
 
     def _merge(
-        self, overrides: Sequence[str]
+        self, overrides: Sequence[str], is_whole: bool = False
     ) -> tuple[DictConfig, dict[str, Any], list[str], bool]:
         """Hydra's whole tree, our unchecked settings, notices, and whether the seed is `auto`."""
         with _as_short_errors():
@@ -166,6 +168,7 @@ class ConfigLoader:
             settings = _own_settings(tree)
         typed = _typed_groups(tidied)
         notices = settle_targets(settings, layers, typed)
+        take_own_stages(settings, is_whole)
         has_its_network = take_architecture(settings, layers, typed)
         if not any("code_from" in layer.settings for layer in layers if layer.name != SCHEMA):
             if (self.config_path / SUMMARY_FILE).is_file():  # the repeat of a run
@@ -214,7 +217,7 @@ class ConfigLoader:
 def compose(*overrides: str | Settings, config_dir: str | os.PathLike[str] | None = None) -> Config:
     """Return the checked config that the command line would make of these overrides."""
     loader, texts = ConfigLoader.for_call(overrides, config_dir)
-    if (composed := loader.compose(texts)).has_auto_seed:
+    if (composed := loader.compose(texts, is_whole=True)).has_auto_seed:
         raise CifarLabError("A config has one seed. Give seed=auto to `sweep` instead.")
     return composed.config
 

@@ -16,6 +16,7 @@ import yaml
 from cifar_lab.config import CONF_DIR
 from cifar_lab.config.loading.hydra_internals import COMMAND_LINE, SCHEMA, Layer
 from cifar_lab.config.loading.saved import settings_of
+from cifar_lab.config.loading.stages import source_path
 from cifar_lab.config.schema import Config, ModelConfig
 from cifar_lab.config.schema.data import DataConfig
 from cifar_lab.config.schema.optim import LearningRates
@@ -23,7 +24,6 @@ from cifar_lab.config.settings import assign, flatten
 from cifar_lab.config.targets import Target, name_of
 from cifar_lab.config.targets.trust import require_own_code
 from cifar_lab.errors import CifarLabError
-from cifar_lab.files import user_path
 
 # The settings of a section that are ours whatever its target.
 _COMMON = {
@@ -72,7 +72,7 @@ def take_architecture(settings: dict[str, Any], layers: Sequence[Layer], typed: 
     Return whether the network was taken.
     """
     source = settings.get("init_from")
-    saved = settings_of(user_path(source)) if isinstance(source, str) and source else {}
+    saved = settings_of(source_path(source)) if isinstance(source, str) and source else {}
     if not isinstance(old := saved.get("model"), dict):
         return False
     asked = [layer for layer in layers if layer.name not in _DEFAULT_LAYERS]

@@ -119,7 +119,7 @@ class Config(Section):
     resume_changed: bool = False
     """Continue a run although its code has changed. Its summary and reports then say so."""
     init_from: Text | None = None
-    """A run directory, or a torch or safetensors file, whose weights start this new run."""
+    """The weights to start from: a run, `RUN@STEP`, a sweep, or a torch or safetensors file."""
     init_partial: bool = False
     """Let `init_from` load the tensors that fit, when others besides the head do not."""
     trust_code: bool = False

@@ -106,6 +106,8 @@ class TrainerConfig(Section):
     """Steps between rows of metrics.csv."""
     checkpoint_every_seconds: NonNegative = 180.0
     """The time after which last.ckpt is also written within an epoch."""
+    save_at_steps: list[CountOrZero] = []
+    """Keep the weights after these optimizer steps, for `init_from=RUN@STEP`; 0 is the start."""
     enable_progress_bar: bool = True
     """Show progress within epochs."""
     profiler: Literal["simple", "advanced", "pytorch"] | None = None

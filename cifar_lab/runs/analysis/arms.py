@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 import pandas
@@ -13,6 +14,7 @@ from cifar_lab.runs.analysis.groups import ABSENT, CHOOSE_VALIDATION, Group, sor
 from cifar_lab.runs.analysis.table import setting_columns
 from cifar_lab.runs.metrics import TUNED_BY, lower_is_better
 
+SPARSITY = "sparsity"
 _OF_THE_DATA = ("selection", "test_images", "data")
 
 
@@ -48,7 +50,11 @@ def setting_called(typed: str, groups: list[Group]) -> str:
 
 
 def axis_called(typed: str, groups: list[Group]) -> str:
-    """The key of a setting over which there are curves."""
+    """The key of a setting over which there are curves, or the measured sparsity."""
+    if typed == SPARSITY:
+        if lacking := [g.label for g in groups if g.rows[SPARSITY].isna().all()]:
+            raise CifarLabError(f"The runs of {lacking[0]} have no sparsity. Leave them out.")
+        return typed
     key = setting_called(typed, groups)
     if key in groups[0].tuned:
         raise CifarLabError(f"{key} is tuned away, so draw the curves over another setting.")
@@ -58,8 +64,15 @@ def axis_called(typed: str, groups: list[Group]) -> str:
     return key
 
 
+def place_on(key: str, group: Group) -> str:
+    """Its value on an axis."""
+    return f"{round(group.estimate(key).mean, 4):g}" if key == SPARSITY else group.differing[key]
+
+
 def curves_over(groups: list[Group], key: str) -> list[Arm]:
     """Each in the order of the setting. A group that has no number there is an arm of its own."""
+    if key == SPARSITY:
+        return _curves_over_sparsity(groups)
     curves = []
     for arm in _arms(groups, [key], [*_following(groups, [key]), *groups[0].tuned]):
         ordered = sorted(arm.groups, key=lambda group: sort_key(group.differing[key]))
@@ -68,6 +81,23 @@ def curves_over(groups: list[Group], key: str) -> list[Arm]:
         if points := [group for group in ordered if number(group.differing[key]) is not None]:
             curves.append(Arm(arm.settings, points))
     return curves
+
+
+def _curves_over_sparsity(groups: list[Group]) -> list[Arm]:
+    """They follow the setting that moves it most. Groups that are as sparse are never joined."""
+
+    def place(group: Group) -> float:
+        return float(place_on(SPARSITY, group))
+
+    choices = [[Arm(group.settings, [group]) for group in groups]]
+    for key in (key for key in groups[0].differing if key not in groups[0].tuned):
+        with suppress(CifarLabError):  # no two groups differ in it alone
+            arms = _arms(groups, [key], [*_following(groups, [key]), *groups[0].tuned])
+            if all(len({*map(place, arm.groups)}) == len(arm.groups) for arm in arms):
+                choices.append([Arm(arm.settings, sorted(arm.groups, key=place)) for arm in arms])
+    return max(
+        choices, key=lambda arms: max(place(a.groups[-1]) - place(a.groups[0]) for a in arms)
+    )
 
 
 def tuned(

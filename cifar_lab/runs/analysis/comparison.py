@@ -28,7 +28,15 @@ from cifar_lab.runs.predictions import Predictions, average_predictions, read_pr
 from cifar_lab.runs.run import Run
 from cifar_lab.text import plural
 
-_EXACT = ("parameters", "flops", "steps", "planned_steps", "test_images", "activation_bytes")
+_EXACT = (
+    "parameters",
+    "flops",
+    "steps",
+    "planned_steps",
+    "test_images",
+    "activation_bytes",
+    "sparsity",
+)
 _OF_ENSEMBLES = ("test_accuracy", "test_accuracy_tta", "test_loss", "test_calibration_error")
 _ACCURACIES = {
     "test_images": ("test_accuracy", "test_accuracy_tta", "test_top5", "test_curve/accuracy"),
@@ -135,7 +143,7 @@ class Comparison:
             | {"corrected_low": corrected[0], "corrected_high": corrected[1]}
             | {"corrected_p": p, "seeds_needed": needed}
             | {"ensemble": self._samples[id(group)][1], "name": group.name}
-            | {figure: group.estimate(figure).mean for figure in ("parameters", "flops")}
+            | {key: group.estimate(key).mean for key in ("parameters", "flops", "sparsity")}
         )
         row |= group.facts
         row |= {"max_seeds": rule.max_seeds if rule else math.nan} if self.stopping else {}

@@ -14,7 +14,7 @@ from matplotlib.lines import Line2D
 from numpy.typing import NDArray
 
 from cifar_lab.errors import CifarLabError
-from cifar_lab.runs.analysis.arms import axis_called, curves_over, number
+from cifar_lab.runs.analysis.arms import axis_called, curves_over, number, place_on
 from cifar_lab.runs.analysis.comparison import Comparison
 from cifar_lab.runs.analysis.groups import Group
 from cifar_lab.runs.plots.one_run import calibration_of
@@ -108,7 +108,7 @@ def metric_over(comparison: Comparison, setting: str) -> Figure:
     arms, figure = curves_over(comparison.groups, key), new_figure(8, 4.6)
     axes, ticks, lines = figure.subplots(), set[float](), []
     for arm, colour in zip(arms, chain(_COLOURS, repeat(_REST)), strict=False):
-        xs = [x for group in arm.groups if (x := number(group.differing[key])) is not None]
+        xs = [x for group in arm.groups if (x := number(place_on(key, group))) is not None]
         means = [group.estimate(comparison.metric).mean * scale for group in arm.groups]
         lows, highs = scale * np.array([comparison.interval(group) for group in arm.groups]).T
         band: dict[str, Any] = {"color": colour, "alpha": 0.15, "linewidth": 0}

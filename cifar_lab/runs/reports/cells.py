@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from cifar_lab.runs.analysis.arms import curves_over
+from cifar_lab.runs.analysis.arms import curves_over, place_on
 from cifar_lab.runs.analysis.comparison import Comparison
 from cifar_lab.runs.analysis.groups import sort_key
 from cifar_lab.runs.analysis.statistics import MOST_SEEDS
@@ -15,6 +15,7 @@ from cifar_lab.text import format_bytes, printable
 Columns = dict[str, list[str]]
 """Each heading with a cell for each group."""
 MISSING = "-"
+_SPARSE = 0.01
 
 
 def heading(comparison: Comparison) -> str:
@@ -70,7 +71,7 @@ def curves(comparison: Comparison, key: str) -> tuple[Columns, Columns]:
     """The arms' labels, and a column of their means for each value of a setting."""
     arms, form = curves_over(comparison.groups, key), _Form.of(comparison)
     means = [
-        {group.differing[key]: group.estimate(comparison.metric).mean for group in arm.groups}
+        {place_on(key, group): group.estimate(comparison.metric).mean for group in arm.groups}
         for arm in arms
     ]
     values = sorted({value for own in means for value in own}, key=sort_key)
@@ -100,9 +101,11 @@ def differences(comparison: Comparison) -> Columns:
 
 def costs(comparison: Comparison) -> Columns:
     table = comparison.table
+    is_pruned = table["sparsity"].max() >= _SPARSE
     columns = {
         "precision": list(map(printable, table["precision"])),
         "parameters": _cells(table["parameters"], _count),
+        **({"sparsity": _cells(table["sparsity"], "{:.1%}".format)} if is_pruned else {}),
         "FLOPs": _cells(table["flops"], _count),
         "total s": _cells(table["total_seconds"], "{:.1f}".format),
         "epoch s": _cells(table["epoch_seconds"], "{:.1f}".format),

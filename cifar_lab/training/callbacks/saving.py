@@ -8,8 +8,12 @@ from typing import Any
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.plugins.io import CheckpointIO
 from torch import nn
+from torch.optim import Optimizer
 
+from cifar_lab.config.loading.stages import STEP
 from cifar_lab.config.plan import Plan
+from cifar_lab.errors import CifarLabError
+from cifar_lab.models.masks import PARAMETRIZED, computed_weights, sparsity
 from cifar_lab.optim.state import add_saved_groups, group_members, scoring_weights, to_training
 from cifar_lab.runs.checkpoints import OWN_KEY, read_checkpoint, write_checkpoint
 from cifar_lab.runs.directory import checkpoint_path, update_summary
@@ -32,14 +36,26 @@ class Saving(Callback):
 
     def save(self, trainer: Trainer, is_best: bool) -> None:
         """All ranks must call this together."""
-        # Best first: after a kill between the two, the resumed run finds the same best again.
-        names = ("best", "last") if is_best else ("last",)
-        first, *copies = (checkpoint_path(self._directory, name) for name in names)
-        with scoring_weights(trainer.optimizers):
-            trainer.save_checkpoint(first, weights_only=False, storage_options=copies)
+        done = self._logged.steps_done
+        kept = [f"{STEP}{done}"] * (done in self._plan.config.trainer.save_at_steps)
+        # Last comes last: after a kill in between, the resumed run writes the others again.
+        self._write(trainer, *kept, *["best"] * is_best, "last")
         if trainer.is_global_zero:
             figures = self._progress.for_summary(self._plan.config.data.batch_size)
             update_summary(self._directory, **figures)
+
+    def keep_start(self, trainer: Trainer) -> None:
+        """It is no last.ckpt, since a run that has taken no step starts anew."""
+        if 0 in self._plan.config.trainer.save_at_steps:
+            self._write(trainer, f"{STEP}0")
+
+    def _write(self, trainer: Trainer, *names: str) -> None:
+        first, *copies = (checkpoint_path(self._directory, name) for name in names)
+        model = self._model
+        with scoring_weights(trainer.optimizers):
+            scored = model.network if model.average is None else model.average
+            self._progress.sparsity = sparsity(scored)
+            trainer.save_checkpoint(first, weights_only=False, storage_options=copies)
 
     def on_save_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
@@ -54,6 +70,7 @@ class Saving(Callback):
             "progress": asdict(self._progress),
             "groups": [group_members(optimizer, pl_module) for optimizer in trainer.optimizers],
             "frozen": [name for name, p in pl_module.named_parameters() if not p.requires_grad],
+            "computed": computed_weights(pl_module),
         }
 
 
@@ -91,11 +108,13 @@ class Restoring(Callback):
         self._saved, model, record = None, self._model, saved[OWN_KEY]
         self._logged.forget()
         model.on_load_checkpoint(saved)
+        _check_parametrizations(model, saved["state_dict"])
         model.load_state_dict(saved["state_dict"], model.strict_loading)
         if record["frozen"] is not None:
             _freeze_only(model, set(record["frozen"]))
         for optimizer, members in zip(trainer.optimizers, record["groups"], strict=False):
             add_saved_groups(optimizer, model, members)
+            _put_in_order(optimizer, model, members)
         trainer.strategy.load_optimizer_state_dict(saved)
         to_training(trainer.optimizers)
         for config, state in zip(trainer.lr_scheduler_configs, saved["lr_schedulers"], strict=True):
@@ -106,6 +125,25 @@ class Restoring(Callback):
             if state := saved["callbacks"].get(callback.state_key):
                 callback.load_state_dict(state)
         trainer.strategy.on_train_start()  # Hogwild must share the tensors that were just loaded
+
+
+def _check_parametrizations(model: Classifier, saved: dict[str, Any]) -> None:
+    """They are code, so only the user's own hooks can bring them back."""
+    differing = saved.keys() ^ model.state_dict().keys()
+    if lost := sorted(k for k in differing if k.startswith("network.") and PARAMETRIZED in k):
+        raise CifarLabError(
+            f"Cannot resume, as only one of the checkpoint and the network has {lost[0]}. Register "
+            "a parametrization before training begins, and let it switch itself on later."
+        )
+
+
+def _put_in_order(optimizer: Optimizer, module: nn.Module, members: list[list[str]]) -> None:
+    """Saved state goes by position, and pruning moves a tensor to the end of its layer's."""
+    parameters = dict(module.named_parameters())
+    now = group_members(optimizer, module)
+    for group, names, saved in zip(optimizer.param_groups, now, members, strict=False):
+        if None not in names and set(names) == set(saved):
+            group["params"][:] = [parameters[name] for name in saved]
 
 
 def _freeze_only(module: nn.Module, frozen: set[str]) -> None:

@@ -68,7 +68,10 @@ class StepBoundary(Callback):
             done, self._open = self._open, None
             self._close(trainer, pl_module, done, is_last=False)
 
-    on_train_epoch_start = on_train_batch_start
+    def on_train_epoch_start(self, trainer: Trainer, pl_module: Any) -> None:
+        if self._open is None and self._progress.steps == 0:
+            self._saving.keep_start(trainer)
+        self.on_train_batch_start(trainer, pl_module)
 
     def on_train_end(self, trainer: Trainer, pl_module: Any) -> None:
         self._metrics.settle()
@@ -82,7 +85,8 @@ class StepBoundary(Callback):
 
     def _close(self, trainer: Trainer, model: Any, done: int, is_last: bool) -> None:
         plan, self._turns = self._plan, self._turns + 1
-        pauses = is_last or plan.ends_epoch(done) or plan.validates_after(done)
+        is_kept = done in plan.config.trainer.save_at_steps
+        pauses = is_last or is_kept or plan.ends_epoch(done) or plan.validates_after(done)
         if not pauses and self._turns % getattr(trainer.strategy, "turns_between_meetings", 1):
             return
         steps, self._met_at = range(self._met_at + 1, done + 1), done
@@ -95,7 +99,7 @@ class StepBoundary(Callback):
             now >= self._deadline and not is_last,
         )
         is_best = plan.validates_after(done) and self._note_best(done)
-        saves = bool(is_last or is_best or overdue or signal_number or out_of_time)
+        saves = bool(is_last or is_best or is_kept or overdue or signal_number or out_of_time)
         if saves or any(map(self._metrics.is_logged, steps)):
             self._metrics.settle()
             self._costs.count_training_time()

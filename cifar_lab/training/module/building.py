@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 import torch
 from lightning.pytorch import LightningModule
-from torch import nn
+from torch import Tensor, nn
 
 from cifar_lab.config.hardware.accelerators import MPS
 from cifar_lab.config.hardware.resolve import resolve_hardware
@@ -26,6 +26,7 @@ from cifar_lab.data.splits import data_record
 from cifar_lab.errors import CifarLabError
 from cifar_lab.kernels.modules import use_winograd
 from cifar_lab.models.losses import WeightedCrossEntropy
+from cifar_lab.models.masks import apply_masks, follow, match_masks, with_computed
 from cifar_lab.models.surgery import copy_of
 from cifar_lab.optim.optimizers import build_optimizer
 from cifar_lab.optim.stepping import build_scheduler
@@ -38,6 +39,7 @@ from cifar_lab.training.data_module import ImageDataModule
 from cifar_lab.training.module.first_weights import (
     StartingNetwork,
     new_network,
+    refuse_opacus,
     starting_network,
     takes_channels_last,
 )
@@ -51,15 +53,17 @@ _PROVENANCE = ("config", "data", "normalization", "arguments", "seen")
 def from_config(
     kind: type[Module], config: Config, data: ImageDataModule, arguments: Mapping[str, Any]
 ) -> Module:
-    given = dict(arguments)
+    given, underlying = dict(arguments), {}
     if "network" not in arguments:
-        given["network"] = initialized(starting_network(config, data.classes), config, data)
+        start = starting_network(config, data.classes)
+        given["network"], underlying = initialized(start, config, data), start.underlying
         on_mps = config.trainer.accelerator != "cpu" and MPS.count()
         if config.trainer.channels_last and not on_mps and "channels_last" not in arguments:
             given["channels_last"] = takes_channels_last(
                 new_network(config, data.num_classes), config
             )
-    model = assemble(kind, config, data.num_classes, _uses_kernels(config), given)
+    model = assemble(kind, config, data.num_classes, _uses_kernels(config), given, underlying)
+    accept_weights(model, {})
     balance_classes(model, config, data)
     model.provenance = {"arguments": plain_values(arguments)}
     if "network" not in arguments:  # or else the config does not describe it
@@ -140,6 +144,7 @@ def from_checkpoint(
             f"{path} is of a Classifier that was not made from a config. "
             "Give its network again: load_from_checkpoint(path, network=...)."
         )
+    accept_weights(model, record)
     model.on_load_checkpoint(checkpoint)
     with explaining(
         f"The weights in {path} do not fit", "Give the arguments that it was made with."
@@ -148,8 +153,35 @@ def from_checkpoint(
     return model
 
 
+def accept_weights(model: Any, record: Mapping[str, Any]) -> None:
+    """Let it load a state that was pruned or parametrized later. `record` is that checkpoint's."""
+    model.register_load_state_dict_pre_hook(partial(_before_loading, record.get("computed", {})))
+    model.register_load_state_dict_post_hook(_after_loading)
+
+
+def _before_loading(
+    computed: Mapping[str, Tensor], model: Any, state: dict[str, Any], prefix: str, *_: Any
+) -> None:
+    if model.average is not None:
+        follow(model.average, model.network)
+    match_masks(model, (key.removeprefix(prefix) for key in state))
+    if computed and not prefix:
+        fitting = with_computed(state, computed, model.state_dict())
+        state.clear()  # it is torch's copy
+        state.update(fitting)
+
+
+def _after_loading(model: nn.Module, _incompatible: Any) -> None:
+    apply_masks(model)
+
+
 def assemble(
-    kind: type[Module], config: Config, classes: int, kernels: bool, arguments: Mapping[str, Any]
+    kind: type[Module],
+    config: Config,
+    classes: int,
+    kernels: bool,
+    arguments: Mapping[str, Any],
+    underlying: Mapping[str, Tensor] | None = None,
 ) -> Any:
     """`arguments` hold the network, and whatever else replaces the config's choice."""
     arguments = dict(arguments)
@@ -165,9 +197,13 @@ def assemble(
         offers = {"num_classes": classes}
         node = {key: value for key, value in node.items() if key not in arguments}
         model = build(node, "module", offers, subject=("network", network), keywords=keywords)
+    refuse_opacus(*model.modules())
+    for name, parameter in model.network.named_parameters():
+        if underlying and name in underlying and underlying[name].shape == parameter.shape:
+            parameter.data.copy_(underlying[name])
     # A subclass may have changed the network after the average was copied from it.
     is_doubtful = model.average is not None and not _is_base(type(model))
-    if is_doubtful and not are_alike(model.network, model.average, config):
+    if is_doubtful and (underlying or not are_alike(model.network, model.average, config)):
         model.average = copy_of(model.network).requires_grad_(False)
     return model
 

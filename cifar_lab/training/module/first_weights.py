@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -16,12 +16,14 @@ from cifar_lab.data.randomness import keeping_random_states
 from cifar_lab.data.readers.class_names import match_classes
 from cifar_lab.errors import CifarLabError, explaining_memory_errors
 from cifar_lab.models.checkpointing import enable_checkpointing
+from cifar_lab.models.masks import apply_masks, masks_in, match_masks, sparsity, with_computed
 from cifar_lab.models.surgery import freeze
 from cifar_lab.runs.checkpoints import WeightsFile, read_weights
 from cifar_lab.runs.model import plain_network
 from cifar_lab.text import plural
 
 _NAMES_SHOWN = 6
+_OF_OPACUS = ("GradSampleModule", "DPOptimizer")
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,8 @@ class StartingNetwork:
     """That with which the weights were trained, where it is known."""
     notices: tuple[str, ...] = ()
     is_trained: bool = False
+    underlying: dict[str, Tensor] = field(default_factory=dict)
+    """Of the parametrizations whose results were loaded, for a module that registers them again."""
 
     def normalization_for(self, config: DataConfig, measured: Normalization) -> Normalization:
         """What the user has set comes first."""
@@ -43,6 +47,7 @@ class StartingNetwork:
 def new_network(config: Config, num_classes: int, fetch: bool = False) -> nn.Module:
     """The seed's initial network, the same in every process. `fetch` gets any published weights."""
     model, network = config.model, plain_network(config, num_classes, fetch)
+    refuse_opacus(*network.modules())
     freeze(network, model.freeze)
     if model.gradient_checkpointing:
         with explaining_sizes(config, images := noise_images(config, 2)):
@@ -54,6 +59,17 @@ def new_network(config: Config, num_classes: int, fetch: bool = False) -> nn.Mod
                 "change its input in place."
             )
     return network
+
+
+def refuse_opacus(*parts: object) -> None:
+    for kind in (kind for part in parts for kind in type(part).__mro__):
+        if kind.__module__.startswith("opacus.") and kind.__name__.endswith(_OF_OPACUS):
+            raise CifarLabError(
+                f"cifar_lab cannot train with Opacus's {kind.__name__}. Its guarantee needs "
+                "Poisson sampling and secret noise, and here batches and noise follow from the "
+                "seed. Train it in a loop of your own, and score it with init_from=FILE "
+                "trainer.max_steps=0."
+            )
 
 
 def starting_network(config: Config, classes: tuple[str, ...]) -> StartingNetwork:
@@ -68,6 +84,7 @@ def starting_network(config: Config, classes: tuple[str, ...]) -> StartingNetwor
         return start
     file = read_weights(config.init_from)
     start = replace(start, notices=tuple(_load(network, file, config, classes)), is_trained=True)
+    start = replace(start, underlying=_underlying(network, file))
     if saved := file.record.get("normalization"):
         taken = "Images are normalised as they were for that run, unless you set data.mean and std."
         notices = (*start.notices, taken) if config.data.normalize else start.notices
@@ -119,14 +136,15 @@ def _load(
     network: nn.Module, file: WeightsFile, config: Config, classes: tuple[str, ...]
 ) -> Iterator[str]:
     """Load, and say what was loaded."""
+    place, given, unused = _match_with_masks(network, file)
     own = network.state_dict()
-    place, given, unused = _best_match(file, own)
     differing = {key for key in own if key not in given or given[key].shape != own[key].shape}
     old_classes = file.record.get("data", {}).get("classes", classes)
     order, head = match_classes(classes, old_classes), list[str]()
     is_permuted = order != list(range(len(old_classes)))
     if differing or is_permuted:
-        wider = new_network(config, len(classes) + 1).state_dict()
+        match_masks(spare := new_network(config, len(classes) + 1), own)
+        wider = spare.state_dict()
         head = [key for key in own if key in wider and wider[key].shape != own[key].shape]
         are_same = len(order) == len(old_classes) == len({*order} - {None})
         if are_same and differing.isdisjoint(head):
@@ -152,7 +170,10 @@ def _load(
             "or train the head."
         )
     network.load_state_dict(own | taken)
+    apply_masks(network)
     yield f"init_from loaded {len(taken)} of {plural(len(own), 'tensor')} from {source}."
+    if next(masks_in(network), None):
+        yield f"{sparsity(network) or 0:.1%} of the weights are zero, and their masks stay on."
     if head:
         why = "The classes differ" if given.keys() & head else "The file has no head by this name"
         yield f"{why}, so the head is new: {_some(head)}."
@@ -164,6 +185,30 @@ def _load(
         yield f"The file lacks BatchNorm's {plural(counters, 'counter')} of batches, set to 0 here."
     if unused:
         yield f"These of the file's tensors have no place in the model: {_some(unused)}."
+
+
+def _match_with_masks(
+    network: nn.Module, file: WeightsFile
+) -> tuple[str, dict[str, Tensor], list[str]]:
+    """The network takes on the file's masks, and keeps its own where the file has none."""
+    own, pruned = network.state_dict(), [key for key, _, _ in masks_in(network)]
+    if file.computed:
+        state = with_computed(file.state_dicts[""], file.computed, [*own, *pruned])
+        file = replace(file, state_dicts={"": state})
+    masked = [f"{key}_{part}" for key in own for part in ("orig", "mask")]
+    place, given, unused = _best_match(file, {*own, *masked, *pruned})
+    for key in filter(given.__contains__, pruned):
+        given |= {f"{key}_orig": given.pop(key), f"{key}_mask": own[f"{key}_mask"]}
+    match_masks(network, [*own, *given])
+    return place, given, [*unused, *sorted(given.keys() - network.state_dict().keys())]
+
+
+def _underlying(network: nn.Module, file: WeightsFile) -> dict[str, Tensor]:
+    """Those of a head that is new, or in another order, are left out."""
+    own, state = network.state_dict(), file.state_dicts.get("", {})
+    same = [k for k, v in file.computed.items() if k in own and own[k].equal(v.to(own[k].dtype))]
+    others = with_computed(state, file.computed, same)
+    return {key: value for key, value in state.items() if key not in others}
 
 
 def _in_order(tensor: Tensor, wider: Sequence[int], order: list[Any]) -> Tensor | None:

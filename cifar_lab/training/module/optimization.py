@@ -12,9 +12,11 @@ from torch.optim import Optimizer
 
 from cifar_lab.config.targets import Signature
 from cifar_lab.errors import CifarLabError
+from cifar_lab.models.masks import follow
 from cifar_lab.optim.state import has_modes, load_across_hardware, scoring_weights, to_training
 from cifar_lab.optim.stepping import StepScheduler, as_torch_scheduler
 from cifar_lab.training.data_module import ENDLESS, ImageDataModule
+from cifar_lab.training.module.first_weights import refuse_opacus
 
 
 def make_optimizer(
@@ -32,6 +34,7 @@ def make_optimizer(
         "compute_dtype": torch.bfloat16 if precision.startswith("bf16") else torch.float32,
     }
     optimizer = factory(trainable, **Signature(factory).named(offers))
+    refuse_opacus(optimizer)
     load_across_hardware(optimizer)
     to_training([optimizer])
     return optimizer
@@ -115,12 +118,10 @@ def refresh_states(trainer: Trainer, checkpoint: dict[str, Any]) -> None:
 def update_average(average: nn.Module, network: nn.Module, decay: float, step: int) -> None:
     # The cap lets the average forget the random start quickly.
     decay = min(decay, (1 + step) / (10 + step))
-    # keep_vars saves an operator for each tensor, as does updating them together.
-    pairs = zip(*(n.state_dict(keep_vars=True).values() for n in (average, network)), strict=True)
-    unique = {id(kept): (kept, source) for kept, source in pairs}.values()  # tied weights move once
-    if floats := [pair for pair in unique if pair[0].is_floating_point()]:
+    pairs = follow(average, network)  # updating them together saves an operator for each
+    if floats := [pair for pair in pairs if pair[0].is_floating_point()]:
         kept, sources = zip(*floats, strict=True)
         torch._foreach_lerp_(kept, sources, 1 - decay)
-    if counters := [pair for pair in unique if not pair[0].is_floating_point()]:
+    if counters := [pair for pair in pairs if not pair[0].is_floating_point()]:
         kept, sources = zip(*counters, strict=True)
         torch._foreach_copy_(kept, sources)

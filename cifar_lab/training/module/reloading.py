@@ -12,6 +12,7 @@ from cifar_lab.config.schema import CLASSIFIER, Config
 from cifar_lab.config.settings import parse_config
 from cifar_lab.data.randomness import keeping_random_states, seed_generators
 from cifar_lab.kernels.modules import use_winograd
+from cifar_lab.models.masks import match_masks
 from cifar_lab.models.outputs import logits_of
 from cifar_lab.models.surgery import SavedState, class_of
 from cifar_lab.parallel.cluster import RankInfo
@@ -31,6 +32,7 @@ def needs_module(model: Any) -> bool:
         return False
     network = plain_network(config, len(model.provenance["data"]["classes"]))
     scored = model.network if model.average is None else model.average
+    match_masks(network, scored.state_dict())
     try:
         network.load_state_dict(scored.state_dict())
     except RuntimeError:  # the module has added layers or removed some

@@ -76,7 +76,7 @@ def cut_short(config: Config) -> Config:
     limits = {"trainer.max_epochs": -1, "trainer.max_steps": count, "logger.name": "csv"}
     for key in ("limit_val_batches", "limit_test_batches"):
         limits[f"trainer.{key}"] = count if getattr(config.trainer, key) else 0
-    return with_settings(config, limits)
+    return with_settings(config, limits | {"trainer.save_at_steps": []})
 
 
 def prepare_run(config: Config, hardware: Hardware, directory: Path | None = None) -> PreparedRun:

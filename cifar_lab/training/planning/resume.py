@@ -5,10 +5,11 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from cifar_lab.config.loading.stages import STEP, source_path
 from cifar_lab.config.schema import Config
 from cifar_lab.config.settings import parse_config, spell
 from cifar_lab.errors import CifarLabError
-from cifar_lab.files import user_path, writing
+from cifar_lab.files import writing
 from cifar_lab.runs import code_copy
 from cifar_lab.runs.checkpoints import OWN_KEY, DamagedCheckpointError, read_checkpoint
 from cifar_lab.runs.directory import NewerFormatError, checkpoint_path, read_summary
@@ -44,7 +45,7 @@ def identify(config: Config, directory: Path | None) -> tuple[Identity, Code]:
         earlier = _identity_so_far(directory)
         config, code = code_copy.for_resuming(config, earlier, directory)
         _check_recipe(directory, identity := Identity.of(config, code), earlier)
-    named = (user_path(path) for key, path in paths_in(config).items() if key in identity.files)
+    named = (source_path(path) for key, path in paths_in(config).items() if key in identity.files)
     code.named = [(run_of(path) or path).resolve() for path in named]
     return identity, code
 
@@ -58,6 +59,7 @@ def find_resume_point(
     summary, plan = _summary(directory), prepared.plan
     if summary.get("status") == "finished" and summary.get("planned_steps") == plan.steps:
         identity = _continued(directory, identity, _identity_so_far(directory), summary["steps"])
+        _check_kept_steps(directory, identity.config, summary["steps"])
         return ResumePoint(identity, steps_done=summary["steps"], finished=True)
     if summary.get("planned_steps") == 0 < plan.steps:
         raise CifarLabError(
@@ -80,6 +82,7 @@ def find_resume_point(
     identity = _continued(directory, identity, earlier, steps_done)
     events = [f"{text} at step {steps_done:,}" for text in _changed_callbacks(earlier, identity)]
     notices += [f"{text}." for text in (*identity.history[len(earlier.history) :], *events)]
+    _check_kept_steps(directory, identity.config, steps_done)
     if plan.steps < planned:
         raise CifarLabError(
             f"{directory} was planned for {planned:,} steps, and trainer.max_epochs and "
@@ -113,6 +116,17 @@ def _check_recipe(directory: Path, identity: Identity, earlier: Identity) -> Non
             "Leave these as they were, or use init_from in place of resume to start a new run "
             "from its weights."
         )
+
+
+def _check_kept_steps(directory: Path, config: Config, done: int) -> None:
+    """One that the run was asked to keep before may have been deleted on purpose."""
+    earlier = parse_config(stored_settings(directory)).trainer.save_at_steps
+    for step in set(config.trainer.save_at_steps) - set(earlier):
+        if step <= done and not checkpoint_path(directory, f"{STEP}{step}").exists():
+            raise CifarLabError(
+                f"{directory} is past step {step:,}, so trainer.save_at_steps cannot keep it. "
+                "Leave that step out, or start a new run."
+            )
 
 
 def _continued(directory: Path, identity: Identity, earlier: Identity, step: int) -> Identity:
