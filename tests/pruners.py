@@ -3,6 +3,7 @@
 import torch
 from lightning.pytorch import Callback
 from torch import nn
+from torch.ao.quantization import FakeQuantize
 from torch.nn.utils import parametrize, prune
 
 from cifar_lab import Classifier
@@ -66,6 +67,16 @@ class Quantised(Classifier):
     def __init__(self, network, **kwargs):
         super().__init__(network, **kwargs)
         quantise(self.network)
+
+
+class Observed(Classifier):
+    """With torch's own quantiser, which follows the range of the weights even in eval mode."""
+
+    def __init__(self, network, **kwargs):
+        super().__init__(network, **kwargs)
+        for layer in layers_of(self.network):
+            quantiser = FakeQuantize(quant_min=0, quant_max=7)
+            parametrize.register_parametrization(layer, "weight", quantiser)
 
 
 class QuantiseAtStart(Callback):

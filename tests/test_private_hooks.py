@@ -56,6 +56,8 @@ def test_model_pruning_keeps_its_choices_where_we_change_them():
     callback = ModelPruning("l1_unstructured", parameter_names=["bias"])
     callback.setup(None, layer, "fit")
     assert (callback._parameter_names, callback._make_pruning_permanent) == (["bias"], True)
+    local = ModelPruning("l1_unstructured", use_global_unstructured=False)
+    assert local._pruning_method_name == "l1_unstructured"
     assert callback._parameters_to_prune == [(layer, "bias")]
     (kept,) = callback._original_layers.values()
     assert (kept["names"], type(kept["data"])) == ([(0, "bias")], nn.Linear)

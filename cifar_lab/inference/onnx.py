@@ -14,7 +14,7 @@ from cifar_lab.data.augment.transforms import rescale
 from cifar_lab.data.shapes import draw_shapes
 from cifar_lab.errors import CifarLabError, require_extra
 from cifar_lab.files import write_atomically
-from cifar_lab.models.masks import without_masks
+from cifar_lab.models.masks import with_fixed_weights
 from cifar_lab.runs.model import TrainedModel
 
 _TOLERANCE = 1e-3  # of the largest logit
@@ -29,7 +29,7 @@ def export_onnx(model: TrainedModel, path: Path) -> float:
     import onnxruntime
 
     images = rescale(torch.from_numpy(draw_shapes(7).images), model.image_size).numpy()
-    content = _convert(without_masks(model), torch.from_numpy(images[:2]))
+    content = _convert(with_fixed_weights(model), torch.from_numpy(images[:2]))
     session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
     largest = 0.0
     for batch in (images[:1], images):  # neither is the size that was traced

@@ -7,16 +7,40 @@ so any network can take one on. A parametrization is code, so a network without 
 import functools
 import sys
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize, prune
 
-from cifar_lab.models.surgery import Module, copy_of, evaluating, on_trial
+from cifar_lab.models.surgery import (
+    Mixin,
+    Module,
+    SavedState,
+    copy_of,
+    evaluating,
+    mix_in,
+    on_trial,
+)
 
 PARAMETRIZED = "parametrizations."
 State = dict[str, Any]
+
+
+class _Fixed(nn.Module):
+    def __init__(self, weight: Tensor) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(weight, requires_grad=False)
+
+    def forward(self) -> Tensor:
+        return self.weight
+
+
+class _StillInEval(Mixin):
+    def forward(self) -> Any:
+        with nullcontext() if self.training else SavedState(self).in_place():
+            return super().forward()
 
 
 def masks_in(network: nn.Module) -> Iterator[tuple[str, nn.Module, Any]]:
@@ -47,11 +71,23 @@ def match_masks(network: nn.Module, keys: Iterable[str]) -> None:
             prune.identity(layer, name)
 
 
-def without_masks(network: Module) -> Module:
-    """If it is pruned, a copy that has the zeros in its plain weights."""
-    if pruned := [key for key, _, _ in masks_in(network)]:
+def with_fixed_weights(network: Module) -> Module:
+    """If it computes any weights, a copy that merely holds the results."""
+    pruned, computed = [key for key, _, _ in masks_in(network)], computed_weights(network)
+    if pruned or computed:
         match_masks(network := copy_of(network), pruned)
+    for key, weight in computed.items():
+        prefix, _, name = key.rpartition(".")
+        # remove_parametrizations would change the class, which the copy shares.
+        network.set_submodule(_key(prefix, PARAMETRIZED + name), _Fixed(weight))
     return network
+
+
+def keep_still_in_eval(network: nn.Module) -> None:
+    """torch's FakeQuantize moves its range at every call, so scoring would change the model."""
+    for layer in network.modules():
+        if isinstance(layer, parametrize.ParametrizationList) and list(layer.buffers()):
+            mix_in(layer, _StillInEval)
 
 
 def computed_weights(network: nn.Module) -> dict[str, Tensor]:

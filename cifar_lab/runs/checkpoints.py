@@ -75,7 +75,7 @@ def read_weights(source: str) -> WeightsFile:
     content = _read(path := resolve_checkpoint(source))
     if isinstance(content, Mapping) and OWN_KEY in content:
         checkpoint = _as_checkpoint(content, path)
-        weights, computed = network_weights(checkpoint)
+        weights, computed = network_weights(checkpoint), network_weights(checkpoint, computed=True)
         return WeightsFile(path, {"": weights}, checkpoint[OWN_KEY], computed)
     if not (found := dict(_state_dicts(content, ()))):
         raise CifarLabError(f"{path} holds no named tensors. Save the model's state_dict().")
@@ -102,19 +102,16 @@ def resolve_checkpoint(source: str | os.PathLike[str], name: str = "last") -> Pa
 
 
 def network_weights(
-    checkpoint: dict[str, Any], averaged: bool | None = None
-) -> tuple[dict[str, Any], dict[str, Tensor]]:
-    """The network's state dict and its computed weights; by default the average's, if any."""
+    checkpoint: dict[str, Any], averaged: bool | None = None, computed: bool = False
+) -> dict[str, Any]:
+    """The network's state dict, or its `computed` weights; by default the average's, if any."""
     state = checkpoint["state_dict"]
     has_average = any(key.startswith("average.") for key in state)
     if averaged and not has_average:
         raise CifarLabError("This run kept no averaged weights; that needs average.decay above 0.")
     prefix = "average." if (has_average if averaged is None else averaged) else "network."
-    weights, computed = (
-        {key.removeprefix(prefix): part[key] for key in part if key.startswith(prefix)}
-        for part in (state, checkpoint[OWN_KEY].get("computed", {}))
-    )
-    return weights, computed
+    state = checkpoint[OWN_KEY].get("computed", {}) if computed else state
+    return {key.removeprefix(prefix): state[key] for key in state if key.startswith(prefix)}
 
 
 def _read(path: Path) -> Any:

@@ -28,6 +28,7 @@ from cifar_lab.errors import CifarLabError
 from cifar_lab.models.masks import (
     allow_pruning_channels_last,
     apply_masks,
+    keep_still_in_eval,
     match_masks,
     with_computed,
 )
@@ -167,7 +168,8 @@ def load_model(
     if not trust_code:
         built = config.model_dump(include=sections)
         require_own_code(built, path, "add --trust-code (in Python, trust_code=True)")
-    chosen, computed = network_weights(checkpoint, {"averaged": True, "last": False}.get(weights))
+    averaged = {"averaged": True, "last": False}.get(weights)
+    chosen = network_weights(checkpoint, averaged)
     if record["needs_module"]:  # the network alone would give other logits than the run's
         with as_trained(identity.code, path, targets_of(config, MODULE_SECTIONS)).in_use():
             kind: Any = Target(config.module.target, "module").callee
@@ -176,6 +178,7 @@ def load_model(
     else:
         with as_trained(identity.code, path, targets_of(config, sections)).in_use():
             network = plain_network(config, len(record["data"]["classes"]))
+        computed = network_weights(checkpoint, averaged, computed=True)
         _load_weights(network, with_computed(chosen, computed, network.state_dict()), path)
         if record["channels_last"]:
             network.to(memory_format=torch.channels_last)
@@ -188,7 +191,9 @@ def plain_network(config: Config, classes: int, fetch: bool = False) -> nn.Modul
     with keeping_random_states():
         seed_generators(config.seed)
         model, side = config.model, config.data.image_size
-        return build_network(model.target, model.arguments, classes, side, fetch)
+        network = build_network(model.target, model.arguments, classes, side, fetch)
+    keep_still_in_eval(network)
+    return network
 
 
 def _own_checkpoint(path: Path) -> dict[str, Any]:

@@ -27,9 +27,10 @@ from tests.helpers import (
 from tests.pruners import layers_of, prune_globally, pruned_network
 
 AVERAGED = (*CONVNET, "average.decay=0.5")
+MODEL_PRUNING = "lightning.pytorch.callbacks.ModelPruning"
 LIGHTNING = own(
     "trainer.callbacks.prune",
-    "lightning.pytorch.callbacks.ModelPruning",
+    MODEL_PRUNING,
     pruning_fn="l1_unstructured",
     parameter_names="[weight]",
 )
@@ -91,6 +92,30 @@ def test_it_exports_with_its_zeros(tmp_path, runs, way):
         filters = [(array == 0).mean() for array in stored if array.shape[2:] == (3, 3)]
         assert len(filters) > 5
         assert max(filters) > 0.75
+
+
+@pytest.mark.slow
+def test_scoring_does_not_move_torchs_own_quantiser(tmp_path):
+    pytest.importorskip("onnx")
+    from cifar_lab.inference.onnx import export_onnx
+
+    recipe = (*CONVNET, *own("module", "tests.pruners.Observed"))
+    done = struck_like_calm(tmp_path, *recipe)
+    assert done.summary["loading_problem"] is None
+    often = train(tmp_path / "often", *recipe, "trainer.val_check_interval=1")
+    assert largest_gap(weights_of(often.path), weights_of(done.path)) == 0
+    model = done.load_model(trust_code=True)
+    assert export_onnx(model, tmp_path / "m.onnx") < 1e-4
+    assert all(2 < len(layer.weight.unique()) <= 8 for layer in layers_of(model))
+
+
+@pytest.mark.slow
+def test_lightning_prunes_whole_channels_of_the_layers_that_have_some(tmp_path):
+    whole = {"pruning_fn": "ln_structured", "pruning_dim": 1, "pruning_norm": 2, "amount": 0.25}
+    pruning = own("trainer.callbacks.prune", MODEL_PRUNING, use_global_unstructured=False, **whole)
+    done = train(tmp_path, *CONVNET, *pruning, "trainer.max_epochs=1")
+    head = layers_of(done.load_model())[-1].weight
+    assert (head == 0).all(0).float().mean() == (head == 0).float().mean() == 0.25
 
 
 def test_lightning_prunes_the_network_alone_and_rewinds_it_every_time(tmp_path, runs):

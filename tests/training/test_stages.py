@@ -1,22 +1,17 @@
-import re
-import shlex
 import shutil
 
 import pytest
-import torch
 
 from benchmarks.differences import differences
 from cifar_lab import compose, sweep
 from cifar_lab.errors import CifarLabError
-from cifar_lab.runs import Run, compare, load_runs
+from cifar_lab.runs import compare, load_runs
 from cifar_lab.runs.model import load_model
 from tests.helpers import (
     MLP,
-    ROOT,
     TINY,
     TRUST,
     checkpoint_of,
-    in_process,
     interrupt,
     largest_gap,
     resume,
@@ -90,9 +85,11 @@ def test_a_missing_or_doubtful_stage_is_refused(tmp_path, first):
     assert not (tmp_path / "b").exists()
     with pytest.raises(CifarLabError, match=r"kept there are: 0, 3\. .*save_at_steps=\[4\]"):
         train(tmp_path / "run", f"init_from={first}@4", "seed=1")
-    for name in ("a_1", "b_1", "c@3"):
-        shutil.copytree(run_of(first, 1), tmp_path / "arms" / name)
-    with pytest.raises(CifarLabError, match="3 runs with seed=1: a_1, b_1, c@3"):
+    train(tmp_path / "arms" / "a_1", *CONSTANT, "seed=1")
+    shutil.copytree(run_of(first, 1), tmp_path / "arms" / "b_1")
+    assert compose(f"init_from={tmp_path}/arms@3", "seed=1").init_from.endswith("b_1@3")
+    train(tmp_path / "arms" / "c@3", *CONSTANT, "seed=1", "optimizer.lr=0.01")
+    with pytest.raises(CifarLabError, match="2 runs with seed=1: a_1, c@3"):
         compose(f"init_from={tmp_path}/arms", "seed=1")
     assert compose(f"init_from={tmp_path}/arms/b_*@3", "seed=1").init_from.endswith("b_1@3")
     assert load_model(tmp_path / "arms" / "c@3").steps == 10
@@ -108,38 +105,3 @@ def test_a_step_that_cannot_be_kept_is_refused(tmp_path):
     assert (
         largest_gap(checkpoint_of(done.path, "step-10")["state_dict"], weights_of(done.path)) == 0
     )
-
-
-@pytest.mark.slow
-def test_the_lottery_ticket_of_the_manual(tmp_path, monkeypatch, capsys):
-    page = (ROOT / "docs" / "methods.md").read_text()
-    section = re.search(r"## A lottery ticket.*?(?=\n## |\Z)", page, re.DOTALL)[0]
-    code = re.search(r"```python\n(.*?)```", section, re.DOTALL)[1]
-    assert len(code.splitlines()) <= 30
-    (tmp_path / "ticket.py").write_text(code)
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.syspath_prepend(tmp_path)
-    section = section.replace("\\\n", "").replace("500", "2").replace("0,1,2", "0,1")
-    dense, tickets, report = map(shlex.split, re.findall(r"^python -m (.*)", section, re.MULTILINE))
-    small = (*TINY, *MLP, "trainer.max_steps=4")
-    in_process(*dense, *small)
-    in_process(*tickets, *small, "module.sparsity=0.5,0.9", "trainer.save_at_steps=[0]")
-    capsys.readouterr()
-    in_process(*report, "--x", "sparsity", "--figures", "plots")
-    said = capsys.readouterr().out
-    assert re.search(r"by sparsity:\n\n.* 0 +0\.5 +0\.9\n(.+\n){3}\n", said), said
-    assert (tmp_path / "plots" / "metric_over.pdf").exists()
-
-    runs = load_runs("outputs/ticket/sparse")
-    assert list(compare(runs).table["n"]) == [2] * 4
-    for run in map(Run, runs["path"]):
-        settings, start = run.config["module"], checkpoint_of(run.path, "step-0")["state_dict"]
-        assert run.summary["sparsity"] == pytest.approx(settings["sparsity"], abs=1e-4)
-        parent = run_of(tmp_path / "outputs" / "ticket" / "dense", run.config["seed"])
-        early, final = (checkpoint_of(parent, name)["state_dict"] for name in ("step-2", "last"))
-        keys = [key.removesuffix("_mask") for key in start if key.endswith("_mask")]
-        sizes = torch.cat([final[key].abs().flatten() for key in keys])
-        kept = torch.cat([start[f"{key}_mask"].flatten() for key in keys]).bool()
-        assert sizes[kept].min() >= sizes[~kept].max()
-        for key in keys:
-            assert torch.equal(start[f"{key}_orig"], early[key]) == settings["rewind"]

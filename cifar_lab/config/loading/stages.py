@@ -67,7 +67,7 @@ def _of_seed(text: str, seed: object, key: str) -> str:
         found = sorted(path.iterdir() if path.exists() else path.parent.glob(path.name))
     if not (runs := list(filter(_is_run, found))):
         return text
-    own = [run for run in runs if _is_finished_with(seed, run)]
+    own = _finished_with(seed, runs, step)
     if not own:
         raise CifarLabError(
             f"{key}={text} has no finished run with seed={seed}. Train that seed there first, or "
@@ -87,8 +87,19 @@ def _is_run(path: Path) -> bool:
     return path.name != ".copying" and all(map(os.path.isfile, files))
 
 
-def _is_finished_with(seed: object, run: Path) -> bool:
-    with suppress(CifarLabError, OSError, ValueError, KeyError, TypeError):  # it is damaged
-        if read_settings(run)["seed"] == seed:
-            return bool(json.loads((run / SUMMARY_FILE).read_bytes())["status"] == "finished")
-    return False
+def _finished_with(seed: object, runs: list[Path], step: int | None) -> list[Path]:
+    """A run that was trained again only to keep more steps counts once."""
+    found: dict[str, Path] = {}
+    for run in runs:
+        with suppress(CifarLabError, OSError, ValueError, KeyError, TypeError):  # it is damaged
+            if (settings := read_settings(run))["seed"] != seed:
+                continue
+            summary = json.loads((run / SUMMARY_FILE).read_bytes())
+            settings["trainer"] |= {"save_at_steps": None}
+            made_of = json.dumps(
+                [settings, summary.get("identity"), summary["data"]], sort_keys=True
+            )
+            has_step = source_path(f"{run}@{step}").is_file()
+            if summary["status"] == "finished" and (made_of not in found or has_step):
+                found[made_of] = run
+    return list(found.values())

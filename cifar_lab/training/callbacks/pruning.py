@@ -7,7 +7,7 @@ from lightning.pytorch.callbacks import ModelPruning
 from torch import Tensor, nn
 
 from cifar_lab.errors import CifarLabError
-from cifar_lab.models.masks import apply_masks, follow, masks_in
+from cifar_lab.models.masks import apply_masks, follow, keep_still_in_eval, masks_in
 from cifar_lab.training.module.first_weights import refuse_opacus
 
 
@@ -32,6 +32,7 @@ class FollowMasks(Callback):
         if pl_module.average is not None:
             follow(pl_module.average, pl_module.network)
         apply_masks(pl_module)
+        keep_still_in_eval(pl_module)
 
     on_train_batch_start = on_train_batch_end = on_train_end = on_train_epoch_start
     on_validation_start = on_test_start = on_train_epoch_start
@@ -53,11 +54,13 @@ class ResumablePruning(ModelPruning):
         self._make_pruning_permanent = False  # a run opens and exports with its masks
         if stage != "fit":
             return
+        needs_channels = str(self._pruning_method_name).endswith("_structured")
         self._parameters_to_prune = self._parameters_to_prune or [
             (layer, name)
             for name in self._parameter_names
             for layer in pl_module.network.modules()
-            if {name, f"{name}_orig"} & dict(layer.named_parameters(recurse=False)).keys()
+            for own, tensor in layer.named_parameters(recurse=False)
+            if own in (name, f"{name}_orig") and (tensor.ndim > 1 or not needs_channels)
         ]
         apply_masks(pl_module)  # with no gradient, so that the layers can be copied
         super().setup(trainer, pl_module, stage)

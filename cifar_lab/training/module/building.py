@@ -26,7 +26,13 @@ from cifar_lab.data.splits import data_record
 from cifar_lab.errors import CifarLabError
 from cifar_lab.kernels.modules import use_winograd
 from cifar_lab.models.losses import WeightedCrossEntropy
-from cifar_lab.models.masks import apply_masks, follow, match_masks, with_computed
+from cifar_lab.models.masks import (
+    apply_masks,
+    follow,
+    keep_still_in_eval,
+    match_masks,
+    with_computed,
+)
 from cifar_lab.models.surgery import copy_of
 from cifar_lab.optim.optimizers import build_optimizer
 from cifar_lab.optim.stepping import build_scheduler
@@ -198,6 +204,7 @@ def assemble(
         node = {key: value for key, value in node.items() if key not in arguments}
         model = build(node, "module", offers, subject=("network", network), keywords=keywords)
     refuse_opacus(*model.modules())
+    keep_still_in_eval(model)
     for name, parameter in model.network.named_parameters():
         if underlying and name in underlying and underlying[name].shape == parameter.shape:
             parameter.data.copy_(underlying[name])
