@@ -82,6 +82,73 @@ class Curriculum(Classifier):
         self.log("weight", self.weight)
 
 
+class Consistent(Classifier):
+    """It attacks its pixels in eval mode, and holds a mixed view and another to its logits."""
+
+    def compute_step(self, batch):
+        pixels = batch.pixels.requires_grad_()
+        self.network.eval()
+        each = functional.cross_entropy(
+            self(self.normalize(pixels)), batch.targets, reduction="sum"
+        )
+        (slope,) = torch.autograd.grad(each, pixels)
+        self.network.train()
+        logits = self(self.normalize(pixels.detach() + slope))
+        loss = self.compute_loss(logits, batch)
+        for name, view in batch.views.items():
+            other = self(view)
+            loss = loss + functional.cross_entropy(other, batch.view_targets[name])
+            loss = loss + functional.mse_loss(other, logits)
+        return loss, logits
+
+
+class Encoder(nn.Module):
+    def __init__(self, named=False, **_sizes):
+        super().__init__()
+        self.embed, self.named = nn.Linear(3072, 7), named
+
+    def forward(self, images):
+        points = self.embed(images.flatten(1))
+        return {"points": points} if self.named else points
+
+
+class Twins(Classifier):
+    """It trains no classifier, and has figures of its own."""
+
+    def compute_step(self, batch):
+        outputs = [self(images) for images in (batch.images, batch.views["second"])]
+        first, second = (each["points"] if isinstance(each, dict) else each for each in outputs)
+        return functional.mse_loss(first, second), None
+
+    def validation_step(self, batch, batch_idx):
+        super().validation_step(batch, batch_idx)
+        self.log("val/brightness", batch.pixels.mean())
+
+    def on_load_checkpoint(self, checkpoint):
+        pass
+
+
+class Slipping(Classifier):
+    def __init__(self, network, slip, late=False, **kwargs):
+        super().__init__(network, **kwargs)
+        self.slip, self.late = slip, late
+
+    def compute_step(self, batch):
+        assert not self.late or self.trainer  # which the try before a run does not have
+        loss = (logits := self(batch.images)).mean()
+        return {
+            "alone": loss,
+            "unreduced": (logits.mean(1), logits),
+            "doubled": (loss, logits.repeat(2, 1)),
+            "none": (loss, None),
+            "side_head": (loss, logits[:, :1].expand(-1, 10)),
+        }[self.slip]
+
+
+def spread(model, images, labels):
+    return {"spread": model(images).std()}
+
+
 class Doubled(Classifier):
     def forward(self, images):
         return 2 * super().forward(images)

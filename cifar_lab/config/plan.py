@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from cifar_lab.config.hardware.resolve import Hardware
 from cifar_lab.config.schema import Config
-from cifar_lab.config.schema.data import DataConfig
+from cifar_lab.config.schema.data import AugmentConfig, DataConfig
 from cifar_lab.config.schema.optim import OptimizerConfig
 from cifar_lab.errors import CifarLabError
 
@@ -92,8 +92,8 @@ class Plan:
         plain = math.floor(self.config.data.hard_examples.after_epochs * self.steps_per_epoch)
         return self.pass_of(plain - 1).stop
 
-    def resolution(self, step: int) -> int:
-        sizes = self.config.data.sides
+    def resolution(self, step: int, view: AugmentConfig | None = None) -> int:
+        sizes = self.config.data.sides_of(view or self.config.data.augment)
         return sizes[step * len(sizes) // max(self.steps, 1)]
 
     def _within(self, limit: int | float, images: int) -> int:
@@ -132,7 +132,8 @@ def check_settings(config: Config, hardware: Hardware) -> None:
             "trainer.overfit_batches repeats the same images, so data.hard_examples cannot choose "
             "them. Set data.hard_examples.passes=1."
         )
-    _check_sizes(config.data)
+    for setting, augment in config.data.augmentations.items():
+        _check_sizes(config.data, setting, augment)
     if config.data.fold >= (config.data.folds or 1):
         raise CifarLabError(
             f"data.fold={config.data.fold} needs data.folds above that, since folds count from 0."
@@ -192,17 +193,17 @@ def _check_hogwild(config: Config) -> None:
         )
 
 
-def _check_sizes(data: DataConfig) -> None:
-    side, augment = data.image_size, data.augment
+def _check_sizes(data: DataConfig, setting: str, augment: AugmentConfig) -> None:
+    side = data.image_size
     sizes = {
         "crop_padding": (augment.crop_padding, side // 2),
         "cutout": (augment.cutout, side),
-        "resolutions": (max(data.sides), side),
+        "resolutions": (max(data.sides_of(augment)), side),
     }
     for name, (size, limit) in sizes.items():
         if size > limit:
             raise CifarLabError(
-                f"data.augment.{name} can be {limit} at the most with data.image_size={side}. "
+                f"{setting}.{name} can be {limit} at the most with data.image_size={side}. "
                 "Lower the one, or raise the other."
             )
 

@@ -7,7 +7,8 @@ from typing import Annotated, Any, Literal, get_args, get_origin
 from pydantic import BaseModel, ValidationError
 from pydantic.fields import FieldInfo
 
-from cifar_lab.config.schema import Config
+from cifar_lab.config.schema import CLASSIFIER, Config
+from cifar_lab.config.schema.data import VIEWS, AugmentConfig
 from cifar_lab.config.schema.fields import UNION_TAGS, Component
 from cifar_lab.errors import CifarLabError, did_you_mean
 
@@ -16,7 +17,7 @@ COMMAND_KEYS = (
     "resume", "resume_changed", "trust_code", "code_from", "dry_run", "sweep", "search",
     "trainer.fast_dev_run", "trainer.max_time", "trainer.fit_memory",
 )  # fmt: skip
-NAMED_ENTRIES = ("metrics", "data.augment.transforms", "trainer.callbacks")
+NAMED_ENTRIES = ("metrics", "data.augment.transforms", "data.views", "trainer.callbacks")
 """The sections whose entries have names of the user's choice."""
 _ONLY_FOR = {
     ("shapes",): ("data.train_size", "data.test_size"),
@@ -76,7 +77,9 @@ def with_setting(config: Config, key: str, value: Any) -> Config:
 
 def remove_null_entries(settings: dict[str, Any]) -> None:
     """`_target_=null` turns off what a file or a saved run added, which sweeps need."""
-    for key in NAMED_ENTRIES:
+    views = value_at(settings, ["data", "views"])
+    of_views = [f"{VIEWS}{name}.transforms" for name in views] if isinstance(views, dict) else []
+    for key in (*NAMED_ENTRIES, *of_views):
         entries = value_at(settings, key.split("."))
         for name, entry in list(entries.items() if isinstance(entries, dict) else ()):
             if entry is None or (isinstance(entry, dict) and entry.get("_target_", "") is None):
@@ -109,6 +112,8 @@ def idle_settings(config: Config) -> Iterator[str]:
     changed = differing_keys(values, flatten(Config().model_dump()))
     if config.data.folds and config.data.val_size:
         yield "data.val_size has no effect with data.folds."
+    if config.data.views and config.module.target == CLASSIFIER and not config.trainer.callbacks:
+        yield "data.views has no effect without a module._target_ that reads batch.views."
     for choices, keys in _ONLY_FOR.items():
         for key in filter(changed.__contains__, keys):
             group = key.split(".")[0]
@@ -145,7 +150,11 @@ def parse_config(settings: Any) -> Config:
 
 
 def _explain(error: ValidationError, settings: Any) -> str:
-    fields = dict(schema_fields())
+    fields, views = dict(schema_fields()), value_at(settings, ["data", "views"])
+    if isinstance(views, dict):  # their keys are explained as those of data.augment are
+        del fields["data.views"]
+        for name in views:
+            fields.update(schema_fields(AugmentConfig, f"{VIEWS}{name}."))
     lines: list[str] = []
     wants: dict[str, list[str]] = {}
     for problem in error.errors():

@@ -1,11 +1,12 @@
 """What a loader hands to a LightningModule."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from torch import Tensor
 
+from cifar_lab.data.normalization import Normalize
 from cifar_lab.data.sampler import MicroBatch
 from cifar_lab.errors import CifarLabError
 
@@ -22,6 +23,11 @@ class Batch:
     """With mixup or CutMix: how much of each class an image holds."""
     place: MicroBatch | None = None
     """Where a training batch stands in the run."""
+    views: dict[str, Tensor] = field(default_factory=dict)
+    """Of a training batch: the same images under each of `data.views`, normalised."""
+    view_targets: dict[str, Tensor] = field(default_factory=dict)
+    """What `targets` is for the images. They differ from the labels in a view that is mixed."""
+    normalized_by: Normalize | None = field(default=None, repr=False)
 
     @classmethod
     def of(cls, batch: Any) -> "Batch":
@@ -40,6 +46,20 @@ class Batch:
     def targets(self) -> Tensor:
         """What torch's losses take: the labels, or for mixed images the probabilities."""
         return self.labels if self.probabilities is None else self.probabilities
+
+    @property
+    def pixels(self) -> Tensor:
+        """The images from 0 to 1. They are worked out when asked for, so others pay nothing."""
+        return self.pixels_of(self.images)
+
+    def pixels_of(self, images: Tensor) -> Tensor:
+        """Undo the normalisation, as of a view."""
+        if self.normalized_by is None:
+            raise CifarLabError(
+                "batch.pixels needs an ImageDataModule, as it is not known how another loader "
+                "has normalised its images. Use batch.images."
+            )
+        return self.normalized_by.to_unit_range(images)
 
     @property
     def count(self) -> int:

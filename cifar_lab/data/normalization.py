@@ -48,3 +48,9 @@ class Normalize(torch.nn.Module):
 
     def forward(self, pixels: Tensor) -> Tensor:
         return pixels.float() * self.scale + self.shift
+
+    def from_unit_range(self, pixels: Tensor) -> Tensor:
+        return (pixels * (255 * self.scale) + self.shift).to(pixels.dtype)
+
+    def to_unit_range(self, images: Tensor) -> Tensor:
+        return ((images - self.shift) / (255 * self.scale)).clamp(0, 1).to(images.dtype)

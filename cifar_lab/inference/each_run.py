@@ -9,7 +9,7 @@ from pathlib import Path
 from cifar_lab import console
 from cifar_lab.errors import CifarLabError, explaining_memory_errors
 from cifar_lab.inference import corruptions
-from cifar_lab.inference.calling import FatalError, Scorer, digest_of_path
+from cifar_lab.inference.calling import BUILT_IN, FatalError, Scorer, digest_of_path
 from cifar_lab.inference.evaluation import Images, Reader, check_repeat, evaluate, own_metrics
 from cifar_lab.inference.on_device import ModelOnDevice
 from cifar_lab.runs import Run
@@ -66,6 +66,8 @@ class Asking:
     def _answer(self, run: Run) -> tuple[Results, str]:
         state = Scored.now(run.path, run.summary, self.question.weights)  # before they are read
         model = load_model(run.path, self.question.weights, self.reader.trust_code)
+        if not self.scorer or self.scorer.name in BUILT_IN:  # the user's own may need no classes
+            model.require_classifier()
         count, data, score = self._task(model)
         old, files = self._stored(run), self.scorer.files if self.scorer else {}
         new = StoredEvaluation(

@@ -36,6 +36,7 @@ def load_models(runs: Sequence[str | Path], options: argparse.Namespace) -> "lis
 
     models = [load_model(run, options.weights, options.trust_code) for run in runs]
     for run, model in zip(runs, models, strict=True):
+        model.require_classifier()
         if model.classes != models[0].classes:
             raise CifarLabError(f"{run} has other classes than {runs[0]}. Leave one of them out.")
     return models

@@ -60,7 +60,8 @@ class NormGroups:
     def _run_group(self, norms: list[nn.Module], forward: Forward, images: Tensor) -> Any:
         before = [buffer.clone() for buffer in _buffers(norms)]
         output = forward(images)
-        if after := _buffers(norms):
+        # A pass in eval mode, such as an attack's, must not water down the mean of the others.
+        if any(norm.training for norm in norms) and (after := _buffers(norms)):
             self._changes.append(list(torch._foreach_sub(after, before)))
             torch._foreach_copy_(after, before)
         return output

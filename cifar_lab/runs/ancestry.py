@@ -22,7 +22,8 @@ from cifar_lab.runs.directory import has_progress
 INHERITED_FILE = "seen.json"
 _CHOOSING = {
     "batch_size", "val_size", "normalize", "mean", "std", "subset", "labels", "label_noise",
-    "imbalance", "folds", "fold", "split_seed", "augment", "hard_examples",
+    "imbalance", "folds", "fold", "split_seed", "augment", "views", "hard_examples",
+    "record_examples",
 }  # fmt: skip
 """Settings that have no bearing on what is read."""
 

@@ -33,8 +33,6 @@ from cifar_lab.runs.migration import UNKNOWN, stored_settings
 from cifar_lab.runs.user_code import Code, digest_of, digest_of_file
 
 BUDGET = ("trainer.max_epochs", "trainer.max_steps")
-TRANSFORMS = "data.augment.transforms"
-"""Their order counts, which dotted keys do not show."""
 DEFAULTS = flatten(saved_settings(Config()))
 SMALL_FILE_BYTES = 10_000_000
 _RECIPE_IN_TRAINER = (
@@ -130,7 +128,13 @@ class Identity:
         """Those that matter, as dotted keys, with the given text in place of a file's path."""
         tree = _with_paths(self._tree, lambda key, path: text_of.get(key, path))
         flat = {key: value for key, value in flatten(tree).items() if matters(key)}
-        return flat | {TRANSFORMS: list(self.config.data.augment.transforms)}
+        return flat | self.transform_orders
+
+    @property
+    def transform_orders(self) -> dict[str, list[str]]:
+        """Their order counts, which dotted keys do not show."""
+        augmentations = self.config.data.augmentations.items()
+        return {f"{key}.transforms": list(augment.transforms) for key, augment in augmentations}
 
     @property
     def digest(self) -> str:

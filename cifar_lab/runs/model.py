@@ -79,6 +79,13 @@ class TrainedModel(nn.Module):
         """What the network's head takes, as (count, features)."""
         return features_before_head(self.network, len(self.classes), lambda: self(images))
 
+    def require_classifier(self) -> None:
+        if self.record.get("classifies") is False:
+            raise CifarLabError(
+                f"{self.checkpoint} is of a run that trained no classifier, as its compute_step "
+                "returned no logits. Train a head on it with init_from and model.freeze."
+            )
+
     def own_code(self, trust_code: bool, *sections: str) -> AbstractContextManager[None]:
         """Within the block, those sections' targets are the code that it was trained with."""
         targets = targets_of(self.config, sections) if trust_code else []

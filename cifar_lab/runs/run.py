@@ -16,6 +16,7 @@ from cifar_lab.files import user_path
 from cifar_lab.runs.code_copy import as_trained
 from cifar_lab.runs.directory import METRICS_FILE, Weights, is_alive, read_summary
 from cifar_lab.runs.evaluations import StoredEvaluation, current_evaluations, stored_names
+from cifar_lab.runs.examples import read_examples
 from cifar_lab.runs.identity import Identity, matters, targets_of
 from cifar_lab.runs.migration import guessed_name, stored_settings
 from cifar_lab.runs.predictions import Predictions, read_predictions
@@ -99,6 +100,11 @@ class Run:
     @cached_property
     def predictions(self) -> Predictions:
         return read_predictions(self.path)
+
+    @cached_property
+    def examples(self) -> "pandas.DataFrame":
+        """With `data.record_examples`: each training image's `loss` and `correct`, by epoch."""
+        return read_examples(self.path)
 
     @cached_property
     def evaluations(self) -> dict[str, StoredEvaluation]:

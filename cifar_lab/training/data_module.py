@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 import torch
@@ -18,6 +18,7 @@ from cifar_lab.config.hardware.resolve import Hardware
 from cifar_lab.config.loading.compose import Settings, compose
 from cifar_lab.config.plan import Plan, check_settings, limited, make_plan
 from cifar_lab.config.schema import Config
+from cifar_lab.config.schema.data import AUGMENT, VIEWS
 from cifar_lab.config.settings import parse_config, with_settings
 from cifar_lab.config.targets.trust import require_own_code
 from cifar_lab.console import notice
@@ -26,15 +27,22 @@ from cifar_lab.data.augment.per_image import Transform, build_transforms
 from cifar_lab.data.augment.transforms import rescale
 from cifar_lab.data.batch import Batch
 from cifar_lab.data.dataset import Dataset
+from cifar_lab.data.example_log import ExampleLog, asking_for_logits
 from cifar_lab.data.load import load_dataset
 from cifar_lab.data.normalization import Normalization, Normalize, measure_normalization
-from cifar_lab.data.sampler import HardExamples, StepSampler, evaluation_parts
+from cifar_lab.data.sampler import StepSampler, evaluation_parts
 from cifar_lab.data.splits import Selection, select
 from cifar_lab.errors import CifarLabError
 from cifar_lab.runs.ancestry import inherited, note_further_training
+from cifar_lab.runs.examples import examples_table
+
+if TYPE_CHECKING:
+    import pandas
 
 Sizes = tuple[int, int, int]
 """The training, validation and test images."""
+Epoch = Callable[[int, int, int], Batch]
+"""Makes the batch from a start to a stop in an epoch's order, at the resolution of a step."""
 ENDLESS = 2**31 - 1
 _LIGHTNINGS_EPOCHS = 1000  # when a Trainer is given no limit of any kind
 
@@ -72,13 +80,14 @@ class ImageDataModule(LightningDataModule):
         data = {"name": name, "root": root, **settings}
         given = {"seed": seed, "data": data, "evaluation": {"batch_size": eval_batch_size}}
         self.config = config or compose(given)
-        self.transforms = build_transforms(self.config.data.augment)
-        self.transforms |= {f"transforms[{i}]": each for i, each in enumerate(transforms)}
+        augmentations = self.config.data.augmentations
+        self._transforms = {key: build_transforms(each, key) for key, each in augmentations.items()}
+        self._transforms[AUGMENT] |= {f"transforms[{i}]": each for i, each in enumerate(transforms)}
         self.steps_done = 0
         """As far as batches have been handed out."""
         self._first_step = 0
         self._given_plan: Plan | None = None
-        self._hard_examples: HardExamples | None = None
+        self._log: ExampleLog | None = None
         self._stored: dict[tuple[str, torch.device], StoredImages] = {}
         self._normalizers: dict[torch.device, Normalize] = {}
 
@@ -132,20 +141,36 @@ class ImageDataModule(LightningDataModule):
         """The first training images on the CPU, normalised and not augmented."""
         return self._plain_batch("train", self.selection.train[:count], torch.device("cpu"))
 
-    def first_epoch(self, device: torch.device) -> AugmentedEpoch:
+    def first_epoch(self, device: torch.device) -> Epoch:
         return self._epoch(StepSampler(self.plan, 0, 0), device)
 
     def first_batch(self, count: int) -> Batch:
         """The run's first training images on the CPU, as augmented."""
-        batch = self.first_epoch(torch.device("cpu")).batch(0, count, self.plan.resolution(0))
-        return replace(batch, images=self.laid_out(batch.images))
+        return self.first_epoch(torch.device("cpu"))(0, count, 0)
 
     def note_logits(self, batch: Batch, logits: Tensor) -> None:
-        """Tell `data.hard_examples`, if it is on, how a training batch fared."""
-        if self._hard_examples is not None and batch.place is not None and batch.count:
+        """Tell `data.hard_examples` and `data.record_examples` how a training batch fared."""
+        if self._log is not None and batch.place is not None and batch.count:
             targets = batch.labels if batch.probabilities is None else batch.probabilities.float()
             losses = functional.cross_entropy(logits.detach().float(), targets, reduction="none")
-            self._hard_examples.note(batch.place, losses)
+            self._log.note(batch.place, losses, logits.argmax(1) == batch.labels)
+
+    def recorded(self) -> dict[str, np.ndarray]:
+        """The arrays of examples.npz, if there are any yet. All ranks must call this together."""
+        if self._log is None:
+            return {}
+        self._log.exchange(self.plan)
+        if not (epochs := self._log.epochs):
+            return {}
+        columns = {name: np.stack([each[name].numpy() for each in epochs], 1) for name in epochs[0]}
+        return columns | {"index": self.dataset.train.index[self.selection.train]}
+
+    @property
+    def examples(self) -> "pandas.DataFrame":
+        """As `Run.examples`, for a Trainer of the user's own."""
+        if not (arrays := self.recorded()):
+            raise CifarLabError("No examples are recorded. Train with data.record_examples=true.")
+        return examples_table(arrays)
 
     def prepare_data(self) -> None:
         _ = self.dataset  # so that one process alone downloads it
@@ -163,8 +188,8 @@ class ImageDataModule(LightningDataModule):
 
     def state_dict(self) -> dict[str, Any]:
         state: dict[str, Any] = {"steps_done": self.steps_done}
-        if self._hard_examples is not None:
-            state["hard_examples"] = self._hard_examples.state_dict(self.plan)
+        if self._log is not None:
+            state["hard_examples"] = self._log.state_dict(self.plan)
         return state
 
     def use_normalization(self, normalization: Normalization) -> None:
@@ -172,10 +197,10 @@ class ImageDataModule(LightningDataModule):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self.steps_done = self._first_step = state_dict["steps_done"]
-        self._hard_examples = None
+        self._log = None
         if saved := state_dict.get("hard_examples"):
-            self._hard_examples = HardExamples(len(saved["losses"]))
-            self._hard_examples.load_state_dict(saved)
+            self._log = ExampleLog(len(saved["losses"]))
+            self._log.load_state_dict(saved)
 
     def transfer_batch_to_device(
         self, batch: Any, device: torch.device, dataloader_idx: int
@@ -219,42 +244,51 @@ class ImageDataModule(LightningDataModule):
         return sampler
 
     def _epoch(
-        self, sampler: StepSampler, device: torch.device, hard: HardExamples | None = None
-    ) -> AugmentedEpoch:
-        order = sampler.order() if hard is None else hard.in_epoch(sampler.order())
-        return AugmentedEpoch(
-            self._stored_on("train", device),
-            self._normalize_on(device),
-            self.config.data,
-            self.transforms,
-            self.selection.train[order],
-            self.config.seed,
-            sampler.draw,
-            None if hard is None else hard.visits[order],
+        self, sampler: StepSampler, device: torch.device, log: ExampleLog | None = None
+    ) -> Epoch:
+        plan, order, visits = sampler.plan, sampler.order(), None
+        if log is not None and plan.passes_per_epoch > 1:
+            order = log.in_epoch(order)
+            visits = log.visits[order]
+        stored, normalize = self._stored_on("train", device), self.normalizer(device)
+        data, seed, rows = self.config.data, self.config.seed, self.selection.train[order]
+        first, *views = (
+            AugmentedEpoch(stored, normalize, data, each, rows, seed, sampler.draw, visits, key)
+            for key, each in self._transforms.items()
         )
 
+        def make(start: int, stop: int, step: int) -> Batch:
+            batch = first.batch(start, stop, plan.resolution(step))
+            batch.images = self.laid_out(batch.images)
+            for view in views:
+                name = view.setting.removeprefix(VIEWS)
+                images, targets = view.batch(start, stop, plan.resolution(step, view.augment))
+                batch.views[name], batch.view_targets[name] = self.laid_out(images), targets
+            return batch
+
+        return make
+
     def _train_batches(self, plan: Plan) -> Iterator[Batch]:
-        sampler, hard = self._sampler(plan), self._hard_examples_of(plan)
+        sampler, log = self._sampler(plan), self._log_of(plan)
         plan, done, current = sampler.plan, sampler.first_step, range(0)
         for place in sampler:
             if done not in current:
                 current = plan.pass_of(done)
-                if hard is not None:
-                    hard.start_pass(plan, current, sampler.order())
-                epoch = self._epoch(sampler, self._device, hard)
-            batch = epoch.batch(place.start, place.stop, plan.resolution(place.step))
+                if log is not None:
+                    log.start_pass(plan, current, sampler.order())
+                epoch = self._epoch(sampler, self._device, log)
+            batch = epoch(place.start, place.stop, place.step)
             self.steps_done = done = place.done_after or done
             # Without a Trainer of its own it cannot know how its batches make up steps.
             batch.place = place if self.trainer else None
-            batch.images = self.laid_out(batch.images)
             yield batch
 
-    def _hard_examples_of(self, plan: Plan) -> HardExamples | None:
-        if plan.passes_per_epoch > 1 and self._hard_examples is None:
-            if self.trainer is None:
-                raise CifarLabError("data.hard_examples needs a Trainer. Give it the data module.")
-            self._hard_examples = HardExamples(plan.train_images)
-        return self._hard_examples
+    def _log_of(self, plan: Plan) -> ExampleLog | None:
+        if self.trainer is None and plan.passes_per_epoch > 1:
+            raise CifarLabError("data.hard_examples needs a Trainer. Give it the data module.")
+        if self._log is None and self.trainer and asking_for_logits(plan):
+            self._log = ExampleLog(plan.train_images)
+        return self._log
 
     def _eval_batches(self, split: str, indices: np.ndarray) -> Batches:
         plan, rank = self.plan, self.trainer.global_rank if self.trainer else 0
@@ -271,8 +305,9 @@ class ImageDataModule(LightningDataModule):
     def _plain_batch(self, split: str, indices: np.ndarray, device: torch.device) -> Batch:
         stored, chosen = self._stored_on(split, device), torch.from_numpy(indices).to(device)
         pixels = rescale(stored.images[chosen], self.config.data.image_size)
-        images = self._normalize_on(device)(pixels.permute(0, 3, 1, 2))
-        return Batch(self.laid_out(images), stored.labels[chosen], stored.source_index[chosen])
+        normalize = self.normalizer(device)
+        images, labels = self.laid_out(normalize(pixels.permute(0, 3, 1, 2))), stored.labels[chosen]
+        return Batch(images, labels, stored.source_index[chosen], normalized_by=normalize)
 
     @property
     def _device(self) -> torch.device:
@@ -284,7 +319,8 @@ class ImageDataModule(LightningDataModule):
             self._stored[split, device] = StoredImages.of(self.dataset, split, device, labels)
         return self._stored[split, device]
 
-    def _normalize_on(self, device: torch.device) -> Normalize:
+    @torch.inference_mode(False)  # it outlasts a `validate`, and an attack's gradients pass it
+    def normalizer(self, device: torch.device) -> Normalize:
         if device not in self._normalizers:
             self._normalizers[device] = Normalize(self.normalization).to(device)
         return self._normalizers[device]

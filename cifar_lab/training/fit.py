@@ -34,7 +34,12 @@ from cifar_lab.training.callbacks.pruning import FollowMasks
 from cifar_lab.training.callbacks.saving import Restoring, Saving
 from cifar_lab.training.callbacks.step_boundary import StepBoundary, StepStart
 from cifar_lab.training.callbacks.step_metrics import OptimizerWatch, StepMetrics
-from cifar_lab.training.callbacks.validation import FoldPredictions, TestCurve, ValidationSchedule
+from cifar_lab.training.callbacks.validation import (
+    FoldPredictions,
+    RecordedExamples,
+    TestCurve,
+    ValidationSchedule,
+)
 from cifar_lab.training.data_module import ImageDataModule
 from cifar_lab.training.loggers import open_logger
 from cifar_lab.training.module import building
@@ -94,6 +99,7 @@ def fit_and_test(
             OptimizerWatch(plan, logged),
             *([TestCurve(data, logged, costs)] if has_curve else []),
             *([FoldPredictions(directory, data.classes)] if config.data.folds else []),
+            *([RecordedExamples(directory, data)] if config.data.record_examples else []),
             *([Compiling(plan, stack)] if plan.hardware.compile else []),
             # Last, so that it is the plan that says when to validate.
             ValidationSchedule(plan),
@@ -122,7 +128,7 @@ def fit_and_test(
             metrics.settle()
         costs.measure()
         results: dict[str, Any] = summary_entries(metrics.test, "test")
-        results["test_images"] = plan.scored_test_images
+        results["test_images"] = plan.scored_test_images if model.classifies else 0
         logger.send({k: v for k, v in results.items() if v is not None}, progress.steps)
         has_its_weights = trains or plan.scored_test_images or checkpoint is None
         if ranks.is_first and has_its_weights:

@@ -33,6 +33,7 @@ RECIPES = {
         "bfloat16",
         [],
     ),
+    "views and records": (f"{PLAIN} data.views.a.cutmix=1 data.record_examples=true", None, []),
     "a policy": (f"{PLAIN} data.augment.policy=trivial", None, ["per_image.apply_transforms"]),
     "a loss that reads": (
         f"{PLAIN} loss._target_=tests.ideas.loss_that_reads",

@@ -3,6 +3,7 @@ import shutil
 import pytest
 import torch
 import yaml
+from pandas.testing import assert_frame_equal
 from torch.optim import lr_scheduler
 from torchmetrics.functional.classification import multiclass_accuracy
 
@@ -53,8 +54,21 @@ SEAMS = {
     ],
     "module": [*own("module", "Curriculum", growth=1.5), "average.decay=0.5"],
     "callback": own("trainer.callbacks.diary", "Diary"),
+    "record": ["data.record_examples=true"],
+    "step": [
+        *own("module", "Consistent"),
+        *own("data.views.strong.transforms.speckle", "speckle", spread=0.1),
+        *("data.views.strong.flip=alternating", "data.views.mixed.cutmix=1"),
+        *("data.hard_examples.passes=2", "data.record_examples=true"),
+    ],
+    "no classifier": [
+        *own("module", "Twins"),
+        *own("model", "Encoder"),
+        "data.views.second.cutout=8",
+    ],
 }
-EVERY_SEAM = [word for name, words in SEAMS.items() if name != "scheduler" for word in words]
+_RIVALS = ("scheduler", "step", "no classifier")  # another seam has their setting
+EVERY_SEAM = [word for name, words in SEAMS.items() if name not in _RIVALS for word in words]
 IN_DOUBLE = (*MLP, "trainer.precision=64")
 
 
@@ -80,6 +94,8 @@ def test_a_seam_learns_the_same_on_two_ranks_with_accumulation_and_a_kill(tmp_pa
     struck = resume(tmp_path / "struck", TRUST, "trainer.callbacks.Signal._target_=null")
     assert largest_gap(weights_of(struck.path), weights_of(plain.path)) < 1e-10
     assert differences(struck.path, plain.path, tolerance=1e-6) == []  # scores are in fp32
+    if "data.record_examples=true" in SEAMS[seam]:
+        assert_frame_equal(struck.examples, plain.examples, atol=1e-6)
     assert differences(plain.path, stock.path, tolerance=1e-6), "the seam changed nothing"
 
 
@@ -88,7 +104,8 @@ def test_every_seam_at_once_resumes_bit_for_bit(tmp_path, with_every_seam):
     for _ in range(3):
         with pytest.raises(Interrupted):
             resume(tmp_path, TRUST)
-    assert differences(resume(tmp_path, TRUST).path, with_every_seam.path) == []
+    assert differences((resumed := resume(tmp_path, TRUST)).path, with_every_seam.path) == []
+    assert resumed.examples.equals(with_every_seam.examples)
 
 
 def test_every_seam_works_under_dp_and_hogwild(tmp_path, with_every_seam):
@@ -98,6 +115,7 @@ def test_every_seam_works_under_dp_and_hogwild(tmp_path, with_every_seam):
     hogwild = train(tmp_path / "hogwild", *recipe, "trainer.strategy=cpu-multiprocess")
     same = ["step", "lr", "odd_step", "odd_epoch", "label_step", "val/label"]
     assert hogwild.metrics[same].round(9).equals(with_every_seam.metrics[same].round(9))
+    assert hogwild.examples.isna().equals(with_every_seam.examples.isna())
 
 
 @pytest.mark.parametrize(
@@ -298,6 +316,8 @@ def test_saved_targets_need_trust_at_any_depth(tmp_path, with_every_seam):
         "data.augment.transforms.erase._target_=null",
         "metrics.top3.top_k=2",
         "module.growth=1",
+        "data.views.second.cutout=8",
+        "data.record_examples=false",
     ],
 )
 def test_a_seam_is_part_of_the_recipe(with_every_seam, change):
@@ -342,6 +362,20 @@ CROP = "torchvision.transforms.v2.CenterCrop"
         (own("data.augment.transforms.crop", CROP, size=8), r"transforms\.crop.*\(3, 8, 8\)"),
         (own("data.augment.transforms.t", "torchvision.transforms.ToTensor"), r"transforms\.t "),
         (own("data.augment.transforms.t", "too_bright"), "Divide by 255"),
+        (own("module", "Slipping", slip="alone"), r"must return \(loss, logits\)"),
+        (own("module", "Slipping", slip="unreduced"), r"compute_step of module.*shape \(4,\)"),
+        (own("module", "Slipping", slip="doubled"), r"compute_step must give.*shape \(8, 10\)"),
+        (
+            [*own("module", "Slipping", slip="side_head"), *own("model", "Encoder")],
+            r"forward must give a logit for each class.*shape \(4, 7\)",
+        ),
+        (
+            [*own("module", "Slipping", slip="none"), "data.record_examples=true"],
+            "data.record_examples got no logits",
+        ),
+        (own("data.views.a.transforms.t", "too_bright"), r"data\.views\.a\.transforms\.t must"),
+        (["data.views.a.cutout=40"], r"data\.views\.a\.cutout can be 32"),
+        (["data.views.a.cutuot=4"], r"Did you mean data\.views\.a\.cutout"),
         ([*own("loss", "__main__.Loss"), "trainer.devices=2"], "a file of its own"),
     ],
 )

@@ -1,6 +1,7 @@
 """Users' config files, read so that a line in a file means what it does on the command line."""
 
 import os
+import re
 from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
@@ -121,8 +122,9 @@ def _nested(settings: Mapping[Any, Any], section: str, origin: str) -> dict[str,
         head, _, rest = key.partition(".") if isinstance(key, str) else (key, "", "")
         place = f"{section}.{head}".lstrip(".")
         value = {rest: value} if rest else value
-        splits = (rest or place in _SECTIONS) and place not in _KEYED_BY_SETTINGS
-        if place in _SECTIONS and isinstance(value, list):
+        is_section = re.sub(r"^data\.views\.[^.]+", "data.augment", place) in _SECTIONS
+        splits = (rest or is_section) and place not in _KEYED_BY_SETTINGS
+        if is_section and isinstance(value, list):
             raise CifarLabError(f"{origin}: {place} cannot be a list. Give each entry a name.")
         if splits and isinstance(value, dict):
             value = _nested(value, place, origin)

@@ -20,6 +20,7 @@ from cifar_lab.config.schema.fields import (
 )
 
 SIDE, MAX_SIDE = 32, 512
+AUGMENT, VIEWS = "data.augment", "data.views."
 Side = Annotated[int, Field(ge=8, le=MAX_SIDE)]
 
 
@@ -121,14 +122,26 @@ class DataConfig(Section):
     """Training images that `data=shapes` generates."""
     test_size: Annotated[int, Field(ge=1, le=100_000)] = 1000
     """Test images that `data=shapes` generates."""
+    record_examples: bool = False
+    """Keep each training image's loss and correctness in each epoch, as `Run.examples`."""
+    views: dict[Name, AugmentConfig] = {}
+    """Further augmentations of the same images, by name, each with the keys of `data.augment`."""
     augment: AugmentConfig = AugmentConfig()
     hard_examples: HardExamplesConfig = HardExamplesConfig()
     download: DownloadConfig = DownloadConfig()
 
     @property
+    def augmentations(self) -> dict[str, AugmentConfig]:
+        """By their setting: that of `batch.images`, and then each view's."""
+        return {AUGMENT: self.augment} | {VIEWS + name: view for name, view in self.views.items()}
+
+    @property
     def sides(self) -> list[int]:
+        return self.sides_of(self.augment)
+
+    def sides_of(self, augment: AugmentConfig) -> list[int]:
         """The sizes of the training images. A recipe for 32 px is scaled to `image_size`."""
-        sizes = self.augment.resolutions
+        sizes = augment.resolutions
         return [round(s * self.image_size / SIDE) for s in sizes] if max(sizes) == SIDE else sizes
 
 

@@ -1,6 +1,6 @@
 """An epoch's training images, each a function of (seed, epoch, position) alone."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from cifar_lab.config.schema.data import DataConfig
+from cifar_lab.config.schema.data import AUGMENT, AugmentConfig, DataConfig
 from cifar_lab.data.augment import transforms
 from cifar_lab.data.augment.per_image import Transform, apply_transforms
 from cifar_lab.data.batch import Batch
@@ -54,14 +54,23 @@ class AugmentedEpoch:
         seed: int,
         epoch: int,
         visits: np.ndarray | None = None,
+        setting: str = AUGMENT,
     ) -> None:
-        """`visits` is how often each position's image was seen before; by default once an epoch."""
+        """`visits` is how often each position's image was seen before; by default once an epoch.
+
+        `setting` is `data.augment`, or that of a view, which has random streams of its own.
+        """
+
+        def stream(purpose: str, epoch: int = epoch) -> np.random.RandomState:
+            own = purpose if setting == AUGMENT else f"{setting}.{purpose}"
+            return random_stream(seed, epoch, own)
+
         self.stored, self.normalize, self.per_image = stored, normalize, per_image
-        self.augment, self.batch_size = config.augment, config.batch_size
-        self.side = config.image_size
-        choices = _draw_choices(config, per_image, order, seed, epoch)
-        if config.augment.flip == "alternating":
-            first = random_stream(seed, 0, "first flip").randint(0, 2, len(stored.images), np.int64)
+        self.augment, self.batch_size = config.augmentations[setting], config.batch_size
+        self.side, self.setting = config.image_size, setting
+        choices = _draw_choices(self.augment, self.side, per_image, order, stream)
+        if self.augment.flip == "alternating":
+            first = stream("first flip", 0).randint(0, 2, len(stored.images), np.int64)
             choices["flip"] = (first[order] + (epoch if visits is None else visits)) % 2 == 1
         self.choices = {
             name: torch.from_numpy(values).to(stored.images.device)
@@ -70,7 +79,8 @@ class AugmentedEpoch:
 
     def batch(self, start: int, stop: int, side: int | None = None) -> Batch:
         images, labels = self._unmixed(slice(start, stop))
-        batch = Batch(images, labels, self.stored.source_index[self.choices["index"][start:stop]])
+        indices = self.stored.source_index[self.choices["index"][start:stop]]
+        batch = Batch(images, labels, indices, normalized_by=self.normalize)
         if "weight" in self.choices:
             positions = torch.arange(start, stop, device=images.device)
             self._mix(batch, positions, start - start % self.batch_size)
@@ -104,7 +114,7 @@ class AugmentedEpoch:
             rows = torch.arange(len(rows), device=rows.device)
         pixels = transforms.gather_shifted(source, rows, chosen["shift"], chosen["flip"], reflect)
         if self.per_image:
-            pixels = apply_transforms(pixels, self.per_image, chosen)
+            pixels = apply_transforms(pixels, self.per_image, chosen, self.setting)
         if augment.brightness:
             pixels = transforms.adjust_brightness(pixels, chosen["brightness"])
         if augment.contrast:
@@ -118,16 +128,16 @@ class AugmentedEpoch:
 
 
 def _draw_choices(
-    config: DataConfig,
+    augment: AugmentConfig,
+    side: int,
     seeded: Collection[str],
     order: np.ndarray,
-    seed: int,
-    epoch: int,
+    stream: Callable[[str], np.random.RandomState],
 ) -> dict[str, np.ndarray]:
-    augment, count = config.augment, len(order)
+    count = len(order)
 
     def integers(purpose: str, low: int, high: int, *shape: int) -> np.ndarray:
-        return random_stream(seed, epoch, purpose).randint(low, high, (count, *shape), np.int64)
+        return stream(purpose).randint(low, high, (count, *shape), np.int64)
 
     choices = {
         "index": order,
@@ -136,15 +146,15 @@ def _draw_choices(
     }
     choices |= {name: integers(name, 0, 2**32) for name in seeded}
     if augment.cutout:
-        choices["cutout"] = integers("cutout", 0, config.image_size, 2)
+        choices["cutout"] = integers("cutout", 0, side, 2)
     for name, spread in (("brightness", augment.brightness), ("contrast", augment.contrast)):
         if spread:
-            factors = random_stream(seed, epoch, name).uniform(1 - spread, 1 + spread, count)
+            factors = stream(name).uniform(1 - spread, 1 + spread, count)
             choices[name] = factors.astype(np.float32)
     if augment.mixup or augment.cutmix:
         uses_cutmix = integers("mixer", 0 if augment.mixup else 1, 2 if augment.cutmix else 1) == 1
         alphas = np.where(uses_cutmix, augment.cutmix, augment.mixup)
-        weights = random_stream(seed, epoch, "mix").beta(alphas, alphas).astype(np.float32)
-        centres = integers("cutmix", 0, config.image_size, 2)
+        weights = stream("mix").beta(alphas, alphas).astype(np.float32)
+        centres = integers("cutmix", 0, side, 2)
         choices |= {"weight": weights, "uses_cutmix": uses_cutmix, "cutmix_centre": centres}
     return choices

@@ -14,7 +14,7 @@ from cifar_lab.config.settings import is_under, spell
 from cifar_lab.runs.analysis.statistics import Estimate, estimate
 from cifar_lab.runs.analysis.table import setting_columns
 from cifar_lab.runs.evaluations import StoredEvaluation
-from cifar_lab.runs.identity import TRANSFORMS, Identity, matters, paths_in, targets_of
+from cifar_lab.runs.identity import Identity, matters, paths_in, targets_of
 from cifar_lab.runs.migration import UNKNOWN
 from cifar_lab.runs.predictions import Predictions, average_predictions, read_predictions
 from cifar_lab.runs.run import Run
@@ -225,9 +225,10 @@ def _with_identities(
         code=_code_labels(identities),
         history=["; ".join(identity.history) or ABSENT for identity in identities],
     )
-    orders = [list(identity.config.data.augment.transforms) for identity in identities]
-    if len(set(map(tuple, orders))) > len(set(map(frozenset, orders))):
-        table[TRANSFORMS] = list(map(spell, orders))
+    for key in sorted({key for identity in identities for key in identity.transform_orders}):
+        orders = [identity.transform_orders.get(key, []) for identity in identities]
+        if len(set(map(tuple, orders))) > len(set(map(frozenset, orders))):
+            table[key] = list(map(spell, orders))
     for row, identity, texts in zip(table.index, identities, _file_labels(identities), strict=True):
         for key, value in identity.settings(texts).items() if texts else ():
             if key in table and any(own == key or own.startswith(f"{key}.") for own in texts):

@@ -14,6 +14,9 @@ from cifar_lab.text import format_seconds
 from cifar_lab.training.summary import Progress
 
 _SECONDS_BETWEEN_PLAIN_LINES = 30
+_NO_CLASSIFIER = (
+    "compute_step returns no logits, so the run trains no classifier and has no accuracy."
+)
 _SHOWN = {"train/epoch_": "train", "val/": "val", "test_curve/": "test curve"}
 
 
@@ -33,7 +36,7 @@ class Display(Callback):
         self._first_step, self._compiled_before = steps_done, progress.compile_seconds
         self._last_line = (progress.timed_steps, progress.train_seconds)
         self._started = self._printed_at = time.perf_counter()
-        self._loss = ""
+        self._loss, self._is_first_batch = "", True
 
     def __enter__(self) -> "Display":
         self._bar.start()
@@ -47,9 +50,12 @@ class Display(Callback):
         self._started = time.perf_counter()
 
     def on_train_batch_end(
-        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
+        self, trainer: Trainer, pl_module: Any, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
         """The images/s and the time left count validation too, since the user waits for that."""
+        if self._is_first_batch and not pl_module.classifies:
+            console.notice(_NO_CLASSIFIER)
+        self._is_first_batch = False
         done = batch.place.done_after
         if not (done and self._shows_progress):
             return

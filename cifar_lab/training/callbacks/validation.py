@@ -1,4 +1,4 @@
-"""When to validate, and what else happens then: the test curve, and a fold's predictions."""
+"""When to validate, and what else is scored: the test curve, a fold, and the training images."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -10,6 +10,7 @@ from cifar_lab.config.plan import Plan
 from cifar_lab.models.surgery import evaluating
 from cifar_lab.optim.state import scoring_weights
 from cifar_lab.parallel.ranks import ranks_of
+from cifar_lab.runs.examples import write_examples
 from cifar_lab.runs.predictions import HELD_OUT_FILE, write_predictions
 from cifar_lab.runs.scoring import score
 from cifar_lab.training.callbacks.costs import Costs
@@ -41,7 +42,7 @@ class TestCurve(Callback):
         self, trainer: Trainer, pl_module: Any, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
         done = batch.place.done_after
-        if not (done and self._data.plan.validates_after(done)):
+        if not (done and self._data.plan.validates_after(done) and pl_module.classifies):
             return
         precision = trainer.precision_plugin
         with (
@@ -67,3 +68,14 @@ class FoldPredictions(Callback):
         if trainer.is_global_zero and (predictions := pl_module.predictions.get("val")):
             named = replace(predictions, classes=self._classes)
             write_predictions(self._directory, named, HELD_OUT_FILE)
+
+
+class RecordedExamples(Callback):
+    """Writes examples.npz before each checkpoint, so that no checkpoint is newer."""
+
+    def __init__(self, directory: Path, data: ImageDataModule) -> None:
+        self._directory, self._data = directory, data
+
+    def on_save_checkpoint(self, trainer: Trainer, pl_module: Any, checkpoint: Any) -> None:
+        if (arrays := self._data.recorded()) and trainer.is_global_zero:
+            write_examples(self._directory, arrays)

@@ -163,6 +163,7 @@ def accept_weights(model: Any, record: Mapping[str, Any]) -> None:
     """Let it load a state that was pruned or parametrized later. `record` is that checkpoint's."""
     model.register_load_state_dict_pre_hook(partial(_before_loading, record.get("computed", {})))
     model.register_load_state_dict_post_hook(_after_loading)
+    model.restore_record(record)  # a subclass's on_load_checkpoint may not call super()
 
 
 def _before_loading(

@@ -3,7 +3,7 @@
 import operator
 import os
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from functools import partial
 from typing import Any, NamedTuple, Self
 
@@ -17,6 +17,7 @@ from cifar_lab.config.loading.compose import Settings
 from cifar_lab.config.schema import Views
 from cifar_lab.config.schema.optim import OptimizerConfig, SchedulerConfig
 from cifar_lab.data.batch import Batch
+from cifar_lab.data.normalization import Normalization, Normalize
 from cifar_lab.data.randomness import seed_generators, seed_of
 from cifar_lab.errors import CifarLabError
 from cifar_lab.models.losses import check_splittable
@@ -90,6 +91,8 @@ class Classifier(LightningModule):
         self._next_step: int | None = None
         """After an update, until the schedule has moved on."""
         self._has_validated = False
+        self._gave_logits: bool | None = None
+        """Whether any training step has; None before the first."""
 
     @classmethod
     def from_config(
@@ -121,6 +124,11 @@ class Classifier(LightningModule):
         layers = [layer for layer in self.network.children() if list(layer.parameters())]
         return own if isinstance(own, nn.Module) else nn.ModuleList(layers[:-1])
 
+    @property
+    def classifies(self) -> bool:
+        """False if it has been trained by steps without logits alone. Nothing is then scored."""
+        return self._gave_logits is not False
+
     def forward(self, images: Tensor) -> Tensor:
         """The logits of normalised images; in eval mode by the averaged weights, if any."""
         network = self.network if self.training or self.average is None else self.average
@@ -132,9 +140,26 @@ class Classifier(LightningModule):
             self.output = output
         return logits_of(output)
 
+    def normalize(self, pixels: Tensor) -> Tensor:
+        """From images between 0 and 1, such as `batch.pixels`, to what `forward` takes."""
+        if data := self._own_data():
+            return data.normalizer(pixels.device).from_unit_range(pixels)
+        if "normalization" not in self.provenance:
+            raise CifarLabError(
+                "This Classifier does not know how its images are normalised. Make it with "
+                "from_config, or give its Trainer an ImageDataModule."
+            )
+        normalization = Normalization(**self.provenance["normalization"])
+        return Normalize(normalization).to(pixels.device).from_unit_range(pixels)
+
+    def compute_step(self, batch: Batch) -> tuple[Tensor, Tensor | None]:
+        """A training batch's loss, and its class logits; None where it trains no classifier."""
+        logits = self(batch.images)
+        return self.compute_loss(_widened(logits), batch), logits
+
     def compute_loss(self, logits: Tensor, batch: Batch) -> Tensor:
         """The training loss, as a mean over the images. Scores always use plain cross-entropy."""
-        targets = batch.targets
+        logits, targets = _widened(logits), batch.targets
         return self.loss(
             logits, targets.to(logits.dtype) if targets.is_floating_point() else targets
         )
@@ -142,15 +167,16 @@ class Classifier(LightningModule):
     def training_step(self, batch: Any, batch_idx: int = 0) -> Tensor:
         batch = Batch.of(batch)
         self.start_step(batch)
-        logits = self(batch.images)
-        if self.trainer.global_step == 0:
-            check_logits(logits, type(self).__name__)
-        loss = self.compute_loss(logits if logits.element_size() >= 4 else logits.float(), batch)
-        self.check_loss(loss)
-        if isinstance(data := getattr(self.trainer, "datamodule", None), ImageDataModule):
-            data.note_logits(batch, logits)
-        accuracy = (logits.detach().argmax(1) == batch.labels).float().mean()
-        for name, value in (("loss", loss), ("accuracy", accuracy)):
+        loss, logits = self.check_step(self.compute_step(batch), batch)
+        self._gave_logits = self._gave_logits or logits is not None
+        figures = {"loss": loss}
+        if logits is not None:
+            if self.trainer.global_step == 0:
+                check_logits(logits, type(self).__name__)
+            if data := self._own_data():
+                data.note_logits(batch, logits)
+            figures["accuracy"] = (logits.detach().argmax(1) == batch.labels).float().mean()
+        for name, value in figures.items():
             self.log_figure(f"train/{name}", value, prog_bar=True)
             self.log_figure(
                 f"train/epoch_{name}", value, on_step=False, on_epoch=True, sync_dist=True
@@ -158,12 +184,14 @@ class Classifier(LightningModule):
         return loss
 
     def validation_step(self, batch: Any, batch_idx: int = 0, dataloader_idx: int = 0) -> None:
-        split = f"val_{dataloader_idx}" if dataloader_idx else "val"
-        self._evaluation.add(split, self, Batch.of(batch))
+        if self.classifies:
+            split = f"val_{dataloader_idx}" if dataloader_idx else "val"
+            self._evaluation.add(split, self.class_logits, Batch.of(batch))
 
     def test_step(self, batch: Any, batch_idx: int = 0, dataloader_idx: int = 0) -> None:
-        split = f"test_{dataloader_idx}" if dataloader_idx else "test"
-        self._evaluation.add(split, self, Batch.of(batch), *self._views)
+        if self.classifies:
+            split = f"test_{dataloader_idx}" if dataloader_idx else "test"
+            self._evaluation.add(split, self.class_logits, Batch.of(batch), *self._views)
 
     def predict_step(self, batch: Any, batch_idx: int = 0, dataloader_idx: int = 0) -> Tensor:
         """The logits of a batch of images, with or without labels."""
@@ -173,15 +201,35 @@ class Classifier(LightningModule):
         """Log a built-in figure. cifar_lab's own Trainer lets nobody else add to one."""
         self.log(name, value, **options)
 
+    def check_step(self, result: Any, batch: Batch) -> tuple[Tensor, Tensor | None]:
+        if not (isinstance(result, tuple | list) and len(result) == 2):
+            raise CifarLabError(
+                f"compute_step must return (loss, logits), and returned {_in_words(result)}. "
+                "Where it trains no classifier, return (loss, None)."
+            )
+        loss, logits = result
+        self.check_loss(loss)
+        if logits is not None:
+            self._check_classes(logits, batch.labels, "compute_step")
+        return loss, logits
+
     def check_loss(self, loss: object) -> None:
         if isinstance(loss, Tensor) and loss.numel() == 1:
             return
-        is_own = type(self).compute_loss is not Classifier.compute_loss
-        found = f"shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else type(loss).__name__
+        own = next(filter(self.overrides, ("compute_step", "compute_loss")), None)
         raise CifarLabError(
-            f"{'The compute_loss of module._target_' if is_own else 'loss._target_'} must return "
-            f"one number as a tensor, and returned {found}. Take the mean over the images."
+            f"{f'The {own} of module._target_' if own else 'loss._target_'} must return one "
+            f"number as its loss, and returned {_in_words(loss)}. Take the mean over the images."
         )
+
+    def class_logits(self, images: Tensor) -> Tensor:
+        """`forward` for scoring, which must not take a network's other outputs for classes."""
+        self._check_classes(logits := self(images), images, "forward")
+        return logits
+
+    @classmethod
+    def overrides(cls, method: str) -> bool:
+        return getattr(cls, method) is not getattr(Classifier, method)
 
     def configure_optimizers(self) -> Any:
         clips = bool(self.trainer.gradient_clip_val or self._gradient_clipping)
@@ -261,6 +309,9 @@ class Classifier(LightningModule):
         if OWN_KEY not in checkpoint:  # in a run, Saving has been first
             checkpoint[OWN_KEY] = self.checkpoint_record()
 
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        self.restore_record(checkpoint.get(OWN_KEY, {}))
+
     def start_step(self, batch: Any) -> None:
         """Bring the schedule to a training batch's step, and seed what the batch will draw."""
         self.finish_step()
@@ -308,7 +359,32 @@ class Classifier(LightningModule):
             "average_decay": self._average_decay,
             "channels_last": self.channels_last,
             "needs_module": needs_module(self),
+            "classifies": self._gave_logits,
         }
+
+    def restore_record(self, record: dict[str, Any]) -> None:
+        self._gave_logits = record.get("classifies")
+
+    def _own_data(self) -> ImageDataModule | None:
+        """That of its Trainer. A teacher shares the student's Trainer, and has none of its own."""
+        with suppress(RuntimeError):  # it has no Trainer
+            data = getattr(self.trainer, "datamodule", None)
+            if isinstance(data, ImageDataModule) and self.trainer.lightning_module is self:
+                return data
+        return None
+
+    def _check_classes(self, logits: Any, images: Tensor, source: str) -> None:
+        """With the usual step, a run has checked its network before it starts."""
+        if not self.overrides("compute_step"):
+            return
+        data, shape = self._own_data(), list(getattr(logits, "shape", ()))
+        classes = data.classes if data else self.provenance.get("data", {}).get("classes")
+        if len(shape) != 2 or shape != [len(images), len(classes) if classes else shape[1]]:
+            raise CifarLabError(
+                f"{source} must give a logit for each class of each of {len(images)} images, and "
+                f"gave {_in_words(logits)}. To train no classifier, let compute_step return "
+                "(loss, None)."
+            )
 
     def _after_update(self) -> None:
         """Move the running statistics and the average, once for each update."""
@@ -328,3 +404,11 @@ class Classifier(LightningModule):
             # Lightning's fine-tuning callbacks derive a new group's rate from the current one.
             finetunes = any(isinstance(c, BaseFinetuning) for c in self.trainer.callbacks)  # type: ignore[attr-defined]
             scheduler.advance_to(step, added_at_peak=not finetunes)
+
+
+def _widened(logits: Tensor) -> Tensor:
+    return logits if logits.element_size() >= 4 else logits.float()
+
+
+def _in_words(value: object) -> str:
+    return f"shape {tuple(value.shape)}" if isinstance(value, Tensor) else type(value).__name__

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils import _pytree as pytree
 
 from cifar_lab import console
 from cifar_lab.config.plan import Plan
@@ -99,4 +100,5 @@ def _logits(network: nn.Module, config: Config) -> Tensor:
     uncompiled = torch.compiler.set_stance("force_eager")  # compiled code rounds differently
     with uncompiled, SavedState(network).in_place(), keeping_random_states():
         seed_generators(0, weight.device)
-        return logits_of(network.eval()(images)).float()
+        # A network that is no classifier may return several things, and no logits.
+        return pytree.tree_leaves(logits_of(network.eval()(images)))[0].float()

@@ -6,7 +6,8 @@ from torch import nn
 from cifar_lab.config.hardware.resolve import Hardware
 from cifar_lab.config.loading.saved import check_readable_when_saved
 from cifar_lab.config.plan import check_settings
-from cifar_lab.config.schema import Config
+from cifar_lab.config.schema import CLASSIFIER, Config
+from cifar_lab.config.targets import Target
 from cifar_lab.config.targets.trust import is_ours
 from cifar_lab.data.randomness import keeping_random_states
 from cifar_lab.errors import CifarLabError, require_extra
@@ -38,6 +39,8 @@ def check_network(network: nn.Module, prepared: PreparedRun) -> None:
         with explaining_sizes(config, images), torch.no_grad(), keeping_random_states():
             logits = logits_of(network(images))
         if getattr(logits, "shape", None) != (count, classes):
+            if _has_own_step(config):  # it may train no classifier, and is checked when it does
+                return
             raise CifarLabError(
                 f"{name} must return {classes} logits an image, and returned "
                 f"{getattr(logits, 'shape', type(logits).__name__)}. Let it take num_classes, and "
@@ -55,10 +58,18 @@ def check_users_parts(prepared: PreparedRun, spare: nn.Module) -> tuple[str, ...
     """Try the user's loss, optimizer and other parts, if there are any, and return notices."""
     config = prepared.config
     seams = (config.loss, config.optimizer, config.scheduler)
-    entries = (config.metrics, config.data.augment.transforms, config.trainer.callbacks)
+    transforms = (augment.transforms for augment in config.data.augmentations.values())
+    entries = (config.metrics, *transforms, config.trainer.callbacks)
     has_target = any(hasattr(seam, "target") for seam in seams)
     if not (has_target or any(entries) or config.module != Config().module):
         return ()
     with quick_imports():  # only they need Lightning, which a process that starts ranks can spare
         from cifar_lab.training.planning.users_parts import try_users_parts
     return try_users_parts(prepared, spare)
+
+
+def _has_own_step(config: Config) -> bool:
+    if config.module.target == CLASSIFIER:
+        return False
+    overrides = getattr(Target(config.module.target, "module").callee, "overrides", None)
+    return bool(overrides and overrides("compute_step"))

@@ -128,6 +128,8 @@ def _batch(plan: Plan) -> Rows:
     data, devices = plan.config.data, plural(plan.hardware.devices_per_step, "device")
     micro_batches = plural(plan.config.trainer.accumulate_grad_batches, "micro-batch")
     yield "Batch", f"{data.batch_size} = {devices} x {micro_batches} x {plan.micro_batch}"
+    if data.views:
+        yield "Views", f"the augmented images, and {', '.join(data.views)}"
     if plan.passes_per_epoch > 1:
         words = (
             f"after step {plan.hard_examples_start:,}, {plan.passes_per_epoch} passes an epoch, "
@@ -170,8 +172,13 @@ def _own_parts(config: Config) -> Rows:
     if config.module.target != CLASSIFIER:
         yield "Module", _in_words(config.module)
     callbacks = {name: Component(**node) for name, node in config.trainer.callbacks.items()}
-    titled = {"Transform": config.data.augment.transforms, "Metric": config.metrics}
-    for title, entries in (titled | {"Callback": callbacks}).items():
+    transforms = config.data.augment.transforms | {
+        f"{name} of {view}": entry
+        for view, augment in config.data.views.items()
+        for name, entry in augment.transforms.items()
+    }
+    titled = {"Transform": transforms, "Metric": config.metrics, "Callback": callbacks}
+    for title, entries in titled.items():
         yield from ((title, f"{name}: {_in_words(entry)}") for name, entry in entries.items())
 
 

@@ -5,17 +5,17 @@ import statistics
 import time
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
-from dataclasses import replace
+from contextlib import ExitStack, suppress
+from dataclasses import asdict, replace
 from functools import partial
 
 import torch
-from torch import nn
+from torch import Tensor, nn
+from torch.utils import _pytree as pytree
 
 from cifar_lab.config.hardware.host import usable_cores
 from cifar_lab.config.hardware.resolve import resolve_hardware, tuned
 from cifar_lab.config.plan import Plan
-from cifar_lab.data.batch import Batch
 from cifar_lab.data.randomness import keeping_random_states
 from cifar_lab.text import format_bytes, format_seconds
 from cifar_lab.training.module import building, optimization
@@ -70,18 +70,19 @@ def forecast_seconds(prepared: PreparedRun, network: nn.Module, steps_done: int 
     threads = min(cores, max(hardware.threads, _MOST_THREADS))
     # How many such probes the hardware runs side by side.
     side_by_side = hardware.nodes * (hardware.devices if hardware.gpus else cores / threads)
+    steps = range(steps_done, plan.steps)
+    sampled = steps[:: -(-len(steps) // 100)] if steps else [plan.steps - 1]
     with ExitStack() as stack:
         stack.enter_context(keeping_random_states())
         stack.enter_context(hardware.accelerator.keeping_generators(hardware.gpus[:1]))
         stack.enter_context(tuned(plan.config.trainer, replace(hardware, threads=threads)))
         stack.enter_context(warnings.catch_warnings(action="ignore"))
         probe = _Probe(prepared, network)
-        sides = plan.config.data.sides
-        by_side = {side: probe.seconds_per_image(partial(probe.train, side)) for side in {*sides}}
+        step_at = {plan.resolution(step): step for step in sampled}
+        by_side = {s: probe.seconds_per_image(partial(probe.train, n)) for s, n in step_at.items()}
         update, scoring = probe.update_seconds(), probe.seconds_per_image(probe.score)
 
-    steps = range(steps_done, plan.steps)
-    left = [sides[-1]] if not steps else map(plan.resolution, steps[:: -(-len(steps) // 100)])
+    left = map(plan.resolution, sampled)
     passes = plan.config.data.batch_size * statistics.fmean(by_side[side] for side in left)
     step = (passes + update * hardware.processes / hardware.workers) / side_by_side
     overhead = _LIGHTNINGS_STEP * plan.config.trainer.accumulate_grad_batches / hardware.workers
@@ -104,25 +105,30 @@ class _Probe:
         arguments = {"network": network, "channels_last": hardware.channels_last}
         classes = self._data.num_classes
         model = building.assemble(Classifier, plan.config, classes, hardware.winograd, arguments)
+        model.provenance = {"normalization": asdict(self._data.normalization)}
+        model.log = lambda *args, **kwargs: None
         self._model: Classifier = model.to(hardware.device(), hardware.weight_dtype)
 
-    def train(self, side: int, count: int) -> None:
-        batch = self._batch(count, side)
+    def train(self, step: int, count: int) -> None:
+        batch, model, loss = self._epoch(0, count, step), self._model.train(), None
+        batch.images = self._as_input(batch.images)
+        batch.views = {name: self._as_input(images) for name, images in batch.views.items()}
         with self._hardware.autocast():
-            # The plain loss, since a subclass's may need a Trainer.
-            loss = Classifier.compute_loss(
-                self._model, self._model.train()(batch.images).float(), batch
-            )
+            with suppress(Exception):  # a subclass's step may need a Trainer
+                loss = model.compute_step(batch)[0]
+            if loss is None:
+                outputs = pytree.tree_leaves([*map(model, (batch.images, *batch.views.values()))])
+                loss = torch.stack([o.float().mean() for o in outputs if torch.is_tensor(o)]).sum()
         loss.backward()
 
     @torch.no_grad()
     def score(self, count: int) -> None:
         with self._hardware.autocast():
-            self._model.eval()(self._batch(count, self._plan.config.data.image_size).images)
+            self._model.eval()(self._as_input(self._data.sample(count).images))
 
     def update_seconds(self) -> float:
         model, precision = self._model, self._hardware.precision
-        if type(model).configure_optimizers is not Classifier.configure_optimizers:
+        if model.overrides("configure_optimizers"):
             return 0.0
         optimizer = optimization.make_optimizer(model.make_optimizer, model, precision, False)
         return self._seconds(partial(optimizer.step, lambda: torch.zeros(())))
@@ -150,8 +156,7 @@ class _Probe:
             times.append(time.perf_counter() - started)
         return statistics.median(times[1:])
 
-    def _batch(self, count: int, side: int) -> Batch:
-        batch = self._epoch.batch(0, count, side)
+    def _as_input(self, images: Tensor) -> Tensor:
         layout = torch.channels_last if self._model.channels_last else torch.contiguous_format
-        images = batch.images.to(self._hardware.weight_dtype).contiguous(memory_format=layout)
-        return replace(batch, images=images)
+        images = images.to(self._hardware.device(), self._hardware.weight_dtype)
+        return images.contiguous(memory_format=layout)

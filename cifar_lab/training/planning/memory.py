@@ -76,6 +76,8 @@ def forecast_memory(network: nn.Module, plan: Plan, data_bytes: int) -> Need:
     blocks = held_by_blocks(network, images) if config.model.gradient_checkpointing else []
     share = hardware.compute_dtype.itemsize / 4
     at_once = share * plan.micro_batch * (hardware.devices if _are_chunks_in_turn(plan) else 1)
+    data = config.data  # each view is taken to pass through the network too
+    at_once *= 1 + sum((max(data.sides_of(v)) / data.image_size) ** 2 for v in data.views.values())
     activations = at_once * (kept.total + max((block.total for block in blocks), default=0))
     in_flight = _TENSORS_IN_FLIGHT * max(held.largest for held in (kept, *blocks))
     scored = share * config.evaluation.batch_size / hardware.devices

@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Callable
 from contextlib import nullcontext
+from dataclasses import asdict
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from torch.overrides import TorchFunctionMode
 from cifar_lab.config.schema.fields import Component
 from cifar_lab.config.targets import explaining
 from cifar_lab.data.batch import Batch
+from cifar_lab.data.example_log import asking_for_logits, lack_of_logits
 from cifar_lab.data.randomness import keeping_random_states
 from cifar_lab.errors import CifarLabError
 from cifar_lab.models.losses import check_splittable
@@ -43,18 +45,43 @@ def try_users_parts(prepared: PreparedRun, network: nn.Module) -> tuple[str, ...
         )
         build_callbacks(plan.config, data.num_classes)
         batch = data.first_batch(min(_IMAGES, plan.micro_batch))
-        model.output = network(batch.images)
-        logits = logits_of(model.output)
+        model.provenance = {
+            "normalization": asdict(data.normalization),
+            "data": data.dataset.record(),
+        }
+        model.log = lambda *args, **kwargs: None
         is_split = plan.loss_batch < plan.config.data.batch_size
         with _CheckingLosses() if is_split else nullcontext():
-            _try_loss(prepared, model, logits, batch)
-        if is_split and type(model).compute_loss is Classifier.compute_loss:
+            if model.overrides("compute_step"):
+                logits = _try_step(prepared, model, batch)
+            else:
+                model.output = network(batch.images)
+                _try_loss(prepared, model, logits := logits_of(model.output), batch)
+        if is_split and logits is not None and not model.overrides("compute_loss"):
             _check_is_no_sum(model, logits, batch)
-        has_own_optimizer = type(model).configure_optimizers is not Classifier.configure_optimizers
+        has_own_optimizer = model.overrides("configure_optimizers")
         if plan.steps and not has_own_optimizer:
             _try_optimizer(prepared, model)
-        score(network.eval(), [batch], model.metrics, RankGroup())
+        if logits is not None:
+            scored = (
+                model.eval().class_logits if model.overrides("compute_step") else network.eval()
+            )
+            score(scored, [batch], model.metrics, RankGroup())
     return (_OWN_OPTIMIZER,) if has_own_optimizer else ()
+
+
+def _try_step(prepared: PreparedRun, model: Classifier, batch: Batch) -> torch.Tensor | None:
+    """Return its logits, if it has any and runs without a Trainer."""
+    try:
+        result = model.compute_step(batch)
+    except CifarLabError:
+        raise
+    except Exception:
+        return None  # as for compute_loss
+    logits = model.check_step(result, batch)[1]
+    if logits is None and asking_for_logits(prepared.plan):
+        raise lack_of_logits(prepared.plan)
+    return logits
 
 
 def _try_loss(prepared: PreparedRun, model: Classifier, logits: torch.Tensor, batch: Batch) -> None:
@@ -64,11 +91,10 @@ def _try_loss(prepared: PreparedRun, model: Classifier, logits: torch.Tensor, ba
         what = f"loss._target_={loss_config.target} cannot take logits and {targets}"
         with explaining(what, "Choose a loss that is called as cross-entropy is."):
             loss = Classifier.compute_loss(model, logits, batch)
-        if type(model).compute_loss is Classifier.compute_loss:
+        if not model.overrides("compute_loss"):
             model.check_loss(loss)
             _check_gradient(loss)
-    if type(model).compute_loss is not Classifier.compute_loss:
-        model.log = lambda *args, **kwargs: None  # type: ignore[method-assign]
+    if model.overrides("compute_loss"):
         try:
             loss = model.compute_loss(logits, batch)
         except CifarLabError:
