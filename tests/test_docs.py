@@ -29,9 +29,8 @@ def test_the_settings_page_is_true_to_the_schema():
 def test_the_documented_commands_compose(tmp_path):
     assert len(COMMANDS) > 10
     (tmp_path / "experiment").mkdir()
-    (tmp_path / "experiment" / "phases.yaml").write_text(
-        "seed: 0"
-    )  # test_pages.py has the real one
+    for name in ("phases", "simclr"):  # tests/end_to_end runs the real ones
+        (tmp_path / "experiment" / f"{name}.yaml").write_text("seed: 0")
     loader, saved_run = ConfigLoader(tmp_path), str(ROOT / "tests" / "fixtures" / "run_v1")
     for command in COMMANDS:
         words = shlex.split(command.replace("RUN_DIR", saved_run))

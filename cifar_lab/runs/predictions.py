@@ -134,7 +134,7 @@ def read_predictions(directory: Path, file: str = PREDICTIONS_FILE) -> Predictio
             return Predictions(arrays[0], arrays[1], arrays[2], classes, saved.get("logits_tta"))
     except FileNotFoundError:
         raise CifarLabError(
-            f"{directory} has no {file}. Use a run that has finished, and whose "
+            f"{directory} has no {file}. Use a finished run that trained a classifier, and whose "
             f"trainer.limit_{'test' if file == PREDICTIONS_FILE else 'val'}_batches is above 0."
         ) from None
     except (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile) as error:
