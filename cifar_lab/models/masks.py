@@ -65,10 +65,10 @@ def match_masks(network: nn.Module, keys: Iterable[str]) -> None:
         if key in keys and f"{key}_mask" not in keys:
             prune.remove(layer, hook._tensor_name)
     for key, _ in list(network.named_parameters(remove_duplicate=False)):
-        prefix, _, name = key.rpartition(".")
-        layer = network.get_submodule(prefix)
-        if {f"{key}_orig", f"{key}_mask"} <= keys and not hasattr(layer, f"{name}_mask"):
-            prune.identity(layer, name)
+        if {f"{key}_orig", f"{key}_mask"} <= keys:
+            prefix, _, name = key.rpartition(".")
+            if not hasattr(layer := network.get_submodule(prefix), f"{name}_mask"):  # a shared one
+                prune.identity(layer, name)
 
 
 def with_fixed_weights(network: Module) -> Module:
