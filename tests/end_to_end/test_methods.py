@@ -12,8 +12,8 @@ from torch import nn
 from torch.nn import functional
 
 from cifar_lab import Classifier, ImageDataModule, compose
-from cifar_lab.runs import load_run, load_runs
-from tests.helpers import ROOT, TINY, checkpoint_of, in_process, largest_gap, weights_of
+from cifar_lab.runs import compare, load_run, load_runs
+from tests.helpers import MLP, ROOT, TINY, checkpoint_of, in_process, largest_gap, weights_of
 
 PAGE = (ROOT / "docs" / "methods.md").read_text()
 SECTIONS = {text.partition("\n")[0]: text for text in PAGE.split("\n## ")[1:]}
@@ -76,6 +76,35 @@ def test_the_pages_attack_stays_within_its_ball_and_raises_the_loss(write):
     assert (batch.pixels_of(seen[-1]) - batch.pixels).abs().max() == pytest.approx(8 / 255, 1e-4)
     assert loss > model.compute_loss(model(seen[0]), batch) + 0.1
     assert loss > Classifier.compute_step(model, batch)[0] + 0.1
+
+
+@pytest.mark.slow
+def test_a_ticket_has_its_own_seeds_mask_and_early_weights(write, capsys):
+    write(title := "A lottery ticket")
+    text = SECTIONS[title].replace("\\\n", "").replace("500", "2").replace("0,1,2", "0,1")
+    dense, tickets, report = map(shlex.split, re.findall(r"^python -m (.*)", text, re.MULTILINE))
+    small = (*SMALL, *MLP, "trainer.max_steps=4")
+    in_process(*dense, *small)
+    in_process(*tickets, *small, "module.sparsity=0.9", "trainer.save_at_steps=[0]")
+    in_process(*report)
+    in_process(*tickets, *small, "module.sparsity=0.5", "trainer.save_at_steps=[0]")
+    in_process(*report[:2], "--x", "sparsity", "--figures", "plots")
+    assert re.search(r"by sparsity:\n\n.* 0 +0\.5 +0\.9\n(.+\n){3}\n", capsys.readouterr().out)
+    assert Path("plots/metric_over.pdf").exists()
+
+    runs = load_runs("outputs/ticket/sparse")
+    assert list(compare(runs).table["n"]) == [2] * 4
+    for run in map(load_run, runs["path"]):
+        settings, start = run.config["module"], checkpoint_of(run.path, "step-0")["state_dict"]
+        assert run.summary["sparsity"] == pytest.approx(settings["sparsity"], abs=1e-4)
+        (parent,) = Path("outputs/ticket/dense").glob(f"seed-{run.config['seed']}_*")
+        early, final = (checkpoint_of(parent, name)["state_dict"] for name in ("step-2", "last"))
+        keys = [key.removesuffix("_mask") for key in start if key.endswith("_mask")]
+        sizes = torch.cat([final[key].abs().flatten() for key in keys])
+        kept = torch.cat([start[f"{key}_mask"].flatten() for key in keys]).bool()
+        assert sizes[kept].min() >= sizes[~kept].max()
+        for key in keys:
+            assert torch.equal(start[f"{key}_orig"], early[key]) == settings["rewind"]
 
 
 @pytest.mark.slow
