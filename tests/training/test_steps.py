@@ -219,3 +219,9 @@ def test_a_stock_trainer_records_the_same_with_one_pass_a_step_and_a_longer_run_
     longer = resume(tmp_path, "trainer.max_epochs=3").examples
     assert longer[short.columns].equals(short)
     assert longer["loss"].count().tolist() == [120] * 3
+
+
+def test_a_layer_named_normalize_is_not_hidden_by_the_method():
+    model = Classifier(torch.nn.Flatten())
+    model.normalize = torch.nn.Tanh()
+    assert torch.equal(model.normalize(torch.ones(3)), torch.ones(3).tanh())

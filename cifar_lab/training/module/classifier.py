@@ -142,6 +142,8 @@ class Classifier(LightningModule):
 
     def normalize(self, pixels: Tensor) -> Tensor:
         """From images between 0 and 1, such as `batch.pixels`, to what `forward` takes."""
+        if (layer := dict(self.named_children()).get("normalize")) is not None:
+            return layer(pixels)  # a subclass's own, which this method would hide in silence
         if data := self._own_data():
             return data.normalizer(pixels.device).from_unit_range(pixels)
         if "normalization" not in self.provenance:
