@@ -1,6 +1,6 @@
 """What the CPU kernels are worth: images/s of forward and backward passes, with and without them.
 
-On a CPU with native bf16 it also tells whether bf16 or fp32 with the kernels is faster.
+On a CPU with native bf16 or AMX it times those too, and names the fastest setting.
 
 python -m benchmarks.kernels [--models NAME ...] [--rounds N] [--batch N] [--bf16]
 """
@@ -18,6 +18,7 @@ from cifar_lab.config.hardware.accelerators import CPU
 from cifar_lab.config.hardware.host import keeping_freed_memory
 from cifar_lab.config.loading.compose import compose
 from cifar_lab.config.targets.networks import build_network
+from cifar_lab.kernels.amx import has_amx
 from cifar_lab.kernels.library import has_compiler, suits_this_cpu
 from cifar_lab.kernels.modules import use_winograd
 
@@ -29,6 +30,7 @@ WORKLOADS = {
     "fast90": ("+experiment=fast90", 192),
     "fast94": ("+experiment=fast94", 500),
 }
+SETTINGS = ("precision=32", "precision=bf16", "amx=true")
 
 
 def images_per_second(network: nn.Module, images: Tensor, bf16: bool) -> float:
@@ -41,13 +43,16 @@ def images_per_second(network: nn.Module, images: Tensor, bf16: bool) -> float:
 
 
 def measure(override: str, batch: int, rounds: int, bf16: bool) -> list[list[float]]:
-    """The rounds of the kernels, of torch in fp32 and perhaps of torch in bf16, in alternation."""
+    """The rounds of the kernels, of torch in fp32, and perhaps of bf16 and AMX, in alternation."""
     model = compose(override).model
     plain = build_network(model.target, model.arguments, 10)
     plain.to(memory_format=torch.channels_last)
     use_winograd(fast := copy.deepcopy(plain))
+    use_winograd(on_amx := copy.deepcopy(plain), on_amx=True)
     images = torch.randn(batch, 3, 32, 32).contiguous(memory_format=torch.channels_last)
-    ways = [(fast, False), (plain, False), (plain, True)][: 2 + bf16]
+    ways = [(fast, False), (plain, False), (plain, True)][: 2 + bf16] + [
+        (on_amx, False)
+    ] * has_amx()
     with keeping_freed_memory():
         speeds = take_turns(ways, lambda way: images_per_second(way[0], images, way[1]), rounds + 1)
     return [values[1:] for values in speeds.values()]  # the first round warms up
@@ -66,18 +71,21 @@ def main() -> None:
         parser.exit(message="The kernels need Linux, AVX2 or NEON, and a C compiler.\n")
     bf16 = options.bf16 or CPU.has_bf16(0)
     header = ["Network", "Batch", "Kernels", "torch", "Ratio"]
-    header += ["torch, bf16", "Ratio", "Faster setting"] * bf16
+    header += ["torch, bf16", "Ratio"] * bf16 + ["Kernels on AMX", "Gain"] * has_amx()
+    header += ["Fastest setting"] * bf16
     print(f"| {' | '.join(header)} |\n{'|---' * len(header)}|")
     for name in options.models:
         override, own_batch = WORKLOADS[name]
         batch = options.batch or own_batch
-        ours, *others = measure(override, batch, options.rounds, bf16)
+        ours, plain, *others = measure(override, batch, options.rounds, bf16)
         cells = [f"`{name}`", str(batch), f"{statistics.median(ours):,.1f}"]
-        for other in others:
+        for other in (plain, *others[:bf16]):
             cells += [f"{statistics.median(other):,.1f}", ratio(ours, other)]
+        if has_amx():
+            cells += [f"{statistics.median(others[-1]):,.1f}", ratio(others[-1], ours)]
         if bf16:
-            is_faster = statistics.median(ours) > statistics.median(others[-1])
-            cells.append(f"`trainer.precision={32 if is_faster else 'bf16'}`")
+            speeds = zip(map(statistics.median, (ours, *others)), SETTINGS, strict=False)
+            cells.append(f"`trainer.{max(speeds)[1]}`")
         print(f"| {' | '.join(cells)} |", flush=True)
 
 

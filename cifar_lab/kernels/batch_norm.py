@@ -56,12 +56,12 @@ def batch_norm(
 ) -> tuple[Tensor, Tensor]:
     """The output, and the moments: for each group of images, a row of means and one of variances.
 
-    The variances are biased. `skip` is a residual connection, which is added before a ReLU.
+    The variances are biased. `skip` is a residual connection, added before the activation.
     """
     sizes, kernels, affine = _checked(images, weight, bias, pool, activation, groups)
     images = images.contiguous(memory_format=LAST)
     output, moments = _empty_results(images, weight, bias, eps, pool, activation, skip, groups)
-    skip = _checked_skip(skip, output, activation)
+    skip = _checked_skip(skip, output)
     for own, own_moments, *rest in _by_group(groups, images, moments, skip, output):
         call(kernels.batch_norm_moments, sizes, _sums(sizes), own, own_moments)
         inputs = (own, own_moments, *affine, *rest)
@@ -85,7 +85,7 @@ def normalize(
     require(moments.shape == (2, sizes.channels), "normalize", moments)
     inputs = (images.contiguous(memory_format=LAST), moments.contiguous(), *affine)
     output = _empty_results(images, weight, bias, eps, pool, activation)[0]
-    skip = _checked_skip(skip, output, activation)
+    skip = _checked_skip(skip, output)
     call(kernels.batch_norm_forward, sizes, ctypes.c_double(eps), *inputs, skip, output)
     return output
 
@@ -100,23 +100,25 @@ def batch_norm_backward(
     activation: str,
     moments: Tensor,
     grad_output: Tensor,
-) -> tuple[Tensor, Tensor, Tensor]:
-    """The gradients of the images, the weight and the bias."""
+    skip: Tensor | None,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """The gradients of the images, the weight, the bias and the skip, which is empty if none."""
     groups = max(len(moments) // 2, 1)
     sizes, kernels, affine = _checked(images, weight, bias, pool, activation, groups)
     fits = moments.shape == (2 * groups, sizes.channels)
     fits = fits and grad_output.shape == _output_shape(images, pool)
     require(fits, "batch_norm_backward", moments, grad_output)
     images, grad_output = (t.contiguous(memory_format=LAST) for t in (images, grad_output))
-    grad_images = empty_images(images, *images.shape)
+    skip = _checked_skip(skip, grad_output)
+    grad_images, _, _, grad_skip = _empty_gradients(images, skip)
     grad_weight, grad_bias = (images.new_empty(groups * sizes.channels) for _ in range(2))
-    tensors = (images, moments.contiguous(), grad_output, grad_images, grad_weight, grad_bias)
-    for own, own_moments, *rest in _by_group(groups, *tensors):
+    tensors = (images, moments.contiguous(), skip, grad_output, grad_images, grad_weight, grad_bias)
+    for own, own_moments, *rest in _by_group(groups, *tensors, grad_skip):
         inputs = (_sums(sizes), own, own_moments, *affine, *rest)
         call(kernels.batch_norm_backward, sizes, ctypes.c_double(eps), *inputs)
     if groups > 1:
         grad_weight, grad_bias = (t.view(groups, -1).sum(0) for t in (grad_weight, grad_bias))
-    return grad_images, grad_weight, grad_bias
+    return grad_images, grad_weight, grad_bias, grad_skip
 
 
 def by_torch(
@@ -126,11 +128,13 @@ def by_torch(
     eps: float,
     pool: bool,
     activation: str,
+    skip: Tensor | None = None,
     groups: int = 1,
 ) -> Tensor:
     norm = functools.partial(functional.batch_norm, training=True, eps=eps)
     output = torch.cat([norm(own, None, None, weight, bias) for own in images.chunk(groups)])
-    return ACTIVATIONS[activation](functional.max_pool2d(output, 2) if pool else output)
+    output = functional.max_pool2d(output, 2) if pool else output
+    return ACTIVATIONS[activation](output if skip is None else output + skip)
 
 
 def _checked(
@@ -159,10 +163,10 @@ def _by_group(groups: int, *tensors: Tensor | None) -> Iterable[Sequence[Tensor 
     return zip(*([None] * groups if t is None else t.chunk(groups) for t in tensors), strict=True)
 
 
-def _checked_skip(skip: Tensor | None, output: Tensor, activation: str) -> Tensor | None:
+def _checked_skip(skip: Tensor | None, output: Tensor) -> Tensor | None:
     if skip is None:
         return None
-    require((skip.shape, activation) == (output.shape, "relu"), "batch_norm", skip)
+    require(skip.shape == output.shape, "batch_norm", skip)
     return skip.contiguous(memory_format=LAST)
 
 
@@ -189,36 +193,35 @@ def _empty_results(
     return output, images.new_empty(2 * groups, images.shape[1])
 
 
-def _empty_gradients(images: Tensor, *_: object) -> tuple[Tensor, Tensor, Tensor]:
+def _empty_gradients(images: Tensor, *rest: Any) -> tuple[Tensor, ...]:
     grad_weight, grad_bias = (images.new_empty(images.shape[1]) for _ in range(2))
-    return empty_images(images, *images.shape), grad_weight, grad_bias
+    grad_skip = images.new_empty(0) if rest[-1] is None else empty_images(images, *rest[-1].shape)
+    return empty_images(images, *images.shape), grad_weight, grad_bias, grad_skip
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
     ctx.eps, ctx.pool, ctx.activation, skip, ctx.groups = inputs[3:]
-    ctx.save_for_backward(*inputs[:3], output[1], None if skip is None else output[0])
+    ctx.save_for_backward(*inputs[:3], skip, output[1])
     ctx.mark_non_differentiable(output[1])
     ctx.set_materialize_grads(False)
 
 
 def _backward(ctx: Any, grad_output: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
-    images, weight, bias, moments, output = ctx.saved_tensors
-    inputs, wanted = (images, weight, bias), ctx.needs_input_grad
+    images, weight, bias, skip, moments = ctx.saved_tensors
+    options, wanted = (ctx.eps, ctx.pool, ctx.activation), ctx.needs_input_grad
     if grad_output is None:
         return (None,) * len(wanted)
-    activation, grad_skip = ctx.activation, None
-    if output is not None:  # the skip needs the gradient before the ReLU, so that is stored
-        grad_output = grad_skip = torch.ops.aten.threshold_backward(grad_output, output, 0)
-        activation = "none"
     found: Sequence[Tensor | None]
     if needs_torch(grad_output):
-        function = functools.partial(
-            by_torch, eps=ctx.eps, pool=ctx.pool, activation=activation, groups=ctx.groups
+        found = torch_gradients(
+            lambda x, w, b, s: by_torch(x, w, b, *options, s, ctx.groups),
+            (images, weight, bias, skip),
+            (*wanted[:3], skip is not None and wanted[6]),
+            grad_output,
         )
-        found = torch_gradients(function, inputs, wanted, grad_output)
     else:
-        found = batch_norm_backward(*inputs, ctx.eps, ctx.pool, activation, moments, grad_output)
-    grads = (*found, None, None, None, grad_skip, None)
+        found = batch_norm_backward(images, weight, bias, *options, moments, grad_output, skip)
+    grads = (*found[:3], None, None, None, found[3], None)
     return tuple(grad if want else None for grad, want in zip(grads, wanted, strict=False))
 
 

@@ -121,7 +121,7 @@ def failure_to_build(name: str, target: Target, prelude: str) -> str | None:
 
 
 def call(kernel: Callable[..., object], sizes: ctypes.Structure, *arguments: object) -> None:
-    """Tensors go as their addresses. The kernels check nothing."""
+    """Tensors go as their addresses, and empty ones as null. The kernels check nothing."""
     passed = [ctypes.c_void_p(a.data_ptr()) if isinstance(a, Tensor) else a for a in arguments]
     kernel(ctypes.byref(sizes), *passed)
 

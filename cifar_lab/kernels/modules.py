@@ -4,7 +4,8 @@ The classes keep torch's names, which printed networks and some initialisers go 
 """
 
 import copy
-from collections.abc import Iterator
+import math
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from itertools import pairwise
@@ -14,14 +15,15 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 
+from cifar_lab.kernels.amx import AMX, has_amx
 from cifar_lab.kernels.batch_norm import batch_norm, kernels_for, normalize
 from cifar_lab.kernels.layout import Shape, best_tile
 from cifar_lab.kernels.library import Target, failure_to_build, target_for
 from cifar_lab.kernels.matrices import line_transforms
-from cifar_lab.kernels.operators import LAST, is_dispatched, is_transformed
+from cifar_lab.kernels.operators import ACTIVATIONS, LAST, is_dispatched, is_transformed
 from cifar_lab.kernels.stem import convolve_stem, is_stem
 from cifar_lab.kernels.winograd import convolve
-from cifar_lab.models import resnet
+from cifar_lab.models import resnet, speednet
 from cifar_lab.models.norm_groups import in_groups
 from cifar_lab.models.surgery import class_of, on_trial, specialize
 
@@ -39,6 +41,7 @@ def _as_torchs_own(layer: Any) -> nn.Module:
 
 class Conv2d(nn.Conv2d):
     __prepare_scriptable__ = _as_torchs_own
+    trains_on_amx = False
 
     def _conv_forward(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         result = _run_conv(self, input, weight, bias)
@@ -81,12 +84,16 @@ class BasicBlock(resnet.BasicBlock):
     __prepare_scriptable__ = _as_torchs_own
 
     def forward(self, features: Tensor) -> Tensor:
-        if _role(self.branch) != "sequence" or _role(self.branch[-1]) != "norm":
-            return super().forward(features)
-        *layers, norm = self.branch
-        hidden, skip = _run_in_turn(layers, features), self.skip(features)
-        result = _run_norm(cast(BatchNorm2d, norm), hidden, activation="relu", skip=skip)
-        return (norm(hidden) + skip).relu_() if result is None else result
+        result = _run_residual(self.branch, self.skip, "relu", features)
+        return super().forward(features) if result is None else result
+
+
+class ResidualPair(speednet.ResidualPair):
+    __prepare_scriptable__ = _as_torchs_own
+
+    def forward(self, features: Tensor) -> Tensor:
+        result = _run_residual(self.branch, lambda same: same, _role(self.activate), features)
+        return super().forward(features) if result is None else result
 
 
 _REPLACEMENTS: dict[type, type[nn.Module]] = {
@@ -94,6 +101,7 @@ _REPLACEMENTS: dict[type, type[nn.Module]] = {
     nn.BatchNorm2d: BatchNorm2d,
     nn.SiLU: SiLU,
     resnet.BasicBlock: BasicBlock,
+    speednet.ResidualPair: ResidualPair,
 }
 _ROLES: dict[type, str] = {
     Conv2d: "conv",
@@ -115,22 +123,31 @@ _FUSIONS = (
 )
 
 
-def use_winograd(network: nn.Module) -> None:
+def use_winograd(network: nn.Module, on_amx: bool = False) -> None:
     """Change, in place, the layers of exactly these classes, and Sequentials of them."""
     for module in network.modules():
         if class_of(module) in _REPLACEMENTS:
             specialize(module, _REPLACEMENTS[class_of(module)])
+        if on_amx and isinstance(module, Conv2d):
+            module.trains_on_amx = True
     for module in network.modules():
         if class_of(module) is nn.Sequential and _can_fuse(cast(nn.Sequential, module)):
             specialize(module, Sequential)
 
 
-def build_kernels(network: nn.Module, samples: list[Tensor], batch: int) -> str | None:
+def trains_on_amx(network: nn.Module) -> bool:
+    asked = (m.weight for m in network.modules() if isinstance(m, Conv2d) and m.trains_on_amx)
+    return any(weight.is_cpu for weight in asked) and has_amx()
+
+
+def build_kernels(
+    network: nn.Module, samples: list[Tensor], batch: int, on_amx: bool = False
+) -> str | None:
     """Build now what batches like the samples will need, so that a plan can say whether it runs.
 
     Return a notice if a build fails.
     """
-    needed: dict[tuple[str, Target, str], None] = {}
+    needed: dict[tuple[str, Target, str], None] = {("amx", AMX, ""): None} if on_amx else {}
 
     def note(layer: nn.Module, inputs: tuple[Tensor, ...]) -> None:
         if inputs and inputs[0].ndim == 4:
@@ -181,6 +198,17 @@ def _run_in_turn(layers: list[nn.Module], features: Any) -> Any:
     return features
 
 
+def _run_residual(
+    branch: nn.Sequential, skip: Callable[[Tensor], Tensor], activation: str | None, images: Tensor
+) -> Tensor | None:
+    if activation not in ACTIVATIONS or (_role(branch), _role(branch[-1])) != ("sequence", "norm"):
+        return None
+    *layers, norm = branch
+    hidden, skipped = _run_in_turn(layers, images), skip(images)
+    result = _run_norm(cast(BatchNorm2d, norm), hidden, activation=activation, skip=skipped)
+    return ACTIVATIONS[activation](norm(hidden) + skipped) if result is None else result
+
+
 def _run_fused(first: Any, roles: tuple[str | None, ...], images: Any) -> tuple[Tensor, int] | None:
     """The output of this layer and of some that follow, and how many they were."""
     for fusion in _FUSIONS:
@@ -213,7 +241,7 @@ def _halves(pool: nn.MaxPool2d) -> bool:
 
 
 def _run_conv(
-    conv: nn.Conv2d, images: Tensor, weight: Tensor, bias: Tensor | None, pool: bool = False
+    conv: Conv2d, images: Tensor, weight: Tensor, bias: Tensor | None, pool: bool = False
 ) -> Tensor | None:
     if not (
         _are_ordinary(images, weight, bias)
@@ -228,7 +256,8 @@ def _run_conv(
     padding = (1, 1) if (conv.padding, size) == ("same", (3, 3)) else conv.padding
     strides = ((1, 1),) if pool else ((1, 1), (2, 2))
     if size == (3, 3) and padding == (1, 1) and conv.stride in strides:
-        result = convolve(images, weight, bias, conv.stride[0], pool)
+        on_amx = conv.trains_on_amx and conv.training  # scores stay those of fp32 on any machine
+        result = convolve(images, weight, bias, conv.stride[0], pool, on_amx)
     if result is None and not pool and conv.stride == (1, 1) and padding in ((0, 0), (1, 1)):
         result = convolve_stem(images, weight, bias, int(padding[0]))
     return result
@@ -269,8 +298,11 @@ def _run_norm(
 def _run_silu(images: Tensor) -> Tensor | None:
     if not _suits_norm(images, False) or _need_gradients(images):
         return None
-    unchanged = images.new_tensor([[0], [1]]).expand(2, images.shape[1])
-    return normalize(images, None, None, 0.0, False, "silu", unchanged)
+    # Channels mean nothing to an activation, so long rows can fill the widest vectors.
+    pixels = images.movedim(1, -1)
+    rows = pixels.view(-1, math.gcd(images.numel(), 256), 1, 1)
+    unchanged = images.new_tensor([[0], [1]]).expand(2, rows.shape[1])
+    return normalize(rows, None, None, 0.0, False, "silu", unchanged).view_as(pixels).movedim(-1, 1)
 
 
 def _track(norm: nn.BatchNorm2d, moments: Tensor, count: int) -> None:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from cifar_lab.kernels import amx
 from cifar_lab.kernels.layout import Shape, best_tile, lay_out
 from cifar_lab.kernels.library import Target, call, library, target_for
 from cifar_lab.kernels.matrices import TILES, line_transforms
@@ -23,10 +24,17 @@ from cifar_lab.kernels.operators import (
 
 
 def convolve(
-    images: Tensor, weight: Tensor, bias: Tensor | None, stride: int, pool: bool
+    images: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    stride: int,
+    pool: bool,
+    on_amx: bool = False,
 ) -> Tensor | None:
     """With the cheapest tile; None where torch should do it."""
     shape = _shape(images, weight, stride, pool)
+    if on_amx and amx.kernels_for(shape):
+        return winograd(images, weight, bias, stride, pool, amx.DIRECT)[0]
     has_target = target_for(shape.inputs, shape.outputs)
     if not (has_target and (tile := best_tile(shape)) and _kernels_for(shape, tile)):
         return None
@@ -40,10 +48,15 @@ def winograd(
     """The output, and which value won each window."""
     shape, kernels, transforms = _checked(images, weight, stride, pool, tile)
     require(bias is None or bias.shape == (shape.outputs,), "winograd", bias)
-    layout = lay_out(shape, tile, torch.get_num_threads(), False)
     results = _empty_results(images, weight, bias, stride, pool, tile)
     inputs = (images.contiguous(memory_format=LAST), weight.contiguous(memory_format=LAST))
     bias = None if bias is None else bias.contiguous()
+    if tile == amx.DIRECT:
+        direct = amx.lay_out(shape, torch.get_num_threads(), False)
+        results[1].zero_()  # the kernel fills only a part
+        call(kernels.amx_forward, direct, scratch(direct.scratch_floats), *inputs, bias, *results)
+        return results
+    layout = lay_out(shape, tile, torch.get_num_threads(), False)
     room = scratch(layout.scratch_floats)
     call(kernels.winograd_forward, layout, transforms, room, *inputs, bias, *results)
     return results
@@ -64,20 +77,21 @@ def winograd_backward(
     shape, kernels, transforms = _checked(images, weight, stride, pool, tile)
     fits = (grad_output.shape, winners.shape) == _result_shapes(shape)
     require(fits and winners.dtype == torch.int32, "winograd_backward", grad_output)
-    layout = lay_out(shape, tile, torch.get_num_threads(), True)
     inputs = [t.contiguous(memory_format=LAST) for t in (images, weight, grad_output)]
-    grad_images = empty_images(images, *images.shape) if wanted[0] else None
+    inputs.append(winners.contiguous())
+    grad_images, grad_weight = _empty_gradients(grad_output, images, weight, wanted)
+    if tile == amx.DIRECT:
+        direct = amx.lay_out(shape, torch.get_num_threads(), True)
+        room = scratch(direct.scratch_floats)
+        call(kernels.amx_backward, direct, room, *inputs, grad_images, grad_weight)
+        return grad_images, grad_weight
+    layout = lay_out(shape, tile, torch.get_num_threads(), True)
+    is_shared = wanted[1] and layout.teams > 1
     filters = (layout.teams, shape.outputs, 3, 3, shape.inputs)
-    by_team = images.new_empty(filters) if wanted[1] else None
-    room, winners = scratch(layout.scratch_floats), winners.contiguous()
-    call(
-        kernels.winograd_backward, layout, transforms, room, *inputs, winners, grad_images, by_team
-    )
-    if grad_images is None:
-        grad_images = images.new_empty(0)
-    if by_team is None:
-        return grad_images, images.new_empty(0)
-    return grad_images, (by_team.sum(0) if layout.teams > 1 else by_team[0]).permute(0, 3, 1, 2)
+    by_team = images.new_empty(filters) if is_shared else grad_weight
+    room = scratch(layout.scratch_floats)
+    call(kernels.winograd_backward, layout, transforms, room, *inputs, grad_images, by_team)
+    return grad_images, by_team.sum(0).permute(0, 3, 1, 2) if is_shared else grad_weight
 
 
 def by_torch(
@@ -100,6 +114,8 @@ def _result_shapes(shape: Shape) -> tuple[tuple[int, ...], tuple[int, ...]]:
 
 
 def _kernels_for(shape: Shape, tile: int) -> tuple[ctypes.CDLL, Any] | None:
+    if tile == amx.DIRECT:
+        return (kernels, None) if (kernels := amx.kernels_for(shape)) else None
     # Planes are padded to whole lines, so only the transforms need vectors that the inputs fill.
     narrow, wide = target_for(shape.inputs, shape.outputs), target_for(shape.outputs)
     return _kernels(narrow, wide, tile, shape.stride) if narrow and wide else None
@@ -120,7 +136,7 @@ def _checked(
     images: Tensor, weight: Tensor, stride: int, pool: bool, tile: int
 ) -> tuple[Shape, ctypes.CDLL, Any]:
     shape = _shape(images, weight, stride, pool)
-    fits = weight.shape[1:] == (shape.inputs, 3, 3) and tile in TILES.get(stride, ())
+    fits = weight.shape[1:] == (shape.inputs, 3, 3) and tile in (amx.DIRECT, *TILES.get(stride, ()))
     fits = fits and shape.inputs > 0 and not (pool and stride > 1) and all(_result_shapes(shape)[0])
     kernels: Any = fits and _kernels_for(shape, tile)
     require(kernels, "winograd", images, weight)

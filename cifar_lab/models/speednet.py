@@ -20,10 +20,14 @@ class SpeedNet(nn.Module):
         activation: Literal["silu", "gelu"] = "silu",
         whitening: bool = True,
         pooling: Literal["max", "max_plus_mean"] = "max",
+        residual: Sequence[int] = (0, 0, 0),
     ) -> None:
+        """`residual` gives each group a residual pair of that inner width, or with 0 none."""
         super().__init__()
         if len(widths) != 3:
             raise ValueError("widths must list three numbers")
+        if not isinstance(residual, Sequence) or len(residual) != 3 or min(residual) < 0:
+            raise ValueError("residual must list three widths, with 0 for a group without a pair")
         require_positive(widths=min(widths))
         activate = nn.SiLU if activation == "silu" else nn.GELU
         self.whiten = nn.Conv2d(3, 2 * _PATCH_VALUES, 2, bias=False).requires_grad_(False)
@@ -31,7 +35,7 @@ class SpeedNet(nn.Module):
         self.activate = activate()
         inputs = [self.whiten.out_channels, *widths[:-1]]
         self.blocks = nn.Sequential(
-            *(_group(*pair, activate) for pair in zip(inputs, widths, strict=True))
+            *(_group(*sizes, activate) for sizes in zip(inputs, widths, residual, strict=True))
         )
         self.head = nn.Linear(widths[-1], num_classes, bias=False)
         with torch.no_grad():
@@ -57,16 +61,26 @@ class SpeedNet(nn.Module):
         self.whiten.weight.copy_(torch.cat([filters, -filters]))
 
 
-def _group(inputs: int, width: int, activate: type[nn.Module]) -> nn.Sequential:
-    return nn.Sequential(
-        _identity_conv(inputs, width),
-        nn.MaxPool2d(2),
-        _shift_only_norm(width),
-        activate(),
-        _identity_conv(width, width),
-        _shift_only_norm(width),
-        activate(),
-    )
+class ResidualPair(nn.Module):
+    def __init__(self, width: int, inner: int, activate: type[nn.Module]) -> None:
+        super().__init__()
+        self.branch = nn.Sequential(*_normed(width, inner), activate(), *_normed(inner, width))
+        self.activate = activate()
+
+    def forward(self, features: Tensor) -> Tensor:
+        return self.activate(self.branch(features) + features)
+
+
+def _group(inputs: int, width: int, inner: int, activate: type[nn.Module]) -> nn.Sequential:
+    conv, norm = _normed(inputs, width)
+    opening = nn.Sequential(conv, nn.MaxPool2d(2), norm, activate())
+    if inner:
+        return nn.Sequential(opening, ResidualPair(width, inner, activate))
+    return opening.extend([*_normed(width, width), activate()])
+
+
+def _normed(inputs: int, outputs: int) -> tuple[nn.Module, nn.Module]:
+    return _identity_conv(inputs, outputs), _shift_only_norm(outputs)
 
 
 def _identity_conv(inputs: int, outputs: int) -> nn.Conv2d:

@@ -97,7 +97,8 @@ class OtherRuns:
 
         now, then = resolve_hardware(job.config.trainer), run.summary
         used = (then["hardware"]["name"], then["precision"], then["strategy"], then["devices"])
-        return used == (now.device_name, now.precision, now.strategy, now.devices)
+        is_alike = used == (now.device_name, now.precision, now.strategy, now.devices)
+        return is_alike and then["hardware"].get("amx", False) == now.amx
 
 
 def _is_of_this_version(run: Run) -> bool:

@@ -86,6 +86,7 @@ def starting_summary(
             "usable_cores": usable_cores(),
             "threads": hardware.threads,
             "winograd": hardware.winograd,
+            "amx": hardware.amx,
             "compile": hardware.compile,
             "platform": platform.platform(),
         },

@@ -13,6 +13,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from cifar_lab.kernels.modules import use_winograd
 from cifar_lab.models.checkpointing import enable_checkpointing
 from cifar_lab.models.resnet import BasicBlock
+from cifar_lab.models.speednet import ResidualPair
 
 
 @pytest.fixture(autouse=True)
@@ -158,6 +159,14 @@ def residual(change=lambda _: None, stride=1):
     return network
 
 
+def pair(change=lambda _: None, activate=nn.SiLU):
+    network = nn.Sequential(nn.AvgPool2d(3), conv(), ResidualPair(16, 32, activate))
+    for layer in network[2].branch[::3]:
+        layer.reset_parameters()  # as identities, they would hide a branch that is left out
+    change(network[2].requires_grad_())
+    return network
+
+
 def tripled(layer):
     layer.register_forward_hook(lambda _, __, output: 3 * output)
 
@@ -213,6 +222,9 @@ ODD_NETWORKS = {
     "residual, hook on the branch": lambda: residual(lambda own: tripled(own.branch)),
     "residual, hook on the last norm": lambda: residual(lambda own: tripled(own.branch[-1])),
     "residual, frozen": lambda: residual(lambda own: own.requires_grad_(False)),
+    "pair": pair,
+    "pair with GELU": lambda: pair(activate=nn.GELU),
+    "pair, hook on the activation": lambda: pair(lambda own: tripled(own.activate)),
     "statistics no longer tracked": untracked,
     "subclass of Conv2d": lambda: nn.Sequential(Scaled(16, 16, 3, padding=1), nn.MaxPool2d(2)),
     "subclass of Sequential": lambda: Reversed(*block()),
@@ -227,10 +239,9 @@ def test_unusual_networks_keep_their_meaning(name):
     assert_same_meaning(ODD_NETWORKS[name], batch())
 
 
-def test_a_residual_block_adds_and_activates_within_its_last_norm():
-    assert (
-        steps_of(both(residual)[1](batch())) == "winograd winograd batch_norm winograd batch_norm"
-    )
+@pytest.mark.parametrize("layers", [residual, pair])
+def test_a_residual_block_adds_and_activates_within_its_last_norm(layers):
+    assert steps_of(both(layers)[1](batch())) == "winograd winograd batch_norm winograd batch_norm"
 
 
 def test_hooks_for_all_modules_see_every_layer():
@@ -288,7 +299,9 @@ def training_between_passes(network, images):
         training_between_passes,
     ],
 )
-@pytest.mark.parametrize("layers", [lambda: [*block()] * 2, residual], ids=["shared", "residual"])
+@pytest.mark.parametrize(
+    "layers", [lambda: [*block()] * 2, residual, pair], ids=["shared", "residual", "pair"]
+)
 def test_other_derivatives_agree_with_torch(derivatives, layers):
     exact, fast = both(lambda: nn.Sequential(conv(3), *layers()))
     images = batch(3)

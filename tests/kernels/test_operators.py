@@ -103,7 +103,14 @@ CALLS = [
     (batch_norm, (*leaves(IMAGES, 8, 8), 1e-5, False, "relu", *leaves(IMAGES), IMAGES[0])),
     (normalize, (*plain(IMAGES, 8, 8), 1e-5, False, "relu", MOMENTS, *plain(IMAGES))),
     (normalize, (*plain(IMAGES, 8, 8), 1e-5, True, "relu", MOMENTS)),
-    (batch_norm_backward, (*plain(IMAGES, 8, 8), 1e-5, True, "relu", MOMENTS, *plain(POOLED))),
+    (
+        batch_norm_backward,
+        (*plain(IMAGES, 8, 8), 1e-5, True, "relu", MOMENTS, *plain(POOLED), None),
+    ),
+    (
+        batch_norm_backward,
+        (*plain(IMAGES, 8, 8), 1e-5, False, "silu", MOMENTS, *plain(IMAGES, IMAGES)),
+    ),
 ]
 NAMES = [operator.name() for operator, _ in CALLS]
 

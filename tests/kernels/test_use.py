@@ -7,10 +7,10 @@ import pytest
 import torch
 
 from cifar_lab import compose
-from cifar_lab.kernels import library, modules
+from cifar_lab.kernels import amx, library, modules
 from cifar_lab.kernels.modules import use_winograd
 from cifar_lab.training.module.first_weights import new_network, noise_images
-from tests.helpers import CONVNET, largest_gap, plan_for, train, weights_of
+from tests.helpers import CONVNET, largest_gap, plan_for, resume, train, weights_of
 
 BRIEF = ("trainer.max_steps=2", "data.val_size=0", "data.test_size=2")
 
@@ -69,6 +69,30 @@ def test_the_plan_and_the_summary_know_of_a_failed_build(
     assert log.count("cannot build the CPU kernels") == log.count("planted error") == 1
     without = train(tmp_path / "without", *recipe, "trainer.winograd=false")
     assert largest_gap(weights_of(run.path), weights_of(without.path)) == 0
+
+
+def test_amx_is_used_where_there_is_one_and_resumes_exactly(tmp_path):
+    recipe = (*CONVNET, *BRIEF, "optimizer=sgd", "optimizer.lr=0.01", "scheduler=constant")
+    whole = train(tmp_path / "whole", *recipe, "trainer.amx=true")
+    train(tmp_path / "parts", *recipe, "trainer.amx=true", "trainer.max_steps=1")
+    resume(tmp_path / "parts", "trainer.max_steps=2")
+    plain = train(tmp_path / "plain", *recipe)
+    assert [run.summary["hardware"]["amx"] for run in (whole, plain)] == [amx.has_amx(), False]
+    assert ("bf16 on AMX" in (whole.path / "train.log").read_text()) == amx.has_amx()
+    assert largest_gap(weights_of(whole.path), weights_of(tmp_path / "parts")) == 0
+    gap = largest_gap(weights_of(whole.path), weights_of(plain.path))
+    assert 0 < gap < 1e-2 if amx.has_amx() else gap == 0
+
+
+def test_a_compiler_that_lacks_amx_keeps_the_other_kernels(tmp_path, monkeypatch):
+    script = tmp_path / "cc"
+    script.write_text('#!/bin/sh\ncase "$*" in *-mamx*) exit 1;; esac\nexec cc "$@"\n')
+    script.chmod(0o755)
+    monkeypatch.setenv("CC", str(script))
+    monkeypatch.setattr("cifar_lab.config.hardware.resolve.has_amx", lambda: True)
+    run = train(tmp_path / "run", *CONVNET, *BRIEF, "data.image_size=8", "trainer.amx=true")
+    assert (run.summary["hardware"]["winograd"], run.summary["hardware"]["amx"]) == (True, False)
+    assert (run.path / "train.log").read_text().count("cannot build for AMX") == 1
 
 
 @pytest.mark.parametrize("devices", [1, 2])

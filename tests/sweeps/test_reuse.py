@@ -90,6 +90,7 @@ def _within(key, **changes):
         _summary(imported="2001-01-01T00:00:00+00:00"),
         _within("versions", torch="1.0"),
         _within("hardware", name="Another GPU"),
+        _within("hardware", amx=True),
         _within("identity", history=["extended"]),
         _within("data", fingerprint={"train": "0", "test": "0"}),
         lambda run: (run / "checkpoints" / "last.ckpt").unlink(),

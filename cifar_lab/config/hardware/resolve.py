@@ -16,6 +16,7 @@ from cifar_lab.config.hardware.host import (
 )
 from cifar_lab.config.schema.trainer import TrainerConfig
 from cifar_lab.errors import CifarLabError
+from cifar_lab.kernels.amx import has_amx
 from cifar_lab.kernels.library import has_compiler, suits_this_cpu
 from cifar_lab.text import plural
 
@@ -40,6 +41,7 @@ class Hardware:
     device_name: str
     notices: tuple[str, ...] = ()
     winograd: bool = False
+    amx: bool = False
     compile: bool = False
     channels_last: bool = True
     accelerator: Accelerator = CPU
@@ -128,6 +130,7 @@ def resolve_hardware(trainer: TrainerConfig) -> Hardware:
         device_name=accelerator.device_name(first),
         notices=notices + why_this + why_uncompiled,
         winograd=winograd,
+        amx=winograd and trainer.amx and has_amx(),
         compile=compiles,
         channels_last=trainer.channels_last and accelerator.gains_from_channels_last,
         accelerator=accelerator,

@@ -84,6 +84,8 @@ class TrainerConfig(Section):
     """Store images and filters in the layout that convolution kernels prefer, except on MPS."""
     winograd: bool = True
     """Use cifar_lab's fp32 CPU kernels for convolutions and BatchNorm. They need a C compiler."""
+    amx: bool = False
+    """On a CPU with AMX, let the kernels multiply in bf16 while they train, which is faster."""
     fused_optimizer: bool = True
     """Update all parameters in one kernel."""
     keep_memory: bool = True

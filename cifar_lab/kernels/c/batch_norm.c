@@ -24,6 +24,7 @@ typedef struct {
     const float *offset, *slope;       /* the gradient's share through the mean and the variance */
     float *sums, *result;
     const float *skip; /* added before the activation, if not null */
+    float *grad_skip;
 } Job;
 
 INLINE long parts(const Sizes *s, long pixels) { return divide_up(pixels, s->part); }
@@ -116,7 +117,13 @@ TASK(sum_gradients) {
         EACH_VECTOR {
             Floats centered[4];
             Ints winner;
-            Floats grad = grad_normal(&j, pixel, c, normalize(&j, at, c, centered, &winner));
+            Floats normal = normalize(&j, at, c, centered, &winner);
+            if (j.skip) normal += stream(j.skip + pixel * s.channels + c);
+            Floats grad = grad_normal(&j, pixel, c, normal);
+            if (j.skip) {
+                __builtin_prefetch(j.grad_skip + pixel * s.channels + c + AHEAD, 1);
+                VECTOR(j.grad_skip + pixel * s.channels + c) = grad;
+            }
             if (s.pool)
                 UNROLL for (int k = 1; k < 4; k++)
                     centered[0] = where(winner == k, centered[k], centered[0]);
@@ -185,16 +192,17 @@ void batch_norm_forward(const Sizes *s, double eps, const float *input, const fl
     parallel_for(s->threads, parts(s, outputs(s)), write_output, &j);
 }
 
-/* For moments that are the input's own. `grad_input` may be null. */
+/* For moments that are the input's own. `skip` may be null, and then `grad_skip` too. */
 void batch_norm_backward(const Sizes *s, double eps, float *sums, const float *input,
                          const float *moments, const float *weight, const float *bias,
-                         const float *grad_output, float *grad_input, float *grad_weight,
-                         float *grad_bias) {
+                         const float *skip, const float *grad_output, float *grad_input,
+                         float *grad_weight, float *grad_bias, float *grad_skip) {
     long channels = s->channels, count = parts(s, outputs(s));
     const float *variance = moments + channels;
     float scale[channels], shift[channels], offset[channels], slope[channels];
     affine(channels, eps, variance, weight, bias, scale, shift);
-    Job j = {*s, input, grad_output, moments, scale, shift, offset, slope, sums, grad_input};
+    Job j = {*s, input, grad_output, moments, scale, shift, offset, slope, sums, grad_input,
+             skip, grad_skip};
     parallel_for(s->threads, count, sum_gradients, &j);
     double total[2 * channels];
     memset(total, 0, sizeof total);
@@ -206,5 +214,6 @@ void batch_norm_backward(const Sizes *s, double eps, float *sums, const float *i
         offset[c] = total[c] / s->pixels;
         slope[c] = total[channels + c] / s->pixels / (variance[c] + eps);
     }
-    if (grad_input) parallel_for(s->threads, count, write_grad_input, &j);
+    if (skip) j.grad_output = grad_skip, j.sizes.activation = IDENTITY; /* it is past that */
+    parallel_for(s->threads, count, write_grad_input, &j);
 }

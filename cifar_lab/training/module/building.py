@@ -194,7 +194,7 @@ def assemble(
     arguments = dict(arguments)
     network = arguments.pop("network")
     if kernels and arguments.get("channels_last"):
-        use_winograd(network)
+        use_winograd(network, config.trainer.amx)
     # A subclass that the caller names comes before the config's.
     node = config.module.node | ({} if _is_base(kind) else {"_target_": kind})
     with keeping_random_states():

@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 
 from cifar_lab.config.targets import Signature
 from cifar_lab.errors import CifarLabError
+from cifar_lab.kernels.modules import trains_on_amx
 from cifar_lab.models.masks import follow
 from cifar_lab.optim.state import has_modes, load_across_hardware, scoring_weights, to_training
 from cifar_lab.optim.stepping import StepScheduler, as_torch_scheduler
@@ -28,10 +29,11 @@ def make_optimizer(
     is_safe = torch.__version__ >= "2.14" or not any(
         p.is_cpu and p.itemsize == 2 for p in trainable
     )
+    in_bf16 = precision.startswith("bf16") or (precision == "32-true" and trains_on_amx(module))
     offers = {
         # A fused optimizer unscales gradients too late for clipping; Lightning refuses bf16 too.
         "may_fuse": is_safe and not (clips and precision.endswith("mixed")),
-        "compute_dtype": torch.bfloat16 if precision.startswith("bf16") else torch.float32,
+        "compute_dtype": torch.bfloat16 if in_bf16 else torch.float32,
     }
     optimizer = factory(trainable, **Signature(factory).named(offers))
     refuse_opacus(optimizer)

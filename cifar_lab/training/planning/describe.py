@@ -112,7 +112,8 @@ def _hardware(hardware: Hardware) -> Rows:
     devices = plural(hardware.devices * hardware.nodes, "GPU" if hardware.gpus else "CPU device")
     threads = "" if hardware.gpus else f", {plural(hardware.threads, 'thread')} a process"
     yield "Hardware", f"{devices} ({hardware.strategy}){threads}, {hardware.device_name}"
-    means = ", with CPU kernels" * hardware.winograd + ", compiled" * hardware.compile
+    kernels = ", with CPU kernels" + " that train in bf16 on AMX" * hardware.amx
+    means = kernels * hardware.winograd + ", compiled" * hardware.compile
     yield "Precision", hardware.precision + means
 
 

@@ -37,6 +37,7 @@ if TYPE_CHECKING:
 
 _FEWEST_BATCHES, _FEW_STEPS = 5, 100
 _SAFE_SHARE = 0.85  # of the free memory
+_NO_AMX = "The C compiler cannot build for AMX, so training is slower. Set CC to a newer one."
 _NO_CHANNELS_LAST = "Channels-last is off, as the model fails with it. Prefer flatten() to view()."
 
 
@@ -119,8 +120,12 @@ def _on_few_images(plan: Plan) -> Iterator[str]:
 def _with_kernels_built(prepared: PreparedRun, network: nn.Module) -> PreparedRun:
     """Now, so that the plan says what will run. The time still counts as the run's."""
     config, started = prepared.config, time.perf_counter()
-    samples = [noise_images(config, 2, side) for side in config.data.sides]
-    if failure := build_kernels(network, samples, prepared.plan.micro_batch):
+    on_amx = prepared.plan.hardware.amx  # which leaves only the scoring to Winograd's kernels
+    sides = [config.data.image_size] if on_amx else config.data.sides
+    samples = [noise_images(config, 2, side) for side in sides]
+    if failure := build_kernels(network, samples, prepared.plan.micro_batch, on_amx):
+        if on_amx:
+            return _with_kernels_built(_without(prepared, "trainer.amx", _NO_AMX), network)
         prepared = _without(prepared, "trainer.winograd", failure)
     hardware = replace(prepared.plan.hardware, build_seconds=time.perf_counter() - started)
     return replace(prepared, plan=replace(prepared.plan, hardware=hardware))
