@@ -16,6 +16,7 @@ import yaml
 
 from cifar_lab.config.hardware.resolve import resolve_hardware
 from cifar_lab.config.schema.trainer import TrainerConfig
+from cifar_lab.kernels.amx import has_amx
 from cifar_lab.text import plural
 
 FILE = Path(__file__).with_name("results.yaml")
@@ -40,6 +41,7 @@ def read(file: Path = FILE) -> Results:
 def machine() -> str:
     hardware = resolve_hardware(TrainerConfig())
     name = hardware.device_name.replace("(R)", "").replace(" Processor", "")
+    name = name.replace(")", ", AMX)") if has_amx() and not hardware.gpus else name
     return name if hardware.gpus else f"{plural(hardware.threads, 'core')} of {name}"
 
 

@@ -1,22 +1,15 @@
 sprint90:
-  command: python -m benchmarks.recipe sprint90 fast90@71f279e fast90 --seeds 20 21 22 23 24 --earlier-runs 3
+  command: python -m benchmarks.recipe sprint90 sprint90@c039d8f --seeds 30 31 32 33 34 --earlier-runs 1
   output: |
     | Recipe | Seed | One view | With TTA | Seconds | Off the clock | Peak GB |
     |---|---|---|---|---|---|---|
-    | sprint90 | 20 | 89.34 | 90.69 | 71.2 | 9.6 | 1.41 |
-    | fast90@71f279e | 20 | 89.02 | 90.08 | 110.4 | 9.5 | 1.50 |
-    | fast90 | 20 | 89.01 | 90.39 | 80.2 | 6.3 | 1.41 |
-    | sprint90 | 21 | 88.98 | 90.74 | 60.3 | 7.2 | 1.41 |
-    | fast90@71f279e | 21 | 89.49 | 90.33 | 115.2 | 6.6 | 1.50 |
-    | fast90 | 21 | 88.83 | 89.77 | 80.0 | 8.7 | 1.60 |
-    | sprint90 | 22 | 89.33 | 91.00 | 65.0 | 8.6 | 1.41 |
-    | fast90@71f279e | 22 | 88.83 | 89.86 | 104.7 | 7.7 | 1.50 |
-    | fast90 | 22 | 88.78 | 90.03 | 83.0 | 7.7 | 1.41 |
-    | sprint90 | 23 | 89.03 | 90.28 | 59.4 | 7.2 | 1.41 |
-    | fast90 | 23 | 88.99 | 89.94 | 70.3 | 7.5 | 1.41 |
-    | sprint90 | 24 | 88.85 | 90.34 | 63.2 | 8.2 | 1.41 |
-    | fast90 | 24 | 89.58 | 90.47 | 86.9 | 6.2 | 1.47 |
-  machine: 2 cores of AMD EPYC (AVX512)
+    | sprint90 | 30 | 89.04 | 90.33 | 74.3 | 7.9 | 1.26 |
+    | sprint90@c039d8f | 30 | 89.47 | 90.80 | 99.3 | 8.1 | 1.40 |
+    | sprint90 | 31 | 89.17 | 90.61 | 77.3 | 7.2 | 1.33 |
+    | sprint90 | 32 | 89.11 | 90.53 | 77.0 | 7.2 | 1.34 |
+    | sprint90 | 33 | 88.98 | 90.74 | 79.8 | 7.3 | 1.27 |
+    | sprint90 | 34 | 89.09 | 90.51 | 81.8 | 7.5 | 1.47 |
+  machine: 2 cores of Intel Xeon (AVX512, AMX)
 sprint94:
   command: python -m benchmarks.recipe sprint94 fast94@71f279e --seeds 20 21 22 --earlier-runs 1
   output: |
@@ -27,6 +20,17 @@ sprint94:
     | sprint94 | 21 | 93.27 | 94.06 | 371.9 | 10.9 | 1.85 |
     | sprint94 | 22 | 93.33 | 94.09 | 358.1 | 8.1 | 1.88 |
   machine: 2 cores of Intel Xeon (AVX512)
+fast90:
+  command: python -m benchmarks.recipe fast90 --seeds 20 21 22 23 24
+  output: |
+    | Recipe | Seed | One view | With TTA | Seconds | Off the clock | Peak GB |
+    |---|---|---|---|---|---|---|
+    | fast90 | 20 | 89.01 | 90.39 | 80.2 | 6.3 | 1.41 |
+    | fast90 | 21 | 88.83 | 89.77 | 80.0 | 8.7 | 1.60 |
+    | fast90 | 22 | 88.78 | 90.03 | 83.0 | 7.7 | 1.41 |
+    | fast90 | 23 | 88.99 | 89.94 | 70.3 | 7.5 | 1.41 |
+    | fast90 | 24 | 89.58 | 90.47 | 86.9 | 6.2 | 1.47 |
+  machine: 2 cores of AMD EPYC (AVX512)
 fast94:
   command: python -m benchmarks.recipe fast94 --seeds 20 21 22
   output: |
@@ -52,6 +56,21 @@ default:
     | default | 21 | 77.86 |  | 75.3 | 7.4 | 1.46 |
     | default | 22 | 77.58 |  | 72.1 | 7.1 | 1.77 |
   machine: 2 cores of Intel Xeon (AVX512)
+ladder:
+  command: python -m benchmarks.ladder
+  output: |
+    | Recipe | Seconds | Range | Limit | Share of the limit |
+    |---|---|---|---|---|
+    | default | 75 | 74 to 80 | 7 | 10% |
+    | fast90 | 113 | 105 to 115 | 17 | 15% |
+    | sprint90 | 59 | 59 to 61 | 7 | 12% |
+    | gpu94 | 410 | 383 to 411 | 140 | 34% |
+    | fast94 | 552 | 527 to 562 | 176 | 32% |
+    | sprint94 | 332 | 304 to 347 | 83 | 25% |
+    | sprint90 without AMX | 82 | 76 to 83 | 13 | 16% |
+    | sprint94 without AMX | 441 | 436 to 451 | 143 | 32% |
+    | The peer, in bf16 | 742 | 553 to 781 |  |  |
+  machine: 2 cores of Intel Xeon (AVX512, AMX)
 fast90_ingredients:
   command: |
     python -m benchmarks.trial fast90 'None: ' 'Another seed: seed=101' \
@@ -82,6 +101,7 @@ sprint90_ingredients:
     | No hard examples | `data.hard_examples.passes=1` | 88.21% | 0.351 |
     | fast90's head | `model.pooling=max loss.label_smoothing=0.2` | 89.40% | 0.333 |
   machine: 2 cores of Intel Xeon (AVX512)
+  note: The recipe was that of commit c039d8f, with 5 epochs and a narrower last group.
 kernels:
   command: python -m benchmarks.kernels
   output: |

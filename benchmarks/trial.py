@@ -5,6 +5,7 @@ python -m benchmarks.trial fast90 ["LABEL: overrides ..." ...]
 A trial takes as many steps as the recipe does on all 50,000 images. Accuracy on 5,000 images is
 noisy, so two steadier figures are printed, each a mean over the images and their mirror images:
 the one-view accuracy, and the loss at the best temperature, which label smoothing does not bias.
+The last is the accuracy with the recipe's test-time augmentation.
 """
 
 import argparse
@@ -25,8 +26,8 @@ from cifar_lab.runs.model import load_model
 from cifar_lab.training.run import run
 
 
-def trial(overrides: list[str], count: int) -> tuple[float, float]:
-    """The accuracy and the loss on `count` held-out images."""
+def trial(overrides: list[str], count: int) -> tuple[float, float, float]:
+    """The accuracy, the loss, and the accuracy with TTA, on `count` held-out images."""
     recipe = compose(*overrides)
     train = load_dataset(recipe.data).train
     steps = make_plan(recipe, resolve_hardware(recipe.trainer), len(train), 0, 1).steps
@@ -44,15 +45,19 @@ def trial(overrides: list[str], count: int) -> tuple[float, float]:
 
     held_out = stratified(train.labels, count)
     images, labels = train.images[held_out], torch.from_numpy(train.labels[held_out])
-    accuracies, losses = [], []
-    for view in (images, images[:, :, ::-1].copy()):
-        logits = torch.from_numpy(
-            np.concatenate([model.logits(part) for part in np.array_split(view, 20)])
-        )
-        accuracies.append((logits.argmax(1) == labels).double().mean().item())
-        scales = np.arange(0.6, 3, 0.05)
-        losses.append(min(functional.cross_entropy(logits * s, labels).item() for s in scales))
-    return float(np.mean(accuracies)), float(np.mean(losses))
+    both, labels = np.concatenate([images, images[:, :, ::-1]]), labels.repeat(2)
+
+    def logits_of(images: np.ndarray, views: str) -> torch.Tensor:
+        model.views = views
+        parts = np.array_split(images, 20)
+        return torch.from_numpy(np.concatenate([model.logits(part) for part in parts]))
+
+    def accuracy(logits: torch.Tensor) -> float:
+        return (logits.argmax(1) == labels[: len(logits)]).double().mean().item()
+
+    plain = logits_of(both, "none")
+    loss = min(functional.cross_entropy(plain * s, labels).item() for s in np.arange(0.6, 3, 0.05))
+    return accuracy(plain), loss, accuracy(logits_of(images, recipe.evaluation.tta))
 
 
 def main() -> None:
@@ -61,12 +66,13 @@ def main() -> None:
     parser.add_argument("changes", nargs="*", default=["None: "], help="a trial for each")
     parser.add_argument("--held-out", type=int, default=5000)
     options = parser.parse_intermixed_args()
-    print("| Change | Overrides | Accuracy | Loss |\n|---|---|---|---|")
+    print("| Change | Overrides | Accuracy | Loss | With TTA |\n|---|---|---|---|---|")
     for change in options.changes:
         label, _, words = change.rpartition(": ")
         overrides = [f"+experiment={options.experiment}", "seed=100", *words.split()]
-        accuracy, loss = trial(overrides, options.held_out)
-        print(f"| {label} | {words and f'`{words}`'} | {accuracy:.2%} | {loss:.3f} |", flush=True)
+        accuracy, loss, augmented = trial(overrides, options.held_out)
+        figures = f"{accuracy:.2%} | {loss:.3f} | {augmented:.2%}"
+        print(f"| {label} | {words and f'`{words}`'} | {figures} |", flush=True)
 
 
 if __name__ == "__main__":

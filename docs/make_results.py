@@ -20,22 +20,24 @@ from cifar_lab.text import plural
 
 ROOT = Path(__file__).resolve().parents[1]
 HEADLINE = ("sprint90", "sprint94", "default")
-PICTURED = ("default", "fast90", "sprint90", "fast94", "sprint94")
+PEER_ACCURACY = 94.01  # airbench94_muon's, as its author publishes it
 _REGION = re.compile(r"(<!-- (results|output): (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
 _HEADING = re.compile(r"^# Measured:.*\n(?:#.*\n)*", re.MULTILINE)
 
 
 def runs_of(results: Results) -> pd.DataFrame:
-    """The rows of every entry that benchmarks.recipe wrote."""
-    rows = []
-    for entry, result in results.items():
-        if _is_recipe(result):
-            header, _, *lines = (line.split("|")[1:-1] for line in result["output"].splitlines())
-            for name, *cells in lines:
-                numbers = [float(cell.strip() or "nan") for cell in cells]
-                row = zip(map(str.strip, header), [name.strip(), *numbers], strict=True)
-                rows.append({"entry": entry, "machine": result["machine"], **dict(row)})
-    return pd.DataFrame(rows)
+    """The rows of every entry that benchmarks.recipe wrote, with the times of the ladder's CPU."""
+    runs = pd.DataFrame(
+        {"entry": entry, "machine": result["machine"], **row}
+        for entry, result in results.items()
+        if _is_recipe(result)
+        for row in _rows(result)
+    )
+    numbers = runs.columns.difference(["entry", "machine", "Recipe"])
+    runs[numbers] = runs[numbers].apply(pd.to_numeric)
+    runs["scaled"] = runs["machine"] != results["ladder"]["machine"]
+    runs["Seconds"] = runs["Seconds"].mask(runs["scaled"], runs["Recipe"].map(_ladder(results)))
+    return runs
 
 
 def current(runs: pd.DataFrame) -> dict[str, pd.DataFrame]:
@@ -56,25 +58,30 @@ def machines_table(results: Results) -> str:
 
 def recipes_table(results: Results) -> str:
     commands = "".join(f"{entry['command']}\n" for entry in results.values() if _is_recipe(entry))
-    return f"```sh\n{commands}```\n\n" + _table(
-        ("Recipe", "Seeds", "One view", "With TTA", "Time", "Peak memory", "Machine"),
+    rows = [
         (
-            (
-                *(_title(name), len(own), _accuracy(own["One view"]), _accuracy(own["With TTA"])),
-                *(_time(own["Seconds"]), f"{own['Peak GB'].max():.1f} GB"),
-                _timed_on(own.replace({"machine": letters(results)})),
-            )
-            for name, own in current(runs_of(results)).items()
-        ),
-    )
+            *(_title(name), len(own), _accuracy(own["One view"]), _accuracy(own["With TTA"])),
+            *(
+                _time(own),
+                f"{own['Peak GB'].max():.1f} GB",
+                letters(results)[own["machine"].iloc[0]],
+            ),
+        )
+        for name, own in current(runs_of(results)).items()
+    ]
+    peer = ("The peer", "", "", f"{PEER_ACCURACY}%, published", f"{_peer(results):,.0f} s, scaled")
+    header = ("Recipe", "Seeds", "One view", "With TTA", "Time", "Peak memory", "Run on")
+    machine = letters(results)[results["ladder"]["machine"]]
+    table = _table(header, [*rows, (*peer, "", "")])
+    return f"```sh\n{commands}```\n\n{table}\nAll times are those of machine {machine}.\n"
 
 
 def headline_table(results: Results) -> str:
     groups = current(runs_of(results))
     return _table(
-        ("Recipe", "Accuracy", "Seeds", "Time", "On"),
+        ("Recipe", "Test accuracy", "Seeds", f"Time on {results['ladder']['machine']}"),
         (
-            (_title(name), _in_words(own), len(own), _mean_time(own), _timed_on(own))
+            (_title(name), _in_words(own), len(own), _mean_time(own))
             for name, own in ((name, groups[name]) for name in HEADLINE)
         ),
     )
@@ -100,7 +107,7 @@ def filled(path: Path, results: Results) -> str:
         own = current(runs_of(results))[path.stem]
         text = (
             f"Measured: {_in_words(own)} ({plural(len(own), 'seed')}), in "
-            f"{_mean_time(own)} on {_timed_on(own)}."
+            f"{_mean_time(own)} on {results['ladder']['machine']}."
         )
         return textwrap.fill(text, 100, initial_indent="# ", subsequent_indent="# ") + "\n"
 
@@ -113,23 +120,46 @@ def files() -> list[Path]:
     return [path for pattern in patterns for path in sorted(ROOT.glob(pattern))]
 
 
-def speed_plot(runs: pd.DataFrame) -> Figure:
-    """Each recipe's best score and its time, as bars side by side."""
-    groups = {name: current(runs)[name] for name in PICTURED}
-    scores = [own["With TTA"].fillna(own["One view"]).mean() for own in groups.values()]
-    minutes = [own["Seconds"].mean() / 60 for own in groups.values()]
-    figure = Figure(figsize=(8, 2.8), layout="constrained")
+def speed_plot(results: Results) -> Figure:
+    """Each fast recipe's best score against its time, and the peer's."""
+    points = {
+        name: (own["Seconds"].mean(), own["With TTA"].mean(), own["scaled"].any())
+        for name, own in current(runs_of(results)).items()
+        if name != "default"  # which is far below the others
+    }
+    points["airbench's network\nin plain PyTorch"] = (_peer(results), PEER_ACCURACY, True)
+    figure = Figure(figsize=(8, 4), layout="constrained")
     figure.suptitle("What accuracy do I get on CIFAR-10, and how long do I wait?", weight="bold")
-    left, right = figure.subplots(1, 2, sharey=True)
-    left.bar_label(left.barh(list(groups), scores), fmt="%.1f%%", padding=-42, color="white")
-    right.bar_label(right.barh(list(groups), minutes, color="C1"), fmt="%.1f min", padding=4)
-    left.set(xlim=(0, 100), xlabel="test accuracy (%), with any test-time augmentation")
-    right.set(xlim=(0, 1.25 * max(minutes)), xlabel="minutes on two CPU cores")
-    left.invert_yaxis()
-    for axes in (left, right):
-        axes.spines[["top", "right"]].set_visible(False)
-        axes.tick_params(left=False)
+    axes = figure.subplots()
+    ladder = [point[:2] for name, point in points.items() if name in HEADLINE]
+    axes.plot(*zip(*ladder, strict=True), color="C0", alpha=0.4)
+    for name, (seconds, accuracy, is_scaled) in points.items():
+        colour, above = ("C0", True) if name in HEADLINE else ("grey", False)
+        axes.plot(seconds, accuracy, "o", color=colour, mfc="white" if is_scaled else colour)
+        place = {"ha": "right", "va": "bottom"} if above else {"ha": "left", "va": "top"}
+        offset = (-3, 5) if above else (0, -7)
+        axes.annotate(name, (seconds, accuracy), offset, textcoords="offset points", **place)
+    axes.set(xscale="log", ylabel="test accuracy (%), with test-time augmentation")
+    axes.set_xlabel(f"minutes on {results['ladder']['machine']}; hollow times are scaled")
+    minutes = (0.5, 1, 2, 5, 10, 20, 50)
+    axes.set_xticks([60 * m for m in minutes], map(str, minutes))
+    axes.margins(0.15)
+    axes.minorticks_off()
+    axes.spines[["top", "right"]].set_visible(False)
     return figure
+
+
+def _rows(result: dict[str, str]) -> list[dict[str, str]]:
+    header, _, *lines = (line.split("|")[1:-1] for line in result["output"].splitlines())
+    return [dict(zip(*(map(str.strip, r) for r in (header, line)), strict=True)) for line in lines]
+
+
+def _ladder(results: Results) -> dict[str, float]:
+    return {row["Recipe"]: float(row["Seconds"]) for row in _rows(results["ladder"])}
+
+
+def _peer(results: Results) -> float:
+    return next(time for name, time in _ladder(results).items() if name.startswith("The peer"))
 
 
 def _is_recipe(result: dict[str, str]) -> bool:
@@ -171,24 +201,20 @@ def _in_words(runs: pd.DataFrame) -> str:
     return f"{augmented:.2f}% with test-time augmentation and {plain:.2f}% without"
 
 
-def _timed_on(runs: pd.DataFrame) -> str:
-    return " and ".join(runs["machine"].unique())
-
-
 def _mean_time(runs: pd.DataFrame) -> str:
-    return f"{runs['Seconds'].mean():,.0f} s"
+    return f"{runs['Seconds'].mean(skipna=False):,.0f} s" + ", scaled" * bool(runs["scaled"].any())
 
 
-def _time(seconds: pd.Series) -> str:
-    spread = f" ({seconds.min():,.0f} to {seconds.max():,.0f})" if seconds.count() > 1 else ""
-    return f"{seconds.mean():,.0f} s{spread}"
+def _time(runs: pd.DataFrame) -> str:
+    low, high = runs["Seconds"].agg(["min", "max"])
+    return _mean_time(runs) + f" ({low:,.0f} to {high:,.0f})" * bool(low < high)
 
 
 def main() -> None:
     results = read()
     for path in files():
         path.write_text(filled(path, results))
-    speed_plot(runs_of(results)).savefig(ROOT / "docs" / "pictures" / "speed.png", dpi=110)
+    speed_plot(results).savefig(ROOT / "docs" / "pictures" / "speed.png", dpi=110)
 
 
 if __name__ == "__main__":

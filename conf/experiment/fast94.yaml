@@ -1,7 +1,7 @@
 # @package _global_
 # fast90, wider and longer.
-# Measured: 94.02% with test-time augmentation and 93.30% without (3 seeds), in 616 s on 2 cores of
-# AMD EPYC (AVX2).
+# Measured: 94.02% with test-time augmentation and 93.30% without (3 seeds), in 552 s, scaled on 2
+# cores of Intel Xeon (AVX512, AMX).
 defaults:
   - fast90
 

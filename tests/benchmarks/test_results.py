@@ -20,7 +20,17 @@ RUNS = {
         + "| quick | 0 | 88.00 | 90.00 | 40.0 | 5.0 | 1.20 |\n"
         + "| slow | 0 | 89.00 | | 100.0 | 5.0 | 1.50 |\n"
         + "| quick | 1 | 89.00 | 90.50 | 60.0 | 5.0 | 1.40 |\n",
-    }
+    },
+    "old": {
+        "command": "python -m benchmarks.recipe far",
+        "machine": "a slide rule",
+        "output": HEADER + "| far | 0 | 91.00 | | 900.0 | 5.0 | 1.50 |\n",
+    },
+    "ladder": {
+        "command": "python -m benchmarks.ladder",
+        "machine": "an abacus",
+        "output": "| Recipe | Seconds |\n|---|\n| slow | 90 |\n| far | 300 |\n| The peer | 700 |\n",
+    },
 }
 
 
@@ -59,6 +69,8 @@ def test_tables_and_headings_are_worked_out_from_the_runs(tmp_path):
     low, high = stats.t.interval(0.95, 1, 90.25, stats.sem([90, 90.5]))
     assert f"| 90.25% ({low:.2f} to {high:.2f}) | 50 s (40 to 60) | 1.4 GB | A |" in text
     assert "| `slow` | 1 | 89.00% |  | 100 s | 1.5 GB | A |" in text
+    assert "| `far` | 1 | 91.00% |  | 300 s, scaled | 1.5 GB | B |" in text
+    assert "| 700 s, scaled |" in text
     assert "| A | an abacus |" in text
     assert "old" not in text
     experiment.write_text("# Quick.\n# Measured: long\n# ago.\nseed: 0\n")

@@ -21,6 +21,11 @@ MOMENTS = {
         "Tests: 1 passed, 0 failed",
     ),
     "kernels": ("--rounds 1 --models fast90 --batch 8", "fast90"),
+    "ladder": (
+        f"--recipes sprint90 --rounds 1 --seconds 0 --peer-batch 2 --set {BRIEF} "
+        "data.batch_size=8 data.augment.resolutions=[32] data.hard_examples.passes=1",
+        "| The peer, in ",
+    ),
     "loading": ("--commit HEAD --rounds 1 --images 600", "One .npz"),
     "memory": (f"--steps 1 --test-batches 1 --rows 2 {SMALL} {NARROW}", "checkpointing"),
     "norm_batch": (f"--rounds 1 --steps 1 {SMALL}", "In groups of 64"),
