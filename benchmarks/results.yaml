@@ -11,15 +11,14 @@ sprint90:
     | sprint90 | 34 | 89.09 | 90.51 | 81.8 | 7.5 | 1.47 |
   machine: 2 cores of Intel Xeon (AVX512, AMX)
 sprint94:
-  command: python -m benchmarks.recipe sprint94 fast94@71f279e --seeds 20 21 22 --earlier-runs 1
+  command: python -m benchmarks.recipe sprint94 --seeds 40 41 42
   output: |
     | Recipe | Seed | One view | With TTA | Seconds | Off the clock | Peak GB |
     |---|---|---|---|---|---|---|
-    | sprint94 | 20 | 93.25 | 94.17 | 380.9 | 9.9 | 1.84 |
-    | fast94@71f279e | 20 | 92.98 | 94.07 | 1923.9 | 9.3 | 1.82 |
-    | sprint94 | 21 | 93.27 | 94.06 | 371.9 | 10.9 | 1.85 |
-    | sprint94 | 22 | 93.33 | 94.09 | 358.1 | 8.1 | 1.88 |
-  machine: 2 cores of Intel Xeon (AVX512)
+    | sprint94 | 40 | 93.51 | 94.08 | 341.8 | 16.7 | 1.77 |
+    | sprint94 | 41 | 93.13 | 93.67 | 310.6 | 16.5 | 1.83 |
+    | sprint94 | 42 | 93.30 | 94.08 | 197.7 | 14.4 | 1.78 |
+  machine: 2 cores of Intel Xeon (AVX512, AMX)
 fast90:
   command: python -m benchmarks.recipe fast90 --seeds 20 21 22 23 24
   output: |

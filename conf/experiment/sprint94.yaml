@@ -1,7 +1,7 @@
 # @package _global_
 # The quickest to 94% on a CPU: gpu94's network and schedule, in more and smaller steps.
-# Measured: 94.11% with test-time augmentation and 93.28% without (3 seeds), in 332 s, scaled on 2
-# cores of Intel Xeon (AVX512, AMX).
+# Measured: 93.94% with test-time augmentation and 93.31% without (3 seeds), in 283 s on 2 cores of
+# Intel Xeon (AVX512, AMX).
 defaults:
   - fast90
 
