@@ -12,6 +12,7 @@ from torch.nn import functional
 from cifar_lab.kernels import amx, library, winograd
 from cifar_lab.kernels.modules import use_winograd
 from cifar_lab.models.speednet import SpeedNet
+from cifar_lab.training.module.optimization import make_optimizer
 from tests.kernels.checks import relative_error
 
 needs_amx = pytest.mark.skipif(not amx.has_amx(), reason="needs a CPU with AMX")
@@ -100,3 +101,15 @@ def test_a_network_trains_on_them_and_is_scored_in_fp32():
     use_winograd(network, on_amx=True)
     scoring, training = map(relative_error, logits(), plain)
     assert scoring < 1e-4 < training < 2e-2
+
+
+@pytest.mark.parametrize("asked", [False, True])
+def test_an_optimizer_is_offered_bf16_only_where_the_network_trains_on_them(asked):
+    def factory(parameters, compute_dtype):
+        offered.append(compute_dtype)
+        return torch.optim.SGD(parameters)
+
+    offered, network = [], SpeedNet(widths=[16, 16, 16])
+    use_winograd(network, on_amx=asked)
+    make_optimizer(factory, network, "32-true", clips=False)
+    assert offered == [torch.bfloat16 if asked and amx.has_amx() else torch.float32]
