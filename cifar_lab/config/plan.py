@@ -96,6 +96,16 @@ class Plan:
         sizes = self.config.data.sides_of(view or self.config.data.augment)
         return sizes[step * len(sizes) // max(self.steps, 1)]
 
+    def work_until(self, step: int) -> float:
+        """In proportion to the time of the steps before it, where resolutions grow.
+
+        A step has costs that do not grow with its pixels, so the power of the side is below 2.
+        """
+        sides = self.config.data.sides
+        starts = [min(-(-stage * self.steps // len(sides)), step) for stage in range(len(sides))]
+        stages = zip(sides, starts, [*starts[1:], step], strict=True)
+        return float(sum(side**1.5 * (stop - start) for side, start, stop in stages))
+
     def _within(self, limit: int | float, images: int) -> int:
         return within_limit(limit, images, self.config.evaluation.batch_size)
 

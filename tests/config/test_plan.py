@@ -29,6 +29,14 @@ def test_steps(overrides, per_epoch, steps):
     assert (plan.steps_per_epoch, plan.steps) == (per_epoch, steps)
 
 
+@pytest.mark.parametrize("steps", [2, 7, 35])
+def test_the_work_of_a_step_follows_its_resolution(steps):
+    plan = plan_for("data.augment.resolutions=[16,25,25,32]", f"trainer.max_steps={steps}")
+    each = [plan.work_until(step + 1) - plan.work_until(step) for step in range(steps)]
+    assert plan.work_until(0) == 0
+    assert each == pytest.approx([plan.resolution(step) ** 1.5 for step in range(steps)])
+
+
 def test_the_rate_scales_only_when_asked():
     assert plan_for("data.batch_size=512").peak_lr == 0.003
     assert plan_for("+experiment=wrn_amp").peak_lr == pytest.approx(0.4)

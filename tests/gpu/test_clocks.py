@@ -1,5 +1,6 @@
 """What counts as training time, what is compiled, and when a run saves."""
 
+import re
 import time
 from dataclasses import replace
 
@@ -45,6 +46,14 @@ def test_training_time_waits_for_the_device(tmp_path, device):
     summary = train(tmp_path, *MLP, "trainer.log_every_n_steps=50").summary
     assert round(summary["train_seconds"] / HOUR) == 10
     assert (summary["compile_seconds"], summary["compile_steps"]) == (0, 0)
+
+
+def test_the_time_left_expects_larger_images_to_take_longer(tmp_path, device, capsys):
+    device(lambda batch: HOUR * {8: 1, 32: 8}[batch.images.shape[-1]])
+    shown = ("trainer.log_every_n_steps=1", "trainer.enable_progress_bar=true")
+    train(tmp_path, *CONVNET, *shown, "data.augment.resolutions=[8,32]", "data.image_size=32")
+    hours = re.search(r"step 5/10: .* (\d+) h \d+ min left", capsys.readouterr().out)[1]
+    assert 30 <= int(hours) <= 40  # 40 are left, and steps like those so far would take 5
 
 
 @pytest.fixture

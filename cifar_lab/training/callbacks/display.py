@@ -64,12 +64,12 @@ class Display(Callback):
             self._first_step, self._compiled_before = done, self._progress.compile_seconds
             self._started = time.perf_counter()
             return
-        per_step = (time.perf_counter() - self._started) / (done - self._first_step)
+        seconds = time.perf_counter() - self._started
+        speed = (done - self._first_step) * plan.config.data.batch_size / seconds
+        before, so_far, whole = map(plan.work_until, (self._first_step, done, plan.steps))
+        left = seconds * (whole - so_far) / (so_far - before)
         title = f"Epoch {(done - 1) // plan.steps_per_epoch + 1}/{plan.epochs}"
-        details = (
-            f"{self._loss}{plan.config.data.batch_size / per_step:,.0f} images/s, "
-            f"{format_seconds(per_step * (plan.steps - done))} left"
-        )
+        details = f"{self._loss}{speed:,.0f} images/s, {format_seconds(left)} left"
         self._bar.update(self._training, completed=done, description=title, details=details)
         self._now_and_then(f"{title}, step {done:,}/{plan.steps:,}: {details}")
 
