@@ -146,6 +146,7 @@ def test_reports_and_commands_take_a_run_without_a_classifier(twins, tmp_path, c
     folder = shutil.copytree(twins.path, tmp_path / "run")
     in_process("cifar_lab.report", folder, "--list")
     in_process("cifar_lab.report", folder, "--markdown", tmp_path / "table.md")
+    assert "Left out 1 run of" in " ".join("".join(capsys.readouterr()).split())
     in_process("cifar_lab.report", folder, "--metric", "train/epoch_loss")
     in_process("cifar_lab.evaluate", folder, "--as", "own", "--scorer", "tests.ideas.spread")
     assert load_run(folder).evaluations["own"].results["spread"] > 0
@@ -179,6 +180,20 @@ def test_a_network_without_class_logits_is_forecast_trained_and_opened(tmp_path,
     output = model(torch.zeros(2, 32, 32, 3, dtype=torch.uint8))
     assert (output["points"] if named else output).shape == (2, 7)
     assert not Classifier.load_from_checkpoint(tmp_path, trust_code=True).classifies
+
+
+@pytest.mark.slow
+def test_a_compiled_step_with_an_attack_and_a_view_learns_the_same(tmp_path):
+    recipe = (*MLP, *own("module", "Consistent"), "data.views.second.cutout=8", "optimizer=sgd")
+    recipe += ("optimizer.lr=0.01", "trainer.max_steps=3")
+    torch.compiler.reset()
+    graphs = torch._dynamo.utils.counters["stats"]["unique_graphs"]
+    plain, compiled = (
+        weights_of(train(tmp_path / flag, *recipe, f"trainer.compile={flag}").path)
+        for flag in ("false", "true")
+    )
+    assert torch._dynamo.utils.counters["stats"]["unique_graphs"] > graphs
+    assert largest_gap(plain, compiled) < 1e-5
 
 
 def test_other_outputs_are_never_scored_as_classes(tmp_path):

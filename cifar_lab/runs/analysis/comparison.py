@@ -193,7 +193,7 @@ def compare(
     groups, of_tuning = arms.tuned(groups, tune, tune_by) if tune else (groups, [])
     groups, of_scoring = by_evaluation(groups, metric)
     x = None if x is None else arms.axis_called(x, groups)
-    told = [*of_tuning, *of_scoring, *left_out, *of_grouping]
+    told = [*of_tuning, *of_scoring, *notes.on_missing(groups, metric), *left_out, *of_grouping]
     comparison = Comparison(metric, groups, _baseline(groups, baseline), told, x)
     comparison.notes.extend(notes.on_names(groups, comparison.baseline))
     comparison.notes.extend(notes.on_trained_weights(groups))

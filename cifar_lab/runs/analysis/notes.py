@@ -26,6 +26,15 @@ def left_out(unfinished: pandas.DataFrame) -> list[str]:
     ]
 
 
+def on_missing(groups: list[Group], metric: str) -> Iterator[str]:
+    for group in groups:
+        if not group.evaluation and (count := int(group.rows[metric].isna().sum())):
+            yield (
+                f"Left out {plural(count, 'run')} of {group.label}, with no {metric}. A run lacks "
+                "a figure that its settings leave out, and all scores if it trains no classifier."
+            )
+
+
 def on_names(groups: list[Group], baseline: Group) -> Iterator[str]:
     """For each other name, the settings that it changes and the tables do not show."""
     settings = behind_names(groups)

@@ -79,6 +79,16 @@ def from_config(
     return model
 
 
+def for_trying(
+    kind: type[Module], data: ImageDataModule, kernels: bool, **arguments: Any
+) -> Module:
+    """One whose steps can be called without a Trainer. `arguments` hold a spare network."""
+    model = assemble(kind, data.config, data.num_classes, kernels, arguments)
+    model.provenance = {"normalization": asdict(data.normalization), "data": data.dataset.record()}
+    model.log = lambda *args, **kwargs: None
+    return model
+
+
 def plain_values(values: Mapping[str, Any]) -> dict[str, Any]:
     """Those that a checkpoint can hold."""
 

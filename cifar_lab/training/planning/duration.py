@@ -6,7 +6,7 @@ import time
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, suppress
-from dataclasses import asdict, replace
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -99,14 +99,12 @@ def _scored_images(plan: Plan, steps: int) -> int:
 
 class _Probe:
     def __init__(self, prepared: PreparedRun, network: nn.Module) -> None:
-        self._plan, self._hardware = plan, hardware = prepared.plan, prepared.plan.hardware
+        self._plan = prepared.plan
+        self._hardware = hardware = prepared.plan.hardware
         self._data = prepared.data_module()
         self._epoch = self._data.first_epoch(hardware.device())
         arguments = {"network": network, "channels_last": hardware.channels_last}
-        classes = self._data.num_classes
-        model = building.assemble(Classifier, plan.config, classes, hardware.winograd, arguments)
-        model.provenance = {"normalization": asdict(self._data.normalization)}
-        model.log = lambda *args, **kwargs: None
+        model = building.for_trying(Classifier, self._data, hardware.winograd, **arguments)
         self._model: Classifier = model.to(hardware.device(), hardware.weight_dtype)
 
     def train(self, step: int, count: int) -> None:

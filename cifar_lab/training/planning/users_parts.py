@@ -3,7 +3,6 @@
 import warnings
 from collections.abc import Callable
 from contextlib import nullcontext
-from dataclasses import asdict
 from typing import Any
 
 import torch
@@ -40,16 +39,9 @@ def try_users_parts(prepared: PreparedRun, network: nn.Module) -> tuple[str, ...
     with keeping_random_states(), warnings.catch_warnings():
         warnings.simplefilter("ignore")  # the run itself gives those that matter
         data = prepared.data_module()
-        model = building.assemble(
-            Classifier, plan.config, data.num_classes, False, {"network": network}
-        )
+        model = building.for_trying(Classifier, data, kernels=False, network=network)
         build_callbacks(plan.config, data.num_classes)
         batch = data.first_batch(min(_IMAGES, plan.micro_batch))
-        model.provenance = {
-            "normalization": asdict(data.normalization),
-            "data": data.dataset.record(),
-        }
-        model.log = lambda *args, **kwargs: None
         is_split = plan.loss_batch < plan.config.data.batch_size
         with _CheckingLosses() if is_split else nullcontext():
             if model.overrides("compute_step"):
