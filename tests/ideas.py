@@ -149,6 +149,15 @@ def spread(model, images, labels):
     return {"spread": model(images).std()}
 
 
+class Taught(Classifier):
+    def __init__(self, network, teacher, **kwargs):
+        super().__init__(network, **kwargs)
+        self.teacher = Classifier.load_from_checkpoint(teacher).requires_grad_(False)
+
+    def compute_loss(self, logits, batch):
+        return functional.cross_entropy(logits, self.teacher(batch.images).softmax(1))
+
+
 class Doubled(Classifier):
     def forward(self, images):
         return 2 * super().forward(images)

@@ -56,7 +56,7 @@ def load_dataset(config: DataConfig, seen: Seen = NOTHING) -> Dataset:
     """`seen` is what the starting weights were trained on, which is not held out."""
     if not _REUSED or isinstance(config, OwnDataConfig):
         return _read_dataset(config, seen)
-    kept, key = _REUSED[-1], repr((config, seen.record()))
+    kept, key = _REUSED[-1], repr((config, seen.record(), seen.whose))
     if key not in kept:
         kept.clear()
         kept[key] = _read_dataset(config, seen)

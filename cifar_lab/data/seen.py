@@ -23,6 +23,12 @@ class Seen:
     """Short digests of contents and of paths, sorted."""
     unknown: tuple[str, ...] = ()
     """Earlier weights that do not say what they were trained on."""
+    whose: str = "starting weights"
+    """What messages call the weights."""
+
+    @property
+    def trained_on(self) -> str:
+        return f"{self.whose} were trained on"
 
     def among(self, split: "Split") -> NDArray[np.bool_]:
         """Which images are known by content or by path, or are copies of such."""

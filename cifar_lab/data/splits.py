@@ -68,7 +68,7 @@ def select(config: DataConfig, dataset: Dataset) -> Selection:
         rows, note = _subset(config, dataset, labels, rows)
         notes.append(note)
 
-    is_seen = dataset.seen.among(dataset.train)
+    is_seen = (seen := dataset.seen).among(dataset.train)
     allowed = ~is_seen[rows] | config.allow_seen
     digests = rows.astype(np.uint64) if dataset.keeps_copies else dataset.train.contents[rows]
     if config.folds:
@@ -85,15 +85,15 @@ def select(config: DataConfig, dataset: Dataset) -> Selection:
     if not allowed.all():
         size = 0 if config.folds else validation_size(config, len(rows))
         if config.folds or not allowed[stratified(labels[rows], size)].all():
-            notes.append("validation only on images that the starting weights were not trained on")
+            notes.append(f"validation only on images that the {seen.whose} were not trained on")
         if len(val) < size:
             notices.append(
-                f"The starting weights were trained on {dataset.seen.in_words(dataset.train)} "
+                f"The {seen.trained_on} {seen.in_words(dataset.train)} "
                 f"outside the test set, so {len(val) or 'none'} of them can be held out for "
                 f"validation, and not {size:,}. data.allow_seen=true validates on seen images."
             )
     if count := is_seen[val].sum():
-        notices.append(f"The starting weights were trained on {count:,} of the validation images.")
+        notices.append(f"The {seen.trained_on} {count:,} of the validation images.")
     if config.imbalance > 1:
         train = _long_tail(train, labels, len(dataset.classes), config.imbalance)
         counts = np.bincount(labels[train], minlength=len(dataset.classes))
@@ -125,7 +125,7 @@ def hold_out_test_set(whole: Split, config: DataConfig, seen: Seen) -> tuple[lis
         is_test = with_copies(is_test, whole.contents[order])
     if not (count := int(is_test.sum())):
         raise CifarLabError(
-            f"No image is left to test on, as the starting weights were trained on "
+            f"No image is left to test on, as the {seen.trained_on} "
             f"{seen.in_words(whole)}. Add new images, or set data.allow_seen=true."
         )
     if count == len(whole):
@@ -135,7 +135,7 @@ def hold_out_test_set(whole: Split, config: DataConfig, seen: Seen) -> tuple[lis
         )
     how = "the same for every seed, with each class in proportion."
     if is_seen.any():
-        how = f"only unseen ones, as the starting weights were trained on {seen.in_words(whole)}."
+        how = f"only unseen ones, as the {seen.trained_on} {seen.in_words(whole)}."
         if count < wanted:
             how += f" Too few are left for data.test_fraction, which asks for {wanted:,}."
     whole = whole.reordered(order[is_test.argsort(kind="stable")])
@@ -184,11 +184,11 @@ def _on_the_test_set(config: DataConfig, dataset: Dataset) -> Iterator[str]:
     if count := seen_test_images(dataset):
         if not config.allow_seen and count > _SHARED_BY_THE_CIFARS * dataset.is_published:
             raise CifarLabError(
-                f"The starting weights were trained on {dataset.seen.in_words(dataset.test)} of "
-                "the test set, so its score would be too good. Start from other weights, take "
+                f"The {dataset.seen.trained_on} {dataset.seen.in_words(dataset.test)} of "
+                "the test set, so its score would be too good. Use other weights, take "
                 "those images out of the test set, or set data.allow_seen=true."
             )
-        yield f"The starting weights were trained on {count:,} of the test images."
+        yield f"The {dataset.seen.trained_on} {count:,} of the test images."
     yield from dataset.seen.doubts("the validation and test images")
 
 
@@ -275,8 +275,8 @@ def _lasting_folds(labels: Rows, folds: int, digests: Digests) -> Rows:
 
 def _too_few(setting: str, dataset: Dataset, left: int) -> CifarLabError:
     return CifarLabError(
-        f"{setting} needs images that the starting weights were not trained on, and {left:,} are "
-        f"left: they were trained on {dataset.seen.in_words(dataset.train)}. Hold out fewer or "
+        f"{setting} needs images that the {dataset.seen.whose} were not trained on, and {left:,} "
+        f"are left: they were trained on {dataset.seen.in_words(dataset.train)}. Hold out fewer or "
         "none, or set data.allow_seen=true to validate on seen images."
     )
 

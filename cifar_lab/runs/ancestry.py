@@ -1,4 +1,4 @@
-"""Which images a run's weights were trained on, through any chain of `init_from`."""
+"""Which images a run's weights were trained on, through any chain of `init_from` and teachers."""
 
 import json
 from contextlib import suppress
@@ -10,7 +10,7 @@ import numpy as np
 
 from cifar_lab.config.loading.stages import source_path
 from cifar_lab.config.schema import Config
-from cifar_lab.config.settings import parse_config
+from cifar_lab.config.settings import is_under, parse_config
 from cifar_lab.data.dataset import Dataset
 from cifar_lab.data.load import load_again, load_dataset
 from cifar_lab.data.seen import NOTHING, Seen
@@ -18,6 +18,7 @@ from cifar_lab.data.splits import Rows, Selection, data_record, select
 from cifar_lab.errors import CifarLabError
 from cifar_lab.files import reading, write_atomically
 from cifar_lab.runs.directory import has_progress
+from cifar_lab.runs.identity import paths_in, run_of
 
 INHERITED_FILE = "seen.json"
 _CHOOSING = {
@@ -29,25 +30,24 @@ _CHOOSING = {
 
 
 def inherited(config: Config, run: Path | None = None) -> Seen:
-    """What the starting weights were trained on. The directory of a `run` keeps its own record."""
-    if not config.init_from:
-        return NOTHING
+    """What the weights that it learns from were trained on. A `run` keeps its own record."""
     if config.data.rules == 2:  # its splits stay as they were, whatever the weights have seen
-        return Seen(NOTHING.keys, (config.init_from,))
+        return Seen(NOTHING.keys, (config.init_from,)) if config.init_from else NOTHING
+    sources, seen = _earlier_weights(config), NOTHING
     # A run with no checkpoint yet starts anew, from the weights as they are now.
-    starts_anew = run and not has_progress(run) and source_path(config.init_from).exists()
-    if run is None or starts_anew or not (file := run / INHERITED_FILE).exists():
-        source = config.init_from
-        return trained_on(source, _record_of(source), config.data.root, config.trust_code)
-    try:
-        with reading(file):
-            return Seen.from_record(json.loads(file.read_bytes()))
-    except (ValueError, KeyError, TypeError) as error:
-        raise CifarLabError(f"{file} is damaged. Restore it from a copy.") from error
+    are_at_hand = all(source_path(source).exists() for source in sources.values())
+    if run and (run / INHERITED_FILE).exists() and (has_progress(run) or not are_at_hand):
+        seen = _read_inherited(run / INHERITED_FILE)
+    else:
+        for source in dict.fromkeys(sources.values()):
+            seen |= trained_on(source, _record_of(source), config.data.root, config.trust_code)
+    if sources.keys() - {"init_from"}:
+        return replace(seen, whose=f"weights of {' and '.join(sources)}")
+    return seen
 
 
-def write_inherited(run: Path, config: Config, dataset: Dataset) -> None:
-    if config.init_from:
+def write_inherited(run: Path, dataset: Dataset) -> None:
+    if dataset.seen is not NOTHING:
         write_atomically(run / INHERITED_FILE, json.dumps(dataset.seen.record()).encode())
 
 
@@ -102,7 +102,7 @@ def trained_on(
             dataset = load_again(config.data, record["data"]["fingerprint"], place, trust_code)
             seen = NOTHING.with_images(dataset.train, _training_rows(config, dataset, record))
             break
-    if earlier := config.init_from:
+    for earlier in _earlier_weights(config).values():
         seen |= trained_on(earlier, _record_of(earlier), root, trust_code, (*heirs, source))
     return seen
 
@@ -126,6 +126,33 @@ class DataRecords:
             self._read[divided if dataset.is_divided else given] = dataset
         dataset = replace(dataset, seen=seen)
         return data_record(dataset, select(config.data, dataset))
+
+
+def _earlier_weights(config: Config) -> dict[str, str]:
+    """By setting: `init_from`, and any run that a user's part names, such as a teacher.
+
+    A student learns much of what its teacher has seen. A metric teaches nothing.
+    """
+
+    def is_trained(text: str) -> bool:
+        with suppress(OSError, ValueError):  # the text is no path
+            path = source_path(text)
+            return bool(run_of(path)) or (path.suffix == ".ckpt" and path.is_file())
+        return False
+
+    return {
+        key: text
+        for key, text in paths_in(config).items()
+        if key == "init_from" or (not is_under(key, "metrics") and is_trained(text))
+    }
+
+
+def _read_inherited(file: Path) -> Seen:
+    try:
+        with reading(file):
+            return Seen.from_record(json.loads(file.read_bytes()))
+    except (ValueError, KeyError, TypeError) as error:
+        raise CifarLabError(f"{file} is damaged. Restore it from a copy.") from error
 
 
 def _record(first: Seen, earlier: Seen, dataset: Dataset, rows: Rows) -> dict[str, Any]:

@@ -216,7 +216,7 @@ def _open_directory(
     start.set_damaged_aside()
     write_settings(path, prepared.config)
     code_copy.keep(start.identity, code, path, start.steps_done)
-    write_inherited(path, prepared.config, prepared.dataset)
+    write_inherited(path, prepared.dataset)
     imported = None
     with suppress(CifarLabError):  # a resume mends a damaged summary
         imported = read_summary(path).get("imported") if start.checkpoint else IMPORTED

@@ -245,6 +245,35 @@ def test_a_run_keeps_its_split_when_its_source_is_gone(source, tmp_path):
     assert len(audit_labels(whole.path).checked) == whole.summary["data"]["val_images"]
 
 
+@pytest.mark.parametrize("ending", ["", "@last", "/checkpoints/last.ckpt"])
+def test_no_photo_that_a_teacher_saw_is_held_out(source, trained, tmp_path, ending):
+    recipe = on(photos(tmp_path, 52), "data.split_seed=1", "data.test_fraction=0.1")
+    taught = own("module", "Taught", teacher=f"{source.path}{ending}")
+    _, val, test = sides(*recipe, *taught)
+    assert (bool(val), bool(test), (val | test) & trained) == (True, True, set())
+    assert sides(*recipe)[1] & trained
+    assert sides(*recipe, *taught, "data.allow_seen=true") == sides(*recipe)
+    with pytest.raises(CifarLabError, match=r"weights of module\.teacher were not trained on"):
+        chosen(*recipe, *taught, "data.val_size=100")
+
+
+def test_a_student_passes_its_teachers_images_on_and_keeps_its_split(source, trained, tmp_path):
+    teacher = shutil.copytree(source.path, tmp_path / "teacher")
+    recipe = on(photos(tmp_path / "photos", 70), "data.split_seed=1")
+    taught = (*recipe, "data.subset=0.3", *own("module", "Taught", teacher=teacher))
+    student, (learned, _, test) = train(tmp_path / "student", *taught), sides(*taught)
+    assert trained - learned
+    shutil.rmtree(teacher)
+    assert as_text(student.load_dataset().test.names) == test
+    _, val, test = sides(*recipe, "data.split_seed=2", f"init_from={student.path}", TRUST)
+    assert (bool(val), (val | test) & (trained | learned)) == (True, set())
+
+
+def test_a_run_that_only_a_metric_names_changes_no_split(source, tmp_path):
+    recipe = on(photos(tmp_path, 52), "data.split_seed=1")
+    assert sides(*recipe, *own("metrics.m", "mean_margin", run=source.path)) == sides(*recipe)
+
+
 def test_a_stock_trainers_checkpoint_knows_its_images_and_its_ancestors(source, trained, tmp_path):
     recipe = on(photos(tmp_path / "photos", 50, 48), f"init_from={source.path}", "data.subset=20")
     data = ImageDataModule.from_config(config := compose(*TINY, *recipe))

@@ -89,7 +89,7 @@ class DataConfig(Section):
     letter_case: Literal["keep", "ignore"] | None = None
     """Whether `A` and `a` in a table are two classes. Unset, such a table is refused."""
     allow_seen: bool = False
-    """Validate or test on images that the starting weights were trained on."""
+    """Validate or test on images that the starting weights or a teacher were trained on."""
     rules: Literal[2, 3] = 3
     """The format whose rules read and split the images. A stored run keeps its own."""
     val_size: CountOrZero | None = None
