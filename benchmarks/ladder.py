@@ -33,6 +33,7 @@ from cifar_lab.kernels.layout import Shape
 from cifar_lab.kernels.matrices import point_count
 from cifar_lab.kernels.modules import use_winograd
 from cifar_lab.models.speednet import SpeedNet
+from cifar_lab.optim.muon import product
 from cifar_lab.runs import load_run
 from cifar_lab.training.planning.prepare import PreparedRun, prepare_run
 from cifar_lab.training.run import run
@@ -51,8 +52,8 @@ def seconds_of(work: Callable[[], object], repeats: int) -> float:
 
 def multiplications_per_second(dtype: torch.dtype) -> float:
     """The best of a few, since a limit is what the machine can do."""
-    matrix = torch.randn(2048, 2048).to(dtype)
-    return len(matrix) ** 3 / min(seconds_of(lambda: matrix @ matrix, 1) for _ in range(5))
+    matrix = torch.randn(1, 2048, 2048).to(dtype)
+    return 2048**3 / min(seconds_of(lambda: product(matrix, matrix), 1) for _ in range(5))
 
 
 def peer(bf16: bool, batch: int) -> Callable[[], float]:

@@ -277,6 +277,14 @@ def test_operations_on_lists_of_tensors(name, arguments, expected):
     assert (tensors if name.endswith("_") else results)[0] == expected
 
 
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
+def test_onednn_multiplies_plain_matrices():
+    """optim/muon.py"""
+    left, right = torch.randn(3, 5), torch.randn(5, 7)
+    found = torch.ops.mkldnn._linear_pointwise(left, right.T, None, "none", [], "")
+    torch.testing.assert_close(found, left @ right)
+
+
 def test_a_scheduler_can_be_told_that_the_optimizer_has_stepped():
     """optim/stepping.py"""
     optimizer = torch.optim.SGD(nn.Linear(1, 1).parameters())

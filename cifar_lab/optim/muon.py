@@ -1,12 +1,15 @@
 """Muon (Keller Jordan and others) for convolution filters, with SGD for everything else."""
 
 from collections.abc import Callable
+from functools import cache
 from itertools import chain
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim.sgd import sgd
+
+from cifar_lab.config.hardware.accelerators import CPU
 
 Tensors = list[Tensor] | tuple[Tensor, ...]
 
@@ -45,8 +48,8 @@ def _iterate(matrices: Tensor, iterations: int) -> Tensor:
     # by 12 each time, which half precision and a GPU's TF32 cannot afford.
     if matrices.is_cpu and matrices.element_size() >= 4:
         for done in range(0, iterations, 3):
-            step = _combined_steps(matrices.bmm(matrices.mT), min(3, iterations - done))
-            matrices = step.bmm(matrices)
+            step = _combined_steps(product(matrices, matrices.mT), min(3, iterations - done))
+            matrices = product(step, matrices)
         return matrices
     for _ in range(iterations):
         gram = matrices.bmm(matrices.mT)
@@ -57,11 +60,26 @@ def _iterate(matrices: Tensor, iterations: int) -> Tensor:
 
 def _combined_steps(gram: Tensor, count: int) -> Tensor:
     """The factor that takes a matrix with this Gram matrix through `count` iterations."""
-    step = torch.baddbmm(gram, gram, gram, beta=_B, alpha=_C)
+    step = product(gram, gram).mul_(_C).add_(gram, alpha=_B)
     step.diagonal(0, 1, 2).add_(_A)
     if count == 1:
         return step
-    return _combined_steps(step.bmm(gram).bmm(step), count - 1).bmm(step)
+    return product(_combined_steps(product(product(step, gram), step), count - 1), step)
+
+
+def product(left: Tensor, right: Tensor) -> Tensor:
+    """`bmm` on a CPU. torch's own calls MKL, which has half of oneDNN's speed on AMD's AVX-512."""
+    if left.dtype != torch.float32 or not _is_amds_avx512():
+        return left.bmm(right)
+    linear = torch.ops.mkldnn._linear_pointwise
+    pairs = zip(left, right.mT, strict=True)
+    return torch.stack([linear(*pair, None, "none", [], "") for pair in pairs])
+
+
+@cache
+def _is_amds_avx512() -> bool:
+    name = CPU.device_name(0)
+    return "AMD" in name and "AVX512" in name and torch.backends.mkldnn.is_available()
 
 
 class Muon(torch.optim.Optimizer):

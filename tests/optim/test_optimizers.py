@@ -81,7 +81,9 @@ def test_orthogonalizing_is_the_quintic_applied_to_the_singular_values(shape):
 
 
 @pytest.mark.parametrize("iterations", [1, 3, 5, 7])
-def test_orthogonalizing_keeps_its_accuracy_on_a_steep_spectrum(iterations):
+@pytest.mark.parametrize("by_onednn", [False, True][: 1 + torch.backends.mkldnn.is_available()])
+def test_orthogonalizing_keeps_its_accuracy_on_a_steep_spectrum(iterations, by_onednn, monkeypatch):
+    monkeypatch.setattr("cifar_lab.optim.muon._is_amds_avx512", lambda: by_onednn)
     torch.manual_seed(0)
     left, _, right = torch.linalg.svd(torch.randn(64, 576).double(), full_matrices=False)
     values = torch.logspace(0, -6, 64).double()
