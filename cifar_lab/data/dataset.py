@@ -134,7 +134,7 @@ class Dataset:
     keeps_copies: bool = False
     """Whether it is ordered and split by position alone: those three, and a stored run's data."""
     seen: Seen = NOTHING
-    """What the run's starting weights were trained on."""
+    """What the run's starting weights and teachers were trained on."""
 
     @property
     def description(self) -> str:

@@ -53,7 +53,7 @@ def reusing_data() -> Iterator[None]:
 
 
 def load_dataset(config: DataConfig, seen: Seen = NOTHING) -> Dataset:
-    """`seen` is what the starting weights were trained on, which is not held out."""
+    """`seen` is what the starting weights and teachers were trained on, which is not held out."""
     if not _REUSED or isinstance(config, OwnDataConfig):
         return _read_dataset(config, seen)
     kept, key = _REUSED[-1], repr((config, seen.record(), seen.whose))

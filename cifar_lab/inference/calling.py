@@ -210,7 +210,7 @@ def _validation(
         )
     doubts = [*dataset.seen.doubts("the validation images")]
     if count := dataset.seen.among(dataset.train)[rows].sum():
-        doubts.append(f"The starting weights were trained on {count:,} of the validation images.")
+        doubts.append(f"The {dataset.seen.trained_on} {count:,} of the validation images.")
     reader.tell_once(f"Validating on {plural(len(rows), 'image')}", doubts)
     return dataset.train[rows], selection.labels[rows]
 

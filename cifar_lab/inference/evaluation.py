@@ -18,7 +18,7 @@ from cifar_lab.errors import CifarLabError
 from cifar_lab.files import user_path
 from cifar_lab.inference.on_device import ModelOnDevice
 from cifar_lab.runs import Run
-from cifar_lab.runs.ancestry import inherited_in, trained_on
+from cifar_lab.runs.ancestry import credited, inherited_in, trained_on
 from cifar_lab.runs.identity import run_of
 from cifar_lab.runs.migration import UNKNOWN
 from cifar_lab.runs.model import TrainedModel
@@ -84,7 +84,7 @@ class Reader:
             split = split[: within_limit(limit, len(split), config.evaluation.batch_size) or None]
             what = f"test images of {dataset.description}"
             if count := seen_test_images(dataset):
-                notices += (f"The starting weights were trained on {count:,} of the test images.",)
+                notices += (f"The {dataset.seen.trained_on} {count:,} of the test images.",)
         else:
             if (key := (root, options_of(config.data, True, model.white))) not in self._other:
                 path = user_path(root).absolute()
@@ -102,7 +102,7 @@ class Reader:
         return Images(split, numbers, what, notices, seen)
 
     def own(self, model: TrainedModel) -> Dataset:
-        data, earlier = model.config.data, inherited_in(model.record)
+        data, earlier = model.config.data, credited(inherited_in(model.record), model.config)
         key = (repr(data), repr(model.fingerprint), model.classes, earlier.keys.tobytes())
         if key not in self._own:
             self._own.clear()

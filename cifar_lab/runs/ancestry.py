@@ -41,7 +41,12 @@ def inherited(config: Config, run: Path | None = None) -> Seen:
     else:
         for source in dict.fromkeys(sources.values()):
             seen |= trained_on(source, _record_of(source), config.data.root, config.trust_code)
-    if sources.keys() - {"init_from"}:
+    return credited(seen, config)
+
+
+def credited(seen: Seen, config: Config) -> Seen:
+    """So that messages name a teacher by its setting."""
+    if (sources := _earlier_weights(config)).keys() - {"init_from"}:
         return replace(seen, whose=f"weights of {' and '.join(sources)}")
     return seen
 

@@ -269,6 +269,15 @@ def test_a_student_passes_its_teachers_images_on_and_keeps_its_split(source, tra
     assert (bool(val), (val | test) & (trained | learned)) == (True, set())
 
 
+def test_evaluate_names_the_teacher_that_saw_the_test_images(source, tmp_path, capsys):
+    recipe = on(photos(tmp_path / "photos", 52), "data.test_fraction=0.5", "data.allow_seen=true")
+    student = train(tmp_path / "student", *recipe, *own("module", "Taught", teacher=source.path))
+    capsys.readouterr()
+    in_process("cifar_lab.evaluate", student.path, "--trust-code")
+    count = student.summary["data"]["seen_test_images"]
+    assert f"weights of module.teacher were trained on {count} of" in capsys.readouterr().out
+
+
 def test_a_run_that_only_a_metric_names_changes_no_split(source, tmp_path):
     recipe = on(photos(tmp_path, 52), "data.split_seed=1")
     assert sides(*recipe, *own("metrics.m", "mean_margin", run=source.path)) == sides(*recipe)

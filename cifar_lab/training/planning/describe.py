@@ -74,7 +74,7 @@ def _score(summary: dict[str, Any], init_from: str | None) -> str:
         text += f" ({augmented:.2%} with test-time augmentation)"
     text += f" on {summary['test_images']:,} images; data: {summary['data']['description']}"
     if seen := summary["data"].get("seen_test_images"):
-        text += f", with {plural(seen, 'test image')} that the starting weights were trained on"
+        text += f", with {plural(seen, 'test image')} that earlier weights were trained on"
     if summary["outside_data"]:
         text += f", and outside data through {summary['outside_data']}"
     return f"{text}, and whatever {init_from} had learned from" if init_from else text
