@@ -23,6 +23,16 @@ def without(path, *keys):
     (path / "config.yaml").write_text(yaml.safe_dump(config))
 
 
+@pytest.mark.parametrize("part", ["module", "model", "optimizer", "loss"])
+def test_the_built_in_part_is_the_baseline_whatever_ones_own_is_called(copy, tmp_path, part):
+    named = {f"{part}.name": "Attack"} if part in ("model", "optimizer") else {}
+    copy({f"{part}._target_": "attack.Attack"} | named, test_accuracy=0.75)
+    copy(test_accuracy=0.5)
+    comparison = compare(load_runs(tmp_path))
+    assert comparison.baseline.estimate("test_accuracy").mean == 0.5
+    assert comparison.table["difference"].iloc[1] == 0.25
+
+
 def test_names_stand_for_many_settings_in_tables_legends_and_the_baseline(copy, tmp_path):
     copy({"name": "plain"})
     copy({"name": "my big one"} | MANY)

@@ -80,7 +80,7 @@ def group_runs(runs: pandas.DataFrame) -> tuple[list[Group], list[str]]:
     values = values.assign(name=names)
     recipes = pandas.Series(map(tuple, values.to_numpy()), values.index)
     members = [rows.index for _, rows in recipes.groupby(recipes, sort=False)]
-    members.sort(key=lambda rows: [*map(sort_key, values.loc[rows[0], [*order, "name"]])])
+    members.sort(key=lambda rows: _place(values.loc[rows[0]], order))
     table = values.loc[[rows[0] for rows in members]].copy()
     has_own_names = bool((names != runs["model.name"]).any())
     keys = _label_keys(table, has_own_names)
@@ -125,6 +125,13 @@ def sort_key(spelled: str) -> tuple[bool, float, str]:
     return (True, 0.0, spelled) if math.isnan(number) else (False, number, "")
 
 
+def _place(settings: pandas.Series, order: list[str]) -> list[Any]:
+    """Built-in parts come before a user's own, since the first group is the baseline."""
+    targets = settings[settings.index.str.endswith("._target_")]
+    is_own = any("." in target and not target.startswith("cifar_lab.") for target in targets)
+    return [is_own, *map(sort_key, settings[[*order, "name"]])]
+
+
 def _differing_settings(runs: pandas.DataFrame) -> pandas.DataFrame:
     """As text. This goes by arrays, as pandas takes its time over each of so many columns."""
     keys = [key for key in setting_columns(runs) if matters(key) and key != "seed"]
@@ -132,7 +139,7 @@ def _differing_settings(runs: pandas.DataFrame) -> pandas.DataFrame:
     chosen = runs[[*keys, "precision", "test_images"]]
     spelled = [list(map(_spell_cell, row)) for row in chosen.to_numpy(object)]
     values = pandas.DataFrame(spelled, chosen.index, chosen.columns, dtype=object)
-    if "loss._target_" in values:  # the built-in loss has no target; it sorts first, as a baseline
+    if "loss._target_" in values:  # the built-in loss has no target
         values["loss._target_"] = values["loss._target_"].replace(ABSENT, "(cross-entropy)")
     values = values.assign(
         data=runs["data"] + " " + runs["fingerprint"], selection=runs["selection"]
