@@ -3,7 +3,7 @@
 python -m benchmarks.gpu_check [--recipes NAME ...] [--set OVERRIDE ...] [overrides for wrn ...]
 
 It runs the GPU tests, most of which compare with the CPU, and times wrn_fp32 against wrn_amp. Then
-it times each fast recipe beside a plain compiled loop, on CIFAR-10 if that is on this machine.
+it times each fast recipe beside a plain compiled loop, on its own data if that is on this machine.
 The report is written again after each part.
 """
 
@@ -91,20 +91,26 @@ def fast_recipes() -> list[str]:
     return [name for name in names if compose(f"+experiment={name}").model.name == "speednet"]
 
 
+def data_for(recipe: str) -> list[str]:
+    """The recipe's own data if it is on this machine, and else as many synthetic images."""
+    offline = ["data.download.enabled=false"]
+    try:
+        load_dataset(compose(f"+experiment={recipe}", *offline).data)
+    except CifarLabError:
+        return ["data=shapes", "data.train_size=50000"]
+    return offline
+
+
 def raced(recipes: list[str], overrides: list[str]) -> Iterator[str]:
     """The plain loop comes second, and so finds the code compiled. Neither speed counts that."""
-    data = ["data.download.enabled=false"]
-    try:
-        load_dataset(compose(*data).data)
-    except CifarLabError:
-        data = ["data=shapes", "data.train_size=50000"]
     yield (
         "\n| Recipe | Data | Precision | Test accuracy | Compiling, s | Training, s | Images/s "
         "| Plain loop | Ratio |"
     )
     yield "|---" * 9 + "|"
     for recipe in recipes:
-        config = compose(f"+experiment={recipe}", *data, "trainer.compile=auto", *overrides)
+        choices = (f"+experiment={recipe}", *data_for(recipe), "trainer.compile=auto")
+        config = compose(*choices, *overrides)
         with tempfile.TemporaryDirectory() as folder, console.muted():
             done = run(config, folder)
             summary = done.summary if done else {}

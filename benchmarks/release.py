@@ -19,6 +19,7 @@ RECIPES = {
     "default": ("trainer.max_steps=250",),
     "resnet20": ("+experiment=resnet20", "trainer.max_steps=80"),
     "fast90": ("+experiment=fast90", "trainer.max_steps=210"),
+    "sprint90": ("+experiment=sprint90", "model.widths=[32,96,192]", "trainer.max_steps=330"),
     "wrn": ("model=wrn", "data.batch_size=16", "trainer.max_steps=6"),
 }
 UNSCORED = ("trainer.limit_val_batches=0", "trainer.limit_test_batches=0")

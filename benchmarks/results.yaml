@@ -11,14 +11,15 @@ sprint90:
     | sprint90 | 34 | 89.09 | 90.51 | 81.8 | 7.5 | 1.47 |
   machine: 2 cores of Intel Xeon (AVX512, AMX)
 sprint94:
-  command: python -m benchmarks.recipe sprint94 --seeds 40 41 42
+  command: python -m benchmarks.recipe sprint94 sprint94@c039d8f --seeds 61 62 63 --earlier-runs 1
   output: |
     | Recipe | Seed | One view | With TTA | Seconds | Off the clock | Peak GB |
     |---|---|---|---|---|---|---|
-    | sprint94 | 40 | 93.51 | 94.08 | 341.8 | 16.7 | 1.77 |
-    | sprint94 | 41 | 93.13 | 93.67 | 310.6 | 16.5 | 1.83 |
-    | sprint94 | 42 | 93.30 | 94.08 | 197.7 | 14.4 | 1.78 |
-  machine: 2 cores of Intel Xeon (AVX512, AMX)
+    | sprint94 | 61 | 92.93 | 94.14 | 533.0 | 22.1 | 1.84 |
+    | sprint94@c039d8f | 61 | 92.98 | 93.94 | 544.5 | 23.1 | 1.83 |
+    | sprint94 | 62 | 93.06 | 94.12 | 533.1 | 24.0 | 1.84 |
+    | sprint94 | 63 | 92.94 | 93.91 | 533.8 | 21.3 | 1.82 |
+  machine: 1 core of AMD EPYC (AVX512)
 fast90:
   command: python -m benchmarks.recipe fast90 --seeds 20 21 22 23 24
   output: |
@@ -347,3 +348,32 @@ suspects:
     3107   bird         dog              0.9787
   machine: 2 cores of AMD EPYC (AVX2)
   note: That copy of CIFAR-10 was not in the official order, so your indices will differ.
+adversarial:
+  command: python -m benchmarks.methods adversarial
+  output: |
+    attack/accuracy in % of fast90, trained on CIFAR-10 and scored by pgd
+    epsilon=8/255 steps=20 restarts=1 --limit 2000, on 2,000 images: means over
+    seeds, with 95% intervals from Student's t.
+
+    module._target_          n  mean   deviation  interval
+    cifar_lab.Classifier     1  0.35   -          -
+    adversarial.Adversarial  1  42.95  -          -
+
+    module._target_          difference  its interval  verdict      pairs
+    cifar_lab.Classifier     -           -             baseline     -
+    adversarial.Adversarial  +42.60      -             cannot tell  -
+  machine: 1 core of AMD EPYC (AVX512)
+simclr:
+  command: python -m benchmarks.methods simclr
+  output: |
+    test_accuracy in % on CIFAR-10: means over seeds, with 95% intervals from
+    Student's t.
+
+    init_from       n  mean   deviation  interval
+    outputs/random  1  29.51  -          -
+    outputs/simclr  1  46.27  -          -
+
+    init_from       difference  its interval  verdict      pairs
+    outputs/random  -           -             baseline     -
+    outputs/simclr  +16.76      -             cannot tell  -
+  machine: 1 core of AMD EPYC (AVX512)

@@ -19,7 +19,7 @@ from cifar_lab.runs.analysis.statistics import estimate
 from cifar_lab.text import plural
 
 ROOT = Path(__file__).resolve().parents[1]
-HEADLINE = ("sprint90", "sprint94", "default")
+HEADLINE = ("sprint90", "sprint94", "sprint95", "sprint75_cifar100", "default")
 PEER_ACCURACY = 94.01  # airbench94_muon's, as its author publishes it
 _REGION = re.compile(r"(<!-- (results|output): (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
 _HEADING = re.compile(r"^# Measured:.*\n(?:#.*\n)*", re.MULTILINE)
@@ -125,7 +125,7 @@ def speed_plot(results: Results) -> Figure:
     points = {
         name: (own["Seconds"].mean(), own["With TTA"].mean(), own["scaled"].any())
         for name, own in current(runs_of(results)).items()
-        if name != "default"  # which is far below the others
+        if own["With TTA"].notna().all()  # the others are far below, or not of CIFAR-10
     }
     points["airbench's network\nin plain PyTorch"] = (_peer(results), PEER_ACCURACY, True)
     figure = Figure(figsize=(8, 4), layout="constrained")

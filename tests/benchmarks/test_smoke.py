@@ -28,6 +28,7 @@ MOMENTS = {
     ),
     "loading": ("--commit HEAD --rounds 1 --images 600", "One .npz"),
     "memory": (f"--steps 1 --test-batches 1 --rows 2 {SMALL} {NARROW}", "checkpointing"),
+    "methods": (f"forgetting {BRIEF} data.augment.resolutions=[16]", "kept.csv"),
     "norm_batch": (f"--rounds 1 --steps 1 {SMALL}", "In groups of 64"),
     "overhead": ("--jobs 1 --runs 2 --test-images 20", "Added by the sweep"),
     "photos": (f"--seeds 0 --set {BRIEF} data.test_size=1100", "From scratch"),

@@ -11,36 +11,25 @@ import torch
 from torch import nn
 from torch.nn import functional
 
+from benchmarks.methods import SECTIONS, commands_of, files_of, write_files
 from cifar_lab import Classifier, ImageDataModule, compose
 from cifar_lab.runs import compare, load_run, load_runs
-from tests.helpers import MLP, ROOT, TINY, checkpoint_of, in_process, largest_gap, weights_of
+from tests.helpers import MLP, TINY, checkpoint_of, in_process, largest_gap, weights_of
 
-PAGE = (ROOT / "docs" / "methods.md").read_text()
-SECTIONS = {text.partition("\n")[0]: text for text in PAGE.split("\n## ")[1:]}
 SMALL = (*TINY, "data.train_size=80", "data.val_size=0", "data.test_size=10")
 NARROW = ("model.widths=[24,24,24]", "data.augment.resolutions=[32]", "trainer.winograd=false")
-
-
-def files_of(title):
-    return dict(re.findall(r"```\w+\n# (\S+\.(?:py|yaml))\n(.*?)```", SECTIONS[title], re.DOTALL))
 
 
 @pytest.fixture
 def write(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(tmp_path)  # as `python -m` does
-
-    def write(title):
-        for name, text in files_of(title).items():
-            Path(name).parent.mkdir(parents=True, exist_ok=True)
-            Path(name).write_text(text)
-
-    return write
+    return lambda title: write_files(title, tmp_path)
 
 
 def follow(title, *small):
-    for line in re.findall(r"^python (.*)", SECTIONS[title].replace("\\\n", ""), re.MULTILINE):
-        first, *words = shlex.split(line.replace("seed=1,2,3", "seed=1"))
+    for first, *words in commands_of(title):
+        words = [word.replace("seed=1,2,3", "seed=1") for word in words]
         if first == "-m":
             in_process(*words, *((*SMALL, *small) if words[0] == "cifar_lab.train" else ()))
         else:

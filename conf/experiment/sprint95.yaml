@@ -1,0 +1,33 @@
+# @package _global_
+# The quickest to 95% on a CPU: sprint94, wider and with cutout, for twice as long.
+# Measured:
+defaults:
+  - fast90
+
+model:
+  widths: [96, 256, 384]
+  residual: [96, 256, 384]
+  pooling: max_plus_mean
+data:
+  batch_size: 500
+  augment:
+    brightness: 0.14
+    contrast: 0.13
+    cutout: 6
+    resolutions: [20, 24, 24, 28, 28, 32, 32, 32]
+  hard_examples: {passes: 2, after_epochs: 3}
+optimizer:
+  lr: 0.1
+  muon_momentum: 0.655
+  momentum: 0.825
+  biases: {lr: 28.7, weight_decay: 1.8e-5}
+  matrices: {lr: 1600.0, weight_decay: 1.5e-7}
+scheduler:
+  final_factor: 0.03
+average:
+  decay: 0.97
+loss:
+  label_smoothing: 0.2
+trainer:
+  max_epochs: 20
+  amx: true
