@@ -20,6 +20,23 @@ sprint94:
     | sprint94 | 62 | 93.06 | 94.12 | 533.1 | 24.0 | 1.84 |
     | sprint94 | 63 | 92.94 | 93.91 | 533.8 | 21.3 | 1.82 |
   machine: 1 core of AMD EPYC (AVX512)
+sprint95:
+  command: python -m benchmarks.recipe sprint95 --seeds 50 51
+  output: |
+    | Recipe | Seed | One view | With TTA | Seconds | Off the clock | Peak GB |
+    |---|---|---|---|---|---|---|
+    | sprint95 | 50 | 94.33 | 95.02 | 2483.4 | 32.0 | 2.33 |
+    | sprint95 | 51 | 94.26 | 95.05 | 3189.3 | 39.0 | 2.33 |
+  machine: 1 core of AMD EPYC (AVX512)
+sprint75_cifar100:
+  command: python -m benchmarks.recipe sprint75_cifar100 --seeds 50 51 52
+  output: |
+    | Recipe | Seed | One view | With TTA | Seconds | Off the clock | Peak GB |
+    |---|---|---|---|---|---|---|
+    | sprint75_cifar100 | 50 | 75.55 |  | 1361.5 | 28.3 | 2.12 |
+    | sprint75_cifar100 | 51 | 75.40 |  | 1877.0 | 32.0 | 2.13 |
+    | sprint75_cifar100 | 52 | 75.47 |  | 1775.6 | 37.8 | 2.14 |
+  machine: 1 core of AMD EPYC (AVX512)
 fast90:
   command: python -m benchmarks.recipe fast90 --seeds 20 21 22 23 24
   output: |
@@ -61,6 +78,22 @@ ladder:
   output: |
     | Recipe | Seconds | Range | Limit | Share of the limit |
     |---|---|---|---|---|
+    | default | 129 | 95 to 139 | 8 | 6% |
+    | fast90 | 136 | 108 to 187 | 19 | 14% |
+    | sprint90 | 111 | 72 to 116 | 15 | 14% |
+    | gpu94 | 470 | 423 to 512 | 158 | 34% |
+    | fast94 | 703 | 472 to 761 | 198 | 28% |
+    | sprint94 | 500 | 356 to 516 | 132 | 26% |
+    | sprint95 | 2319 | 2143 to 2653 | 748 | 32% |
+    | sprint75_cifar100 | 1392 | 1361 to 1446 | 389 | 28% |
+    | The peer, in bf16 | 1155 | 817 to 1182 |  |  |
+  machine: 2 cores of AMD EPYC, Zen 5 (AVX512)
+  note: The machine was in a slow spell. At another hour, a whole run of `sprint94` took 533 s on one of its cores.
+amx:
+  command: python -m benchmarks.ladder --recipes default fast90 sprint90 gpu94 fast94 sprint94
+  output: |
+    | Recipe | Seconds | Range | Limit | Share of the limit |
+    |---|---|---|---|---|
     | default | 75 | 74 to 80 | 7 | 10% |
     | fast90 | 113 | 105 to 115 | 17 | 15% |
     | sprint90 | 59 | 59 to 61 | 7 | 12% |
@@ -71,6 +104,7 @@ ladder:
     | sprint94 without AMX | 441 | 436 to 451 | 143 | 32% |
     | The peer, in bf16 | 742 | 553 to 781 |  |  |
   machine: 2 cores of Intel Xeon (AVX512, AMX)
+  note: '`sprint94` had the network and the schedule of commit c039d8f.'
 fast90_ingredients:
   command: |
     python -m benchmarks.trial fast90 'None: ' 'Another seed: seed=101' \

@@ -1,7 +1,7 @@
 # @package _global_
 # fast90, wider and longer.
-# Measured: 94.02% with test-time augmentation and 93.30% without (3 seeds), in 552 s, scaled on 2
-# cores of Intel Xeon (AVX512, AMX).
+# Measured: 94.02% with test-time augmentation and 93.30% without (3 seeds), in 703 s, scaled on 2
+# cores of AMD EPYC, Zen 5 (AVX512).
 defaults:
   - fast90
 

@@ -1,7 +1,7 @@
 # @package _global_
 # The quickest to 94% on a CPU: gpu94 in smaller steps, with residual pairs and hard examples.
-# Measured: 93.94% with test-time augmentation and 93.31% without (3 seeds), in 283 s on 2 cores of
-# Intel Xeon (AVX512, AMX).
+# Measured: 94.06% with test-time augmentation and 92.98% without (3 seeds), in 500 s, scaled on 2
+# cores of AMD EPYC, Zen 5 (AVX512).
 defaults:
   - fast90
 
