@@ -49,7 +49,8 @@ def main() -> None:
             further = options.overrides if "cifar_lab.train" in words else []
             command = [sys.executable, *words, *further]
             printed = subprocess.check_output(command, cwd=folder, text=True)
-    print(*printed.split("\n\n")[:3], sep="\n\n")  # the costs follow
+    tables, verdict, rest = printed.replace(f"{folder}/", "").partition("verdict")
+    print(tables + verdict + rest.partition("\n\n")[0])  # the costs follow
 
 
 if __name__ == "__main__":

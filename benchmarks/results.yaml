@@ -411,3 +411,16 @@ simclr:
     outputs/random  -           -             baseline     -
     outputs/simclr  +16.76      -             cannot tell  -
   machine: 1 core of AMD EPYC (AVX512)
+forgetting:
+  command: python -m benchmarks.methods forgetting | head -9
+  output: |
+    test_accuracy in % of fast90 on CIFAR-10: means over seeds, with 95% intervals
+    from Student's t.
+
+    Group 1: data.subset=0.6
+    Group 2: data.subset=kept.csv
+
+    group  n  mean   deviation  interval        with TTA  ensemble
+    1      3  87.70  0.31       86.92 to 88.48  88.52     89.29
+    2      3  88.59  0.21       88.07 to 89.11  89.87     90.04
+  machine: 1 core of AMD EPYC (AVX512)
