@@ -9,6 +9,7 @@ from tests.helpers import CONVNET, MLP, command
 
 SMALL, NARROW, PLAIN = "model.widths=[8,16,16]", " ".join(CONVNET), " ".join(MLP)
 FP16 = "trainer.precision=16-mixed"
+SPRINT = f"+experiment=sprint94 {SMALL} trainer.precision=auto"
 MIXING = " ".join(
     f"data.augment.{setting}"
     for setting in ("mixup=1", "cutmix=1", "cutout=8", "brightness=0.2", "contrast=0.2")
@@ -19,7 +20,8 @@ RECIPES = {
     "default": ("", "float32", []),
     "wrn_amp": (f"+experiment=wrn_amp model.depth=10 model.width=1 {FP16}", "float16", []),
     "gpu94": (f"+experiment=gpu94 {SMALL} trainer.precision=auto", "bfloat16", []),
-    "sprint94": (f"+experiment=sprint94 {SMALL} trainer.precision=auto", "bfloat16", []),
+    "sprint94 within a pass": (f"{SPRINT} data.batch_size=8", "bfloat16", []),
+    "sprint94 at the end of a pass": (SPRINT, "bfloat16", ["example_log.exchange"]),
     "fast90 in fp16": (f"+experiment=fast90 {SMALL} {FP16}", "float16", SCALER),
     "clipping in fp16": (f"{PLAIN} trainer.gradient_clip_val=1 {FP16}", None, SCALER),
     "mixing and larger images": (
