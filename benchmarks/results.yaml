@@ -360,6 +360,11 @@ vit:
     Epoch 3/3 | train 58.9%, loss 1.145 | val 59.8%, loss 1.122
     Test accuracy 59.65% on 10,000 images; data: CIFAR-10
   machine: 1 core of Intel Xeon (AVX512)
+resnet9:
+  command: python -m cifar_lab.train +experiment=resnet9 seed=70 | grep "^Test acc"
+  output: |
+    Test accuracy 94.03% on 10,000 images; data: CIFAR-10
+  machine: 1 core of AMD EPYC (AVX512)
 suspects:
   command: |
     folder=$(mktemp -d)
