@@ -78,17 +78,16 @@ ladder:
   output: |
     | Recipe | Seconds | Range | Limit | Share of the limit |
     |---|---|---|---|---|
-    | default | 129 | 95 to 139 | 8 | 6% |
-    | fast90 | 136 | 108 to 187 | 19 | 14% |
-    | sprint90 | 111 | 72 to 116 | 15 | 14% |
-    | gpu94 | 470 | 423 to 512 | 158 | 34% |
-    | fast94 | 703 | 472 to 761 | 198 | 28% |
-    | sprint94 | 500 | 356 to 516 | 132 | 26% |
-    | sprint95 | 2319 | 2143 to 2653 | 748 | 32% |
-    | sprint75_cifar100 | 1392 | 1361 to 1446 | 389 | 28% |
-    | The peer, in bf16 | 1155 | 817 to 1182 |  |  |
+    | default | 71 | 60 to 77 | 6 | 8% |
+    | fast90 | 87 | 73 to 92 | 14 | 16% |
+    | sprint90 | 55 | 44 to 58 | 11 | 20% |
+    | gpu94 | 263 | 232 to 470 | 113 | 43% |
+    | fast94 | 352 | 349 to 501 | 142 | 40% |
+    | sprint94 | 293 | 256 to 343 | 95 | 32% |
+    | sprint95 | 1291 | 1142 to 1510 | 536 | 41% |
+    | sprint75_cifar100 | 778 | 756 to 810 | 278 | 36% |
+    | The peer, in bf16 | 674 | 555 to 804 |  |  |
   machine: 2 cores of AMD EPYC, Zen 5 (AVX512)
-  note: The machine was in a slow spell. At another hour, a whole run of `sprint94` took 533 s on one of its cores.
 amx:
   command: python -m benchmarks.ladder --recipes default fast90 sprint90 gpu94 fast94 sprint94
   output: |
@@ -401,6 +400,22 @@ adversarial:
     module._target_          difference  its interval  verdict      pairs
     cifar_lab.Classifier     -           -             baseline     -
     adversarial.Adversarial  +42.60      -             cannot tell  -
+  machine: 1 core of AMD EPYC (AVX512)
+ticket:
+  command: python -m benchmarks.methods ticket
+  output: |
+    test_accuracy in % on CIFAR-10: means over seeds, with 95% intervals from
+    Student's t.
+
+    name    module.rewind  n  mean   deviation  interval        ensemble
+    dense   -              3  78.40  0.13       78.09 to 78.72  79.58
+    sparse  false          3  75.31  0.32       74.53 to 76.09  76.78
+    sparse  true           3  80.03  0.52       78.74 to 81.32  81.52
+
+    name    module.rewind  difference  its interval    verdict   pairs
+    dense   -              +3.09       +1.61 to +4.57  higher    3
+    sparse  false          -           -               baseline  -
+    sparse  true           +4.72       +2.37 to +7.07  higher    3
   machine: 1 core of AMD EPYC (AVX512)
 simclr:
   command: python -m benchmarks.methods simclr

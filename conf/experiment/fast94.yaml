@@ -1,6 +1,6 @@
 # @package _global_
 # fast90, wider and longer.
-# Measured: 94.02% with test-time augmentation and 93.30% without (3 seeds), in 703 s, scaled on 2
+# Measured: 94.02% with test-time augmentation and 93.30% without (3 seeds), in 352 s, scaled on 2
 # cores of AMD EPYC, Zen 5 (AVX512).
 defaults:
   - fast90

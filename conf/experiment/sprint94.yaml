@@ -1,6 +1,6 @@
 # @package _global_
 # The quickest to 94% on a CPU: gpu94 in smaller steps, with residual pairs and hard examples.
-# Measured: 94.06% with test-time augmentation and 92.98% without (3 seeds), in 500 s, scaled on 2
+# Measured: 94.06% with test-time augmentation and 92.98% without (3 seeds), in 293 s, scaled on 2
 # cores of AMD EPYC, Zen 5 (AVX512).
 defaults:
   - fast90

@@ -1,6 +1,6 @@
 # @package _global_
 # The quickest to 95% on a CPU: sprint94, wider and with cutout, for twice as long.
-# Measured: 95.03% with test-time augmentation and 94.30% without (2 seeds), in 2,319 s, scaled on 2
+# Measured: 95.03% with test-time augmentation and 94.30% without (2 seeds), in 1,291 s, scaled on 2
 # cores of AMD EPYC, Zen 5 (AVX512).
 defaults:
   - fast90
