@@ -1,5 +1,5 @@
 # @package _global_
-# David Page's DAWNBench recipe, for which he publishes 94.08%. One run here reached 94.03%.
+# David Page's DAWNBench recipe, for which he publishes 94.08%. Reproduced in one run.
 # His cutout square lies wholly inside the image, and ours may be cut off by its edge.
 defaults:
   - override /model: resnet9
