@@ -14,6 +14,7 @@ from PIL import Image
 from torch import Tensor, nn
 from torch.nn import functional
 
+from cifar_lab.config.loading.overrides import path_override
 from cifar_lab.config.schema import Config
 from cifar_lab.config.schema.data import SIDE
 from cifar_lab.config.settings import parse_config
@@ -43,6 +44,7 @@ from cifar_lab.runs.checkpoints import (
 from cifar_lab.runs.code_copy import as_trained
 from cifar_lab.runs.directory import Weights, read_summary
 from cifar_lab.runs.identity import Identity, run_of, targets_of
+from cifar_lab.text import shell_line
 
 MODULE_SECTIONS = ("model", "module", "loss", "optimizer", "scheduler", "metrics")
 """The parts of a config from which a LightningModule is built."""
@@ -209,9 +211,10 @@ def _own_checkpoint(path: Path) -> dict[str, Any]:
     except CifarLabError:
         if read_weights(str(path)).record:
             raise
+    start = shell_line(path_override("init_from", path))
     raise CifarLabError(
         f"{path} holds weights from elsewhere. Make a run of them first, naming their model: "
-        f"python -m cifar_lab.train model=NAME init_from={path} trainer.max_steps=0"
+        f"python -m cifar_lab.train model=NAME {start} trainer.max_steps=0"
     )
 
 

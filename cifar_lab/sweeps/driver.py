@@ -11,7 +11,7 @@ from omegaconf import OmegaConf
 from cifar_lab import console
 from cifar_lab.config.hardware.host import host_memory
 from cifar_lab.config.loading.compose import ConfigLoader
-from cifar_lab.config.loading.overrides import literal
+from cifar_lab.config.loading.overrides import path_override
 from cifar_lab.config.settings import is_under
 from cifar_lab.errors import CifarLabError, require_extra
 from cifar_lab.parallel.signals import StopRequest
@@ -112,7 +112,7 @@ def sweep(loader: ConfigLoader, overrides: Sequence[str]) -> Path:
         finally:
             console.say(f"\n{_table(list(done.values()), with_test=not searches)}\n")
             if any(job.status != "finished" for job in done.values()):
-                again = shell_line(f"hydra.sweep.dir={literal(path)}")
+                again = shell_line(path_override("hydra.sweep.dir", path))
                 console.say(f"To run the unfinished jobs, repeat the command with {again}")
     console.say(conclusion, style="bold")
     _fail_if_any(failed, len(done))

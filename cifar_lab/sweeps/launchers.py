@@ -16,6 +16,7 @@ from omegaconf import DictConfig
 from cifar_lab import console
 from cifar_lab.config.loading.compose import ConfigLoader
 from cifar_lab.config.loading.hydra_internals import launcher_context
+from cifar_lab.config.loading.overrides import path_override
 from cifar_lab.config.loading.saved import write_settings
 from cifar_lab.config.settings import with_setting
 from cifar_lab.errors import CifarLabError, Interrupted
@@ -26,7 +27,7 @@ from cifar_lab.runs import Run
 from cifar_lab.runs.directory import FORMAT_VERSION, write_summary
 from cifar_lab.sweeps.jobs import SweepJob, keeps_nothing
 from cifar_lab.sweeps.workers import Worker, run_job
-from cifar_lab.text import format_seconds, plural
+from cifar_lab.text import format_seconds, plural, shell_line
 
 
 @dataclass
@@ -114,7 +115,8 @@ def run_on_cluster(
 ) -> list[SweepJob]:
     """Return the jobs that did not finish."""
     quiet = ["hydra.output_subdir=null", "hydra/job_logging=none"]
-    tree = loader.hydra_settings([*fixed, *quiet, f"hydra.sweep.dir={sweep_dir}"])
+    place = path_override("hydra.sweep.dir", sweep_dir)
+    tree = loader.hydra_settings([*fixed, *quiet, place])
     tasks = tree.hydra.launcher.get("tasks_per_node", 1) * tree.hydra.launcher.get("nodes", 1)
     if tasks == 1:  # the job's one task starts its ranks
         configs = (with_setting(job.config, "trainer.launcher", "local") for job in jobs)
@@ -132,7 +134,7 @@ def run_on_cluster(
         except RuntimeError as error:  # no sbatch, a refused submission, a job past its time
             raise CifarLabError(
                 f"The launcher failed: {error}\nCheck hydra.launcher's settings. "
-                f"Repeating the command with hydra.sweep.dir={sweep_dir} continues the sweep."
+                f"Repeating the command with {shell_line(place)} continues the sweep."
             ) from error
     return [job for job in jobs if job.status != "finished"]
 

@@ -128,8 +128,8 @@ def _judge(arms: Sequence[Arm], rule: Rule, sweep_dir: Path) -> list[tuple[str, 
         if len(rows := {row_of.get(path) for path in paths}) > 1 or (row := rows.pop()) is None:
             raise CifarLabError(
                 f"The runs of {_title(arm)} differ in more than their seed, so they cannot be "
-                f"taken together. `python -m cifar_lab.report {sweep_dir}` shows in what. If you "
-                "edited code meanwhile, repeat the command."
+                f"taken together. `python -m cifar_lab.report {shell_line(str(sweep_dir))}` shows "
+                "in what. If you edited code meanwhile, repeat the command."
             )
         if comparison.groups[row].rows[rule.metric].isna().any():
             problem = f"{_title(arm)}: given up, as a run has no {rule.metric}."

@@ -12,7 +12,7 @@ from cifar_lab import console
 from cifar_lab.config.hardware.accelerators import hide_broken_gpus
 from cifar_lab.config.hardware.resolve import resolve_hardware
 from cifar_lab.config.loading.compose import Destination, default_run_dir
-from cifar_lab.config.loading.overrides import literal
+from cifar_lab.config.loading.overrides import path_override
 from cifar_lab.config.loading.saved import write_settings
 from cifar_lab.config.plan import Plan
 from cifar_lab.config.schema import Config
@@ -201,9 +201,9 @@ def _recording_the_end(path: Path, config: Config) -> Iterator[None]:
 
 def _resuming(path: Path, config: Config) -> list[str]:
     """The user has just run this config's code, so the command that continues it trusts it."""
-    run = literal(path.absolute())
-    own = [f"code_from={run}"] if config.code_from and config.trust_code else []
-    return [f"resume={run}", *(["trust_code=true", *own] if targets_of(config) else [])]
+    resume, code = (path_override(key, path.absolute()) for key in ("resume", "code_from"))
+    own = [code] if config.code_from and config.trust_code else []
+    return [resume, *(["trust_code=true", *own] if targets_of(config) else [])]
 
 
 def _open_directory(

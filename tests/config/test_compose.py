@@ -7,9 +7,11 @@ import pytest
 from torchvision.datasets import CIFAR10, CIFAR100
 
 from cifar_lab.config.loading.compose import ConfigLoader, compose
+from cifar_lab.config.loading.overrides import path_override
 from cifar_lab.config.schema import Config
 from cifar_lab.config.settings import assign, flatten, idle_settings, parse_config, schema_fields
 from cifar_lab.errors import CifarLabError
+from cifar_lab.sweeps.space import Space
 
 GROUPS = ("model", "data", "optimizer", "scheduler", "logger")
 WRONG = [-7, float("nan"), float("inf"), [[1]], {"a": [1]}]
@@ -90,6 +92,15 @@ def test_paths_stay_text(path):
     composed = ConfigLoader().compose([f"data.root={path}", f"hydra.run.dir={path}"])
     assert composed.config.data.root == path
     assert composed.run_dir.path == Path(path)
+    config = compose(f"code_from={path}", f"data.labels={path}")
+    assert (config.code_from, config.data.labels) == (path, str(Path(path).absolute()))
+
+
+@pytest.mark.parametrize("path", ["a,b", "my runs/été", "'quoted'", "${x}, y", "a\\b"])
+def test_an_override_that_we_print_names_one_path_in_a_sweep_too(path):
+    space = Space.of(ConfigLoader(), [path_override("hydra.sweep.dir", Path(path))])
+    assert not space.varied
+    assert space.loader.compose(space.fixed).sweep_dir.path == Path(path)
 
 
 def test_other_text_gets_the_quoting_that_works():

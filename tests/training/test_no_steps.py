@@ -1,8 +1,12 @@
 """`trainer.max_steps=0` scores the starting weights, as a finished run."""
 
+import re
+import shlex
+
 import pytest
 import torch
 
+from cifar_lab import compose
 from cifar_lab.errors import CifarLabError
 from cifar_lab.runs.checkpoints import network_weights
 from tests.helpers import CONVNET, TRUST, checkpoint_of, in_process, own, resume, train
@@ -51,6 +55,14 @@ def test_a_run_is_scored_again_without_validation_and_is_not_extended(source, tm
     assert done.summary["test_loss"] == source.summary["test_loss"]
     with pytest.raises(CifarLabError, match=f"init_from={tmp_path}"):
         resume(tmp_path, TRUST, "trainer.max_steps=5")
+
+
+def test_the_advised_command_names_a_file_whatever_its_name(tmp_path, capsys):
+    torch.save({"weight": torch.ones(1)}, file := tmp_path / "it's $(my) net, ${x}.pt")
+    with pytest.raises(SystemExit):
+        in_process("cifar_lab.evaluate", file)
+    words = shlex.split(re.search(r"python -m .*", capsys.readouterr().err)[0])
+    assert compose(*words[4:]).init_from == str(file)
 
 
 def test_a_head_that_would_be_random_is_refused(source, tmp_path):

@@ -19,7 +19,11 @@ ADDED_GROUPS = ("loss", "module", "metrics", "search")
 """Those whose choice Hydra appends."""
 GROUPS = ("experiment", *DEFAULT_GROUPS, *ADDED_GROUPS)
 SUFFIXES = (".yaml", ".yml")
-_PATH_KEYS = ("data.root", "resume", "init_from", "hydra.run.dir", "hydra.sweep.dir")
+_PATH_KEYS = (
+    "data.root", "data.labels", "resume", "init_from", "code_from", "hydra.run.dir",
+    "hydra.sweep.dir",
+)  # fmt: skip
+_QUOTES = ("'", '"')
 
 
 def choices_in(folders: Iterable[Path], group: str) -> list[str]:
@@ -51,6 +55,12 @@ def key_of(override: str) -> str:
 def literal(text: str | os.PathLike[str]) -> str:
     """Spelled so that Hydra does not interpolate it."""
     return re.sub(r"(\\*)\$\{", r"\1\1\\${", os.fspath(text))
+
+
+def path_override(key: str, path: os.PathLike[str]) -> str:
+    """It names just this path, even under `-m`, where a comma would start a list."""
+    text = literal(path)
+    return f"{key}={_quote(text) if ',' in text or text[0] in _QUOTES else text}"
 
 
 @functools.lru_cache(maxsize=1024)
@@ -96,7 +106,7 @@ def tidy(override: str, choices_of: Callable[[str], list[str]], sweeping: bool =
 def _needs_quotes(override: str, sweeping: bool) -> bool:
     """A path stays text: unquoted, Hydra refuses accents and reads 2026_12_25 as a number."""
     value = override.partition("=")[2]
-    if value == "null" or value[:1] in ("'", '"'):
+    if value == "null" or value[:1] in _QUOTES:
         return False
     try:
         return not (sweeping and parse(override).is_sweep_override())

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from cifar_lab.config.loading.overrides import path_override
 from cifar_lab.config.loading.stages import STEP, source_path
 from cifar_lab.config.schema import Config
 from cifar_lab.config.settings import parse_config, spell
@@ -16,6 +17,7 @@ from cifar_lab.runs.directory import NewerFormatError, checkpoint_path, read_sum
 from cifar_lab.runs.identity import BUDGET, Identity, Named, paths_in, run_of
 from cifar_lab.runs.migration import UNKNOWN, stored_settings
 from cifar_lab.runs.user_code import Code
+from cifar_lab.text import shell_line
 from cifar_lab.training.planning.prepare import PreparedRun
 
 
@@ -64,7 +66,7 @@ def find_resume_point(
     if summary.get("planned_steps") == 0 < plan.steps:
         raise CifarLabError(
             f"{directory} only scored its starting weights. To train them, start a new run with "
-            f"init_from={directory}."
+            f"{shell_line(path_override('init_from', directory))}."
         )
     path, record, damaged = _newest_good_checkpoint(directory)
     notices = [f"{bad} is damaged, so {path} is used." for bad in damaged]
@@ -152,8 +154,8 @@ def _continued(directory: Path, identity: Identity, earlier: Identity, step: int
             if not identity.config.resume_changed:
                 raise CifarLabError(
                     f"{change.text} since {directory} was trained. To continue with the run's own "
-                    f"copy, add code_from={directory} trust_code=true. To continue with the "
-                    "change, add resume_changed=true."
+                    f"copy, add {shell_line(path_override('code_from', directory))} "
+                    "trust_code=true. To continue with the change, add resume_changed=true."
                 )
             before = earlier.code.get(change.name) or earlier.digest
             events.append(f"{change.name} changed at step {step:,} (from {before[:8]})")
