@@ -42,6 +42,15 @@ def test_every_run_appears_with_its_status(copy, tmp_path):
     assert sum("Left out" in note for note in compare(runs).notes) == 7
 
 
+@pytest.mark.filterwarnings("error")
+def test_a_column_is_added_and_compared_without_a_warning(original):
+    runs = load_runs(original.path)
+    runs["test_error"] = 1 - runs["test_accuracy"]
+    assert list(compare(runs, "test_error").table["mean"]) == [
+        1 - original.summary["test_accuracy"]
+    ]
+
+
 def test_groups_are_compared_pair_by_pair(copy, tmp_path):
     scores = {0.1: [0.80, 0.85, 0.90], 0.02: [0.81, 0.861, 0.909], 0.3: [0.83, 0.82, 0.90]}
     for lr, by_seed in scores.items():

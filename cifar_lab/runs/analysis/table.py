@@ -36,7 +36,8 @@ def load_runs(*paths: str | os.PathLike[str]) -> pandas.DataFrame:
     # As objects, so that a setting of 1 does not turn into 1.0 beside a missing one.
     table = pandas.DataFrame([_row(Run(path)) for path in found.values()], dtype=object)
     figures = dict.fromkeys([*FIGURES, *figure_columns(table)], float)
-    return table.reindex(columns=[*FACTS, *figures, *setting_columns(table)]).astype(figures)
+    table = table.reindex(columns=[*FACTS, *figures, *setting_columns(table)]).astype(figures)
+    return table.copy()  # which joins pandas' many blocks, or adding a column would warn
 
 
 def figure_columns(table: pandas.DataFrame) -> list[str]:
