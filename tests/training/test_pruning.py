@@ -171,6 +171,15 @@ def test_a_second_stage_goes_on_from_the_unrounded_weights(tmp_path, runs):
         assert torch.equal(value, earlier[key.replace("network.", "average.")]), key
 
 
+def test_a_second_stage_keeps_a_quantisers_range(tmp_path):
+    recipe = (*CONVNET, *own("module", "tests.pruners.Observed"))
+    first = train(tmp_path / "first", *recipe, "trainer.max_steps=3")
+    second = train(tmp_path / "second", *recipe, f"init_from={first.path}", "trainer.max_steps=0")
+    assert any(key.endswith("max_val") for key in weights_of(first.path))
+    assert largest_gap(weights_of(second.path), weights_of(first.path)) == 0
+    assert (second.predictions.logits == first.predictions.logits).all()
+
+
 def test_a_pruned_checkpoint_loads_as_a_module(runs):
     path = runs("lightning").path
     assert largest_gap(Classifier.load_from_checkpoint(path).state_dict(), weights_of(path)) == 0

@@ -216,9 +216,9 @@ def assemble(
         model = build(node, "module", offers, subject=("network", network), keywords=keywords)
     refuse_opacus(*model.modules())
     keep_still_in_eval(model)
-    for name, parameter in model.network.named_parameters():
-        if underlying and name in underlying and underlying[name].shape == parameter.shape:
-            parameter.data.copy_(underlying[name])
+    for name, tensor in (*model.network.named_parameters(), *model.network.named_buffers()):
+        if underlying and name in underlying and underlying[name].shape == tensor.shape:
+            tensor.data.copy_(underlying[name])
     # A subclass may have changed the network after the average was copied from it.
     is_doubtful = model.average is not None and not _is_base(type(model))
     if is_doubtful and (underlying or not are_alike(model.network, model.average, config)):
