@@ -11,23 +11,29 @@ sprint90:
     | sprint90 | 34 | 89.09 | 90.51 | 81.8 | 7.5 | 1.47 |
   machine: 2 cores of Intel Xeon (AVX512, AMX)
 sprint94:
-  command: python -m benchmarks.recipe sprint94 sprint94@c039d8f --seeds 61 62 63 --earlier-runs 1
+  command: python -m benchmarks.recipe sprint94 --seeds 80
   output: |
     | Recipe | Seed | One view | With TTA | Seconds | Off the clock | Peak GB |
     |---|---|---|---|---|---|---|
-    | sprint94 | 61 | 92.93 | 94.14 | 533.0 | 22.1 | 1.84 |
-    | sprint94@c039d8f | 61 | 92.98 | 93.94 | 544.5 | 23.1 | 1.83 |
-    | sprint94 | 62 | 93.06 | 94.12 | 533.1 | 24.0 | 1.84 |
-    | sprint94 | 63 | 92.94 | 93.91 | 533.8 | 21.3 | 1.82 |
+    | sprint94 | 80 | 92.95 | 94.13 | 444.2 | 24.6 | 1.82 |
   machine: 1 core of AMD EPYC (AVX512)
+sprint94_beside_the_release:
+  command: python -m benchmarks.recipe sprint94 sprint94@c039d8f --seeds 81 82 --earlier-runs 1
+  output: |
+    | Recipe | Seed | One view | With TTA | Seconds | Off the clock | Peak GB |
+    |---|---|---|---|---|---|---|
+    | sprint94 | 81 | 92.86 | 94.07 | 663.5 | 19.2 | 1.81 |
+    | sprint94@c039d8f | 81 | 93.08 | 93.99 | 790.3 | 25.0 | 1.71 |
+    | sprint94 | 82 | 92.86 | 94.23 | 644.2 | 18.1 | 1.80 |
+  machine: 1 core of AMD EPYC (AVX2)
 sprint95:
-  command: python -m benchmarks.recipe sprint95 --seeds 50 51
+  command: python -m benchmarks.recipe sprint95 --seeds 80 81
   output: |
     | Recipe | Seed | One view | With TTA | Seconds | Off the clock | Peak GB |
     |---|---|---|---|---|---|---|
-    | sprint95 | 50 | 94.33 | 95.02 | 2483.4 | 32.0 | 2.33 |
-    | sprint95 | 51 | 94.26 | 95.05 | 3189.3 | 39.0 | 2.33 |
-  machine: 1 core of AMD EPYC (AVX512)
+    | sprint95 | 80 | 94.47 | 95.15 | 3099.4 | 21.7 | 2.40 |
+    | sprint95 | 81 | 94.47 | 95.06 | 3055.1 | 22.6 | 2.39 |
+  machine: 1 core of AMD EPYC (AVX2)
 sprint75_cifar100:
   command: python -m benchmarks.recipe sprint75_cifar100 --seeds 50 51 52
   output: |
@@ -78,16 +84,16 @@ ladder:
   output: |
     | Recipe | Seconds | Range | Limit | Share of the limit |
     |---|---|---|---|---|
-    | default | 71 | 60 to 77 | 6 | 8% |
-    | fast90 | 87 | 73 to 92 | 14 | 16% |
-    | sprint90 | 55 | 44 to 58 | 11 | 20% |
-    | gpu94 | 263 | 232 to 470 | 113 | 43% |
-    | fast94 | 352 | 349 to 501 | 142 | 40% |
-    | sprint94 | 293 | 256 to 343 | 95 | 32% |
-    | sprint95 | 1291 | 1142 to 1510 | 536 | 41% |
-    | sprint75_cifar100 | 778 | 756 to 810 | 278 | 36% |
-    | The peer, in bf16 | 674 | 555 to 804 |  |  |
-  machine: 2 cores of AMD EPYC, Zen 5 (AVX512)
+    | default | 78 | 74 to 88 | 12 | 15% |
+    | fast90 | 96 | 91 to 112 | 27 | 29% |
+    | sprint90 | 81 | 80 to 81 | 22 | 26% |
+    | gpu94 | 445 | 416 to 457 | 226 | 51% |
+    | fast94 | 579 | 555 to 621 | 284 | 49% |
+    | sprint94 | 358 | 350 to 399 | 167 | 46% |
+    | sprint95 | 1738 | 1640 to 1844 | 909 | 52% |
+    | sprint75_cifar100 | 1219 | 1206 to 1253 | 556 | 46% |
+    | The peer, in fp32 | 1888 | 1882 to 1902 |  |  |
+  machine: 2 cores of AMD EPYC, Zen 3 (AVX2)
 amx:
   command: python -m benchmarks.ladder --recipes default fast90 sprint90 gpu94 fast94 sprint94
   output: |

@@ -68,7 +68,9 @@ def main() -> None:
     parser.add_argument("changes", nargs="*", default=["None: "], help="a trial for each")
     parser.add_argument("--held-out", type=int, default=5000)
     options = parser.parse_intermixed_args()
-    print("| Change | Overrides | Accuracy | Loss | With TTA | Seconds |\n|---|---|---|---|---|---|")
+    print(
+        "| Change | Overrides | Accuracy | Loss | With TTA | Seconds |\n|---|---|---|---|---|---|"
+    )
     for change in options.changes:
         label, _, words = change.rpartition(": ")
         overrides = [f"+experiment={options.experiment}", "seed=100", *words.split()]

@@ -64,7 +64,7 @@ def recipes_table(results: Results) -> str:
             *(
                 _time(own),
                 f"{own['Peak GB'].max():.1f} GB",
-                letters(results)[own["machine"].iloc[0]],
+                ", ".join(map(letters(results).__getitem__, own["machine"].unique())),
             ),
         )
         for name, own in current(runs_of(results)).items()
@@ -136,7 +136,7 @@ def speed_plot(results: Results) -> Figure:
     for name, (seconds, accuracy, is_scaled) in points.items():
         colour, above = ("C0", True) if name in HEADLINE else ("grey", False)
         axes.plot(seconds, accuracy, "o", color=colour, mfc="white" if is_scaled else colour)
-        place = {"ha": "right", "va": "bottom"} if above else {"ha": "left", "va": "top"}
+        place = {"ha": "right", "va": "bottom"} if above else {"ha": "center", "va": "top"}
         offset = (-3, 5) if above else (0, -7)
         axes.annotate(name, (seconds, accuracy), offset, textcoords="offset points", **place)
     axes.set(xscale="log", ylabel="test accuracy (%), with test-time augmentation")
@@ -190,7 +190,8 @@ def _title(name: str) -> str:
 
 def _accuracy(values: pd.Series) -> str:
     found = estimate(values.dropna().tolist())
-    interval = f" ({found.low:.2f} to {found.high:.2f})" if found.n > 1 else ""
+    # Scores that are equal by chance would claim an interval of no width.
+    interval = f" ({found.low:.2f} to {found.high:.2f})" if found.deviation > 0 else ""
     return f"{found.mean:.2f}%{interval}" if found.n else ""
 
 

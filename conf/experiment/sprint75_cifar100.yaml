@@ -1,6 +1,6 @@
 # @package _global_
 # The quickest to 75% on CIFAR-100 in one view: sprint94 with a very wide end, for its 100 classes.
-# Measured: 75.47% (3 seeds), in 778 s, scaled on 2 cores of AMD EPYC, Zen 5 (AVX512).
+# Measured: 75.47% (3 seeds), in 1,219 s, scaled on 2 cores of AMD EPYC, Zen 3 (AVX2).
 defaults:
   - fast90
   - override /data: cifar100

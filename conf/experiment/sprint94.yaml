@@ -1,7 +1,7 @@
 # @package _global_
 # The quickest to 94% on a CPU: gpu94 in smaller steps, with residual pairs and hard examples.
-# Measured: 94.06% with test-time augmentation and 92.98% without (3 seeds), in 293 s, scaled on 2
-# cores of AMD EPYC, Zen 5 (AVX512).
+# Measured: 94.14% with test-time augmentation and 92.89% without (3 seeds), in 358 s, scaled on 2
+# cores of AMD EPYC, Zen 3 (AVX2).
 defaults:
   - fast90
 
@@ -14,8 +14,8 @@ data:
   augment:
     brightness: 0.14
     contrast: 0.13
-    resolutions: [20, 24, 28, 28, 32, 32]
-  hard_examples: {passes: 2, after_epochs: 2}
+    resolutions: [20, 24, 24, 24, 32, 32]
+  hard_examples: {passes: 2, after_epochs: 2, hardest: 0.4}
 optimizer:
   lr: 0.13
   muon_momentum: 0.655
@@ -29,6 +29,8 @@ average:
   decay: 0.93
 loss:
   label_smoothing: 0.09
+evaluation:
+  tta_margin: 0.7
 trainer:
   max_epochs: 9
   amx: true

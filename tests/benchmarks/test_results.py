@@ -61,6 +61,13 @@ def test_an_entry_keeps_what_its_command_prints_unless_that_fails(tmp_path):
     assert [name for name, entry in read(file).items() if "machine" in entry] == ["good"]
 
 
+def test_equal_scores_get_no_interval_and_every_machine_is_named(tmp_path):
+    (page := tmp_path / "page.md").write_text("<!-- results: recipes -->\n<!-- end -->\n")
+    again = RUNS["old"] | {"machine": "a pencil"}
+    text = filled(page, RUNS | {"again": again})
+    assert "| `far` | 2 | 91.00% |  | 300 s, scaled | 1.5 GB | B, C |" in text
+
+
 def test_tables_and_headings_are_worked_out_from_the_runs(tmp_path):
     page, experiment = tmp_path / "page.md", tmp_path / "quick.yaml"
     views = ("machines", "recipes")
