@@ -79,6 +79,22 @@ class Observed(Classifier):
             parametrize.register_parametrization(layer, "weight", quantiser)
 
 
+class Stepped(nn.Module):
+    def __init__(self, step):
+        super().__init__()
+        self.register_buffer("step", torch.tensor(step))
+
+    forward = Rounded.forward
+
+
+class Coarse(Classifier):
+    """Its setting lies in a buffer."""
+
+    def __init__(self, network, step, **kwargs):
+        super().__init__(network, **kwargs)
+        parametrize.register_parametrization(layers_of(self.network)[0], "weight", Stepped(step))
+
+
 class QuantiseAtStart(Callback):
     def on_fit_start(self, trainer, module):
         quantise(module.network)

@@ -164,15 +164,12 @@ def _as_rank(plan: Plan, rank_info: RankInfo) -> Iterator[RankGroup]:
 
 def _model(prepared: PreparedRun, data: ImageDataModule, start: ResumePoint) -> Classifier:
     config = prepared.config
-    if start.checkpoint:
-        network, underlying = prepared.new_network(), {}
-    else:
-        network = building.initialized(prepared.starting_network, config, data)
-        underlying = prepared.starting_network.underlying
+    first = None if start.checkpoint else prepared.starting_network
+    network = building.initialized(first, config, data) if first else prepared.new_network()
     arguments = {"network": network, "channels_last": prepared.plan.hardware.channels_last}
     kernels = prepared.plan.hardware.winograd
     model: Classifier = building.assemble(
-        Classifier, config, data.num_classes, kernels, arguments, underlying
+        Classifier, config, data.num_classes, kernels, arguments, first
     )
     building.balance_classes(model, config, data)
     model.provenance = building.provenance_of(config, data) | {"identity": start.identity.record()}

@@ -180,6 +180,16 @@ def test_a_second_stage_keeps_a_quantisers_range(tmp_path):
     assert (second.predictions.logits == first.predictions.logits).all()
 
 
+def test_a_second_stage_with_other_settings_keeps_its_own_buffers(tmp_path):
+    fine, coarse = (own("module", "tests.pruners.Coarse", step=step) for step in (0.125, 0.5))
+    first = train(tmp_path / "first", *CONVNET, *fine, "trainer.max_steps=1")
+    start = (f"init_from={first.path}", "trainer.max_steps=0")
+    state = weights_of(train(tmp_path / "second", *CONVNET, *coarse, *start).path)
+    assert [value.item() for key, value in state.items() if key.endswith(".step")] == [0.5]
+    (key,) = (key for key in state if key.endswith(".original"))
+    assert state[key].equal(weights_of(first.path)[key])
+
+
 def test_a_pruned_checkpoint_loads_as_a_module(runs):
     path = runs("lightning").path
     assert largest_gap(Classifier.load_from_checkpoint(path).state_dict(), weights_of(path)) == 0

@@ -59,16 +59,16 @@ _PROVENANCE = ("config", "data", "normalization", "arguments", "seen")
 def from_config(
     kind: type[Module], config: Config, data: ImageDataModule, arguments: Mapping[str, Any]
 ) -> Module:
-    given, underlying = dict(arguments), {}
+    given, start = dict(arguments), None
     if "network" not in arguments:
         start = starting_network(config, data.classes)
-        given["network"], underlying = initialized(start, config, data), start.underlying
+        given["network"] = initialized(start, config, data)
         on_mps = config.trainer.accelerator != "cpu" and MPS.count()
         if config.trainer.channels_last and not on_mps and "channels_last" not in arguments:
             given["channels_last"] = takes_channels_last(
                 new_network(config, data.num_classes), config
             )
-    model = assemble(kind, config, data.num_classes, _uses_kernels(config), given, underlying)
+    model = assemble(kind, config, data.num_classes, _uses_kernels(config), given, start)
     accept_weights(model, {})
     balance_classes(model, config, data)
     model.provenance = {"arguments": plain_values(arguments)}
@@ -198,7 +198,7 @@ def assemble(
     classes: int,
     kernels: bool,
     arguments: Mapping[str, Any],
-    underlying: Mapping[str, Tensor] | None = None,
+    start: StartingNetwork | None = None,
 ) -> Any:
     """`arguments` hold the network, and whatever else replaces the config's choice."""
     arguments = dict(arguments)
@@ -216,12 +216,13 @@ def assemble(
         model = build(node, "module", offers, subject=("network", network), keywords=keywords)
     refuse_opacus(*model.modules())
     keep_still_in_eval(model)
-    for name, tensor in (*model.network.named_parameters(), *model.network.named_buffers()):
-        if underlying and name in underlying and underlying[name].shape == tensor.shape:
-            tensor.data.copy_(underlying[name])
+    if start:
+        start.restore_parametrizations(model.network)
     # A subclass may have changed the network after the average was copied from it.
     is_doubtful = model.average is not None and not _is_base(type(model))
-    if is_doubtful and (underlying or not are_alike(model.network, model.average, config)):
+    if is_doubtful and (
+        (start and start.underlying) or not are_alike(model.network, model.average, config)
+    ):
         model.average = copy_of(model.network).requires_grad_(False)
     return model
 

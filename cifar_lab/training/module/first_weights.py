@@ -35,6 +35,15 @@ class StartingNetwork:
     is_trained: bool = False
     underlying: dict[str, Tensor] = field(default_factory=dict)
     """Of the parametrizations whose results were loaded, for a module that registers them again."""
+    has_same_module: bool = False
+    """Whether `module` has the settings that it had where the weights come from."""
+
+    def restore_parametrizations(self, network: nn.Module) -> None:
+        """A buffer may hold a setting, such as a number of bits, which a new module must keep."""
+        buffers = network.named_buffers() if self.has_same_module else ()
+        for name, tensor in (*network.named_parameters(), *buffers):
+            if name in self.underlying and self.underlying[name].shape == tensor.shape:
+                tensor.data.copy_(self.underlying[name])
 
     def normalization_for(self, config: DataConfig, measured: Normalization) -> Normalization:
         """What the user has set comes first."""
@@ -84,7 +93,8 @@ def starting_network(config: Config, classes: tuple[str, ...]) -> StartingNetwor
         return start
     file = read_weights(config.init_from)
     start = replace(start, notices=tuple(_load(network, file, config, classes)), is_trained=True)
-    start = replace(start, underlying=_underlying(network, file))
+    is_same = file.record.get("config", {}).get("module") == config.module.node
+    start = replace(start, underlying=_underlying(network, file), has_same_module=is_same)
     if saved := file.record.get("normalization"):
         taken = "Images are normalised as they were for that run, unless you set data.mean and std."
         notices = (*start.notices, taken) if config.data.normalize else start.notices
