@@ -35,14 +35,21 @@ sprint95:
     | sprint95 | 81 | 94.47 | 95.06 | 3055.1 | 22.6 | 2.39 |
   machine: 1 core of AMD EPYC (AVX2)
 sprint75_cifar100:
-  command: python -m benchmarks.recipe sprint75_cifar100 --seeds 50 51 52
+  command: python -m benchmarks.recipe sprint75_cifar100 --seeds 90 91
   output: |
     | Recipe | Seed | One view | With TTA | Seconds | Off the clock | Peak GB |
     |---|---|---|---|---|---|---|
-    | sprint75_cifar100 | 50 | 75.55 |  | 1361.5 | 28.3 | 2.12 |
-    | sprint75_cifar100 | 51 | 75.40 |  | 1877.0 | 32.0 | 2.13 |
-    | sprint75_cifar100 | 52 | 75.47 |  | 1775.6 | 37.8 | 2.14 |
-  machine: 1 core of AMD EPYC (AVX512)
+    | sprint75_cifar100 | 90 | 75.14 |  | 1836.8 | 30.2 | 2.12 |
+    | sprint75_cifar100 | 91 | 75.04 |  | 1838.8 | 30.2 | 2.10 |
+  machine: 1 core of AMD EPYC (AVX2)
+sprint75_cifar100_beside_the_release:
+  command: python -m benchmarks.recipe sprint75_cifar100 sprint94@c039d8f --seeds 92
+  output: |
+    | Recipe | Seed | One view | With TTA | Seconds | Off the clock | Peak GB |
+    |---|---|---|---|---|---|---|
+    | sprint75_cifar100 | 92 | 75.64 |  | 1006.1 | 19.9 | 2.14 |
+    | sprint94@c039d8f | 92 | 93.19 | 94.11 | 468.9 | 18.8 | 1.86 |
+  machine: 2 cores of AMD EPYC, Zen 3 (AVX2)
 fast90:
   command: python -m benchmarks.recipe fast90 --seeds 20 21 22 23 24
   output: |

@@ -35,8 +35,11 @@ def runs_of(results: Results) -> pd.DataFrame:
     )
     numbers = runs.columns.difference(["entry", "machine", "Recipe"])
     runs[numbers] = runs[numbers].apply(pd.to_numeric)
-    runs["scaled"] = runs["machine"] != results["ladder"]["machine"]
-    runs["Seconds"] = runs["Seconds"].mask(runs["scaled"], runs["Recipe"].map(_ladder(results)))
+    elsewhere = runs["machine"] != results["ladder"]["machine"]
+    whole = runs[~elsewhere].groupby("Recipe")["Seconds"].mean().to_dict()
+    runs["scaled"] = ~runs["Recipe"].isin(whole)
+    times = runs["Recipe"].map(_ladder(results) | whole)
+    runs["Seconds"] = runs["Seconds"].mask(elsewhere, times)
     return runs
 
 

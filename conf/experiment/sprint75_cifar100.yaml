@@ -1,6 +1,6 @@
 # @package _global_
 # The quickest to 75% on CIFAR-100 in one view: sprint94 with a very wide end, for its 100 classes.
-# Measured: 75.47% (3 seeds), in 1,219 s, scaled on 2 cores of AMD EPYC, Zen 3 (AVX2).
+# Measured: 75.27% (3 seeds), in 1,006 s on 2 cores of AMD EPYC, Zen 3 (AVX2).
 defaults:
   - fast90
   - override /data: cifar100
@@ -14,7 +14,7 @@ data:
   augment:
     brightness: 0.14
     contrast: 0.13
-    resolutions: [20, 24, 24, 28, 32, 32, 32]
+    resolutions: [20, 24, 24, 24, 32, 32]
 optimizer:
   lr: 0.13
   muon_momentum: 0.655
@@ -31,5 +31,5 @@ loss:
 evaluation:
   tta: none
 trainer:
-  max_epochs: 12
+  max_epochs: 11
   amx: true

@@ -68,6 +68,14 @@ def test_equal_scores_get_no_interval_and_every_machine_is_named(tmp_path):
     assert "| `far` | 2 | 91.00% |  | 300 s, scaled | 1.5 GB | B, C |" in text
 
 
+def test_a_whole_runs_time_is_not_averaged_with_a_scaled_one(tmp_path):
+    (page := tmp_path / "page.md").write_text("<!-- results: recipes -->\n<!-- end -->\n")
+    here = RUNS["old"] | {"machine": "an abacus"}
+    assert "| `far` | 2 | 91.00% |  | 900 s | 1.5 GB | B, A |" in filled(
+        page, RUNS | {"here": here}
+    )
+
+
 def test_tables_and_headings_are_worked_out_from_the_runs(tmp_path):
     page, experiment = tmp_path / "page.md", tmp_path / "quick.yaml"
     views = ("machines", "recipes")
