@@ -39,7 +39,8 @@ from cifar_lab.training.planning.prepare import PreparedRun, prepare_run
 from cifar_lab.training.run import run
 
 RECIPES = (
-    "default", "fast90", "sprint90", "gpu94", "fast94", "sprint94", "sprint95", "sprint75_cifar100",
+    "default", "fast90", "sprint90", "gpu94", "fast94", "sprint94", "sprint95", "sprint95_8",
+    "sprint75_cifar100",
 )  # fmt: skip
 PEER_IMAGES = 400_000
 LAST = torch.channels_last

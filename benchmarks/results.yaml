@@ -34,6 +34,13 @@ sprint95:
     | sprint95 | 80 | 94.47 | 95.15 | 3099.4 | 21.7 | 2.40 |
     | sprint95 | 81 | 94.47 | 95.06 | 3055.1 | 22.6 | 2.39 |
   machine: 1 core of AMD EPYC (AVX2)
+sprint95_8:
+  command: python -m benchmarks.recipe sprint95_8 --seeds 92
+  output: |
+    | Recipe | Seed | One view | With TTA | Seconds | Off the clock | Peak GB |
+    |---|---|---|---|---|---|---|
+    | sprint95_8 | 92 | 95.04 | 95.83 | 5386.2 | 22.3 | 3.21 |
+  machine: 2 cores of AMD EPYC, Zen 3 (AVX2)
 sprint75_cifar100:
   command: python -m benchmarks.recipe sprint75_cifar100 --seeds 90 91
   output: |

@@ -19,7 +19,7 @@ from cifar_lab.runs.analysis.statistics import estimate
 from cifar_lab.text import plural
 
 ROOT = Path(__file__).resolve().parents[1]
-HEADLINE = ("sprint90", "sprint94", "sprint95", "sprint75_cifar100", "default")
+HEADLINE = ("sprint90", "sprint94", "sprint95", "sprint95_8", "sprint75_cifar100", "default")
 PEER_ACCURACY = 94.01  # airbench94_muon's, as its author publishes it
 _REGION = re.compile(r"(<!-- (results|output): (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
 _HEADING = re.compile(r"^# Measured:.*\n(?:#.*\n)*", re.MULTILINE)
@@ -144,7 +144,7 @@ def speed_plot(results: Results) -> Figure:
         axes.annotate(name, (seconds, accuracy), offset, textcoords="offset points", **place)
     axes.set(xscale="log", ylabel="test accuracy (%), with test-time augmentation")
     axes.set_xlabel(f"minutes on {results['ladder']['machine']}; hollow times are scaled")
-    minutes = (0.5, 1, 2, 5, 10, 20, 50)
+    minutes = (0.5, 1, 2, 5, 10, 20, 50, 100)
     axes.set_xticks([60 * m for m in minutes], map(str, minutes))
     axes.margins(0.15)
     axes.minorticks_off()
