@@ -98,15 +98,16 @@ ladder:
   output: |
     | Recipe | Seconds | Range | Limit | Share of the limit |
     |---|---|---|---|---|
-    | default | 78 | 74 to 88 | 12 | 15% |
-    | fast90 | 96 | 91 to 112 | 27 | 29% |
-    | sprint90 | 81 | 80 to 81 | 22 | 26% |
-    | gpu94 | 445 | 416 to 457 | 226 | 51% |
-    | fast94 | 579 | 555 to 621 | 284 | 49% |
-    | sprint94 | 358 | 350 to 399 | 167 | 46% |
-    | sprint95 | 1738 | 1640 to 1844 | 909 | 52% |
-    | sprint75_cifar100 | 1219 | 1206 to 1253 | 556 | 46% |
-    | The peer, in fp32 | 1888 | 1882 to 1902 |  |  |
+    | default | 80 | 76 to 81 | 12 | 15% |
+    | fast90 | 98 | 91 to 104 | 27 | 28% |
+    | sprint90 | 71 | 65 to 80 | 21 | 30% |
+    | gpu94 | 446 | 403 to 448 | 226 | 51% |
+    | fast94 | 582 | 526 to 589 | 283 | 49% |
+    | sprint94 | 408 | 360 to 416 | 166 | 41% |
+    | sprint95 | 1783 | 1676 to 1817 | 907 | 51% |
+    | sprint95_8 | 5555 | 5491 to 5566 | 3205 | 58% |
+    | sprint75_cifar100 | 928 | 920 to 1005 | 455 | 49% |
+    | The peer, in fp32 | 1953 | 1899 to 1973 |  |  |
   machine: 2 cores of AMD EPYC, Zen 3 (AVX2)
 amx:
   command: python -m benchmarks.ladder --recipes default fast90 sprint90 gpu94 fast94 sprint94

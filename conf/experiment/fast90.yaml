@@ -1,6 +1,6 @@
 # @package _global_
 # Keller Jordan's airbench, made small.
-# Measured: 90.12% with test-time augmentation and 89.04% without (5 seeds), in 96 s, scaled on 2
+# Measured: 90.12% with test-time augmentation and 89.04% without (5 seeds), in 98 s, scaled on 2
 # cores of AMD EPYC, Zen 3 (AVX2).
 defaults:
   - override /model: speednet

@@ -1,6 +1,6 @@
 # @package _global_
 # fast90, wider and longer.
-# Measured: 94.02% with test-time augmentation and 93.30% without (3 seeds), in 579 s, scaled on 2
+# Measured: 94.02% with test-time augmentation and 93.30% without (3 seeds), in 582 s, scaled on 2
 # cores of AMD EPYC, Zen 3 (AVX2).
 defaults:
   - fast90

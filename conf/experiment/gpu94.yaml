@@ -1,6 +1,6 @@
 # @package _global_
 # The record method for one GPU, after airbench, Hiverge and Fulcrum: few, large steps.
-# Measured: 93.95% with test-time augmentation and 93.14% without (1 seed), in 445 s, scaled on 2
+# Measured: 93.95% with test-time augmentation and 93.14% without (1 seed), in 446 s, scaled on 2
 # cores of AMD EPYC, Zen 3 (AVX2).
 defaults:
   - fast90

@@ -1,6 +1,6 @@
 # @package _global_
 # The quickest to 90% on a CPU: fast90 with a wider end, in fewer steps and more on hard examples.
-# Measured: 90.54% with test-time augmentation and 89.08% without (5 seeds), in 81 s, scaled on 2
+# Measured: 90.54% with test-time augmentation and 89.08% without (5 seeds), in 71 s, scaled on 2
 # cores of AMD EPYC, Zen 3 (AVX2).
 defaults:
   - fast90

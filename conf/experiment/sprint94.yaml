@@ -1,6 +1,6 @@
 # @package _global_
 # The quickest to 94% on a CPU: gpu94 in smaller steps, with residual pairs and hard examples.
-# Measured: 94.14% with test-time augmentation and 92.89% without (3 seeds), in 358 s, scaled on 2
+# Measured: 94.14% with test-time augmentation and 92.89% without (3 seeds), in 408 s, scaled on 2
 # cores of AMD EPYC, Zen 3 (AVX2).
 defaults:
   - fast90
