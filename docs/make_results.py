@@ -139,7 +139,8 @@ def speed_plot(results: Results) -> Figure:
     for name, (seconds, accuracy, is_scaled) in points.items():
         colour, above = ("C0", True) if name in HEADLINE else ("grey", False)
         axes.plot(seconds, accuracy, "o", color=colour, mfc="white" if is_scaled else colour)
-        place = {"ha": "right", "va": "bottom"} if above else {"ha": "center", "va": "top"}
+        below = "left" if name.startswith("fast") else "center"  # fast94 is close to gpu94
+        place = {"ha": "right", "va": "bottom"} if above else {"ha": below, "va": "top"}
         offset = (-3, 5) if above else (0, -7)
         axes.annotate(name, (seconds, accuracy), offset, textcoords="offset points", **place)
     axes.set(xscale="log", ylabel="test accuracy (%), with test-time augmentation")
