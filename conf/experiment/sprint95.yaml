@@ -1,5 +1,5 @@
 # @package _global_
-# The quickest to 95% on a CPU: sprint94, wider and with cutout, for twice as long.
+# The quickest to 95% on a CPU: sprint94, wider and with cutout, for twice the epochs.
 # Measured: 95.11% with test-time augmentation and 94.47% without (2 seeds), in 1,783 s, scaled on 2
 # cores of AMD EPYC, Zen 3 (AVX2).
 defaults:

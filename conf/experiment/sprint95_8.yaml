@@ -1,5 +1,5 @@
 # @package _global_
-# About 95.8% on a CPU: sprint95, wider and with stronger augmentation, for twice as long.
+# About 95.8% on a CPU: sprint95, wider and with stronger augmentation, for twice the epochs.
 # Measured: 95.83% with test-time augmentation and 95.04% without (1 seed), in 5,386 s on 2 cores of
 # AMD EPYC, Zen 3 (AVX2).
 defaults:
